@@ -1,0 +1,1 @@
+"""Benchmarks against baselines from the same run. Internal; use `rooftop bench`."""

@@ -1,0 +1,155 @@
+"""`rooftop generate` and `rooftop chat`."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Generator
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from ..engine import Engine, Piece, Sampling
+from ..engine.loading import choose_backend, load
+from ..engine.tokenizer import Tokenizer
+from .terminal import note, write
+
+Model = Annotated[str, Option("--model", "-m", help="A hub id or a checkpoint's folder.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
+MaxContext = Annotated[int | None, Option(help="The most tokens of prompt and answer together.")]
+System = Annotated[str | None, Option(help="A system message.")]
+MaxTokens = Annotated[int, Option(help="The most new tokens.")]
+Temperature = Annotated[float, Option(help="0 is greedy.")]
+TopK = Annotated[int, Option(help="Keep this many tokens; 0 keeps all.")]
+TopP = Annotated[float, Option(help="Keep the likeliest tokens up to this probability.")]
+MinP = Annotated[float, Option(help="Drop tokens below this share of the top probability.")]
+Seed = Annotated[int | None, Option(help="Repeats a sampled answer.")]
+Stop = Annotated[list[str] | None, Option(help="End before this text. May be repeated.")]
+
+
+def generate(
+    prompt: Annotated[str, typer.Argument(help="The prompt, or - to read standard input.")],
+    model: Model,
+    raw: Annotated[bool, Option("--raw", help="Do not apply the chat template.")] = False,
+    system: System = None,
+    max_tokens: MaxTokens = 256,
+    temperature: Temperature = 0.0,
+    top_k: TopK = 0,
+    top_p: TopP = 1.0,
+    min_p: MinP = 0.0,
+    seed: Seed = None,
+    stop: Stop = None,
+    max_context: MaxContext = None,
+    device: Device = None,
+) -> None:
+    """Stream the answer to one prompt."""
+    sampling = Sampling(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        seed=seed,
+        stop=stop or (),
+    )
+    if prompt == "-":
+        prompt = sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n")
+    if not prompt:
+        raise ValueError("the prompt is empty")
+    engine, tokenizer = _open(model, device, max_context)
+    with engine:
+        is_chat = tokenizer.has_template and not raw
+        if system is not None and not is_chat:
+            raise ValueError("--system needs a chat template, which --raw or this model lacks")
+        messages = [*_opening(system), {"role": "user", "content": prompt}]
+        _answer(engine, engine.stream(messages if is_chat else prompt, sampling), sampling, [])
+
+
+def chat(
+    model: Model,
+    system: System = None,
+    max_tokens: MaxTokens = 1024,
+    temperature: Temperature = 0.0,
+    top_k: TopK = 0,
+    top_p: TopP = 1.0,
+    min_p: MinP = 0.0,
+    seed: Seed = None,
+    max_context: MaxContext = None,
+    device: Device = None,
+) -> None:
+    """Hold a conversation. Ctrl-C stops an answer, /clear forgets, and /exit or Ctrl-D leaves."""
+    sampling = Sampling(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        seed=seed,
+    )
+    engine, tokenizer = _open(model, device, max_context)
+    with engine:
+        if not tokenizer.has_template:
+            raise ValueError(f"{model} has no chat template; use rooftop generate")
+        note("Ctrl-C stops an answer, /clear forgets the conversation, /exit leaves.")
+        messages = _opening(system)
+        for line in _lines():
+            if line == "/clear":
+                messages = _opening(system)
+                continue
+            question = {"role": "user", "content": line}
+            try:
+                pieces = engine.stream([*messages, question], sampling)
+            except ValueError as error:
+                note(f"rooftop: {error}. That message was not added; /clear starts afresh.")
+                continue
+            said: list[str] = []
+            with contextlib.suppress(KeyboardInterrupt):
+                _answer(engine, pieces, sampling, said)
+            messages += [question, {"role": "assistant", "content": "".join(said)}]
+
+
+def _open(model: str, device: str | None, max_context: int | None) -> tuple[Engine, Tokenizer]:
+    executor, tokenizer = load(model, choose_backend(device), max_context)
+    if tokenizer is None:
+        raise ValueError(f"{model} has no tokenizer files, so it cannot take text")
+    return Engine(executor, tokenizer), tokenizer
+
+
+def _opening(system: str | None) -> list[dict[str, str]]:
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+def _lines() -> Generator[str, None, None]:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 - gives input() line editing and history
+    with contextlib.suppress(EOFError):
+        while (line := input("> " if interactive else "").strip()) != "/exit":
+            if line:
+                yield line
+
+
+def _answer(
+    engine: Engine, pieces: Generator[Piece, None, None], sampling: Sampling, said: list[str]
+) -> None:
+    """Prints the text and then one line of figures. `said` keeps the text even if interrupted."""
+    start, arrivals = time.perf_counter(), []
+    try:
+        for piece in pieces:
+            arrivals += [time.perf_counter()] * len(piece.token_ids)
+            said.append(piece.text)
+            write(piece.text, sys.stdout)
+    finally:
+        pieces.close()
+        write("\n", sys.stdout)
+
+    facts = [engine.executor, f"first token in {(arrivals[0] - start) * 1e3:.0f} ms"]
+    if (elapsed := arrivals[-1] - arrivals[0]) > 0:
+        facts.append(f"{len(arrivals)} tokens at {(len(arrivals) - 1) / elapsed:.1f} tokens/s")
+    if sampling.temperature:
+        facts.append(f"seed {piece.seed}")
+    if piece.finish_reason == "length":
+        limit = "--max-tokens" if len(arrivals) == sampling.max_tokens else "--max-context"
+        facts.append(f"cut off by {limit}")
+    note(f"[{', '.join(facts)}]")

@@ -1,0 +1,1 @@
+"""The persistent kernel, and the host code that packs for it and launches it."""

@@ -1,0 +1,96 @@
+// Between two steps one warp appends the sampled tokens, applies the stop test and plans the next step's rows.
+#pragma once
+#include "attention.cuh"
+#include "sampling.cuh"
+
+// A sequence that ends keeps its length, and so stops being live.
+__device__ inline void append_token(const Arguments& args, Sequence& sequence, int slot) {
+  const Tally& tally = args.tallies[sequence.row];
+  const u64 best = __ldcg(&tally.best), drawn = __ldcg(&tally.drawn), mass = __ldcg(&tally.mass);
+  const float top = value_of(best);
+  int token = NOT_FINITE;
+  float logprob = 0;
+  if (is_finite(top)) {
+    token = token_of(sequence.inverse_temperature > 0 ? drawn : best);
+    if (sequence.wants_logprobs)
+      logprob = (__ldcg(args.logits + u64(sequence.row) * VOCABULARY + token) - top) - logf(float(mass) * (1 / UNIT_MASS));
+  }
+  ptx::store_to_host(args.journal + slot * args.journal_width + sequence.sampled++, u64(__float_as_uint(logprob)) << 32 | u32(token));
+
+  bool ends = token == NOT_FINITE || sequence.length + 1 == sequence.limit;
+  if (!sequence.ignore_eos)
+#pragma unroll 1
+    for (int i = 0; i < args.end_token_count; ++i) ends |= token == args.end_tokens[i];
+  if (!ends) sequence.newest = token, ++sequence.length;
+}
+
+// Deals the step's rows out like cards, so that no prompt holds up another sequence. Returns this lane's number.
+__device__ inline int deal_rows(int wanted) {
+  int taken = 0;
+  for (int left = ROWS; left > 0;) {
+    const u32 hungry = __ballot_sync(ALL_LANES, taken < wanted);
+    if (!hungry) break;
+    taken += taken < wanted && __popc(hungry & ((1u << lane_id()) - 1)) < left;
+    left -= __popc(hungry);
+  }
+  return taken;
+}
+
+// A lane stands first for a slot and then for a row.
+__device__ inline void plan_step(const Arguments& args, bool halts) {
+  const int lane = lane_id();
+  Control& control = *args.control;
+  const int steps_left = control.steps_left;
+  Sequence mine = {};
+  if (lane < ROWS) mine = control.sequences[lane];
+  if (lane < ROWS && mine.row >= 0) append_token(args, mine, lane);
+
+  const int taken = deal_rows(halts || steps_left == 0 ? 0 : min(mine.length - mine.position, args.chunk));
+  const int end_row = lanes_running_sum(taken), rows = __shfl_sync(ALL_LANES, end_row, 31);
+  mine.position += taken;
+  mine.row = taken && mine.position == mine.length && !mine.logits ? end_row - 1 : -1;
+  if (lane < ROWS) control.sequences[lane] = shared().sequences[lane] = mine;
+  __syncwarp();
+
+  const bool is_row = lane < rows;
+  int slot = 0;
+#pragma unroll
+  for (int other = 0; other < ROWS - 1; ++other) slot += __shfl_sync(ALL_LANES, end_row, other) <= lane;
+  const Sequence& sequence = shared().sequences[slot];
+  const int position = sequence.position - (__shfl_sync(ALL_LANES, end_row, slot) - lane);
+  const int first_fresh = sequence.position - __shfl_sync(ALL_LANES, taken, slot);
+  const int items = is_row ? spans_of(position) * KV_HEADS : 0, end_item = lanes_running_sum(items);
+  const bool samples = is_row && sequence.row == lane;
+  const bool draws = samples && (sequence.inverse_temperature > 0 || sequence.wants_logprobs);
+
+  const auto if_any = [](bool needed, int kind) { return __ballot_sync(ALL_LANES, needed) ? 1u << kind : 0; };
+  u32 kinds = (1u << HEAD) - 1;
+  kinds |= if_any(samples || (is_row && sequence.logits), HEAD);
+  kinds |= if_any(samples && filters_by(sequence, TOP_K), TOP_K);
+  kinds |= if_any(samples && filters_by(sequence, TOP_P), TOP_P);
+  kinds |= if_any(draws, DRAW);
+  const u32 drawers = __ballot_sync(ALL_LANES, draws);
+
+  Step& step = *args.step;
+  if (is_row) {
+    float* logits = sequence.logits ? sequence.logits + u64(position) * VOCABULARY : draws ? args.logits + u64(lane) * VOCABULARY : nullptr;
+    const int token = position + 1 == sequence.length ? sequence.newest : sequence.tokens[position];
+    step.row[lane] = {logits, sequence.pages, slot, position, token, first_fresh, sequence.pages[position / PAGE], end_item - items};
+    Tally& tally = args.tallies[lane];
+    tally.best = tally.drawn = tally.mass = 0;
+  }
+  if (draws) step.drawer[__popc(drawers & ((1u << lane) - 1))] = lane;
+  if (lane == 31) {
+    step.rows = rows, step.attention_items = end_item, step.kinds = kinds, step.drawers = __popc(drawers);
+    control.steps_left = steps_left - (rows > 0);
+  }
+}
+
+__device__ inline bool advance(const Arguments& args) {
+  // The flag crosses PCIe while the other blocks finish.
+  const bool told_to_stop = threadIdx.x == 0 && ptx::load_from_host(args.stop);
+  if (!await_inputs()) return false;
+  const bool halts = compute_any(told_to_stop);
+  if (warp_id() == 0) plan_step(args, halts);
+  return true;
+}

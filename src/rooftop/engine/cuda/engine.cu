@@ -1,0 +1,113 @@
+// The persistent kernel: runs the program of phases step after step, until no sequence is live.
+// The computing warps, the loader and the signaller each walk the program for themselves.
+#include "advance.cuh"
+#include "linear.cuh"
+
+constexpr int ADVANCE_PHASE = 0, EMBED_PHASE = 1;
+
+__device__ inline bool is_linear(int kind) {
+  return (1 << QKV | 1 << ATTENTION_OUT | 1 << GATE_UP | 1 << DOWN | 1 << HEAD) >> kind & 1;
+}
+
+__device__ inline int workers_of(const Phase& phase) {
+  const Step& step = shared().step;
+  if (!(step.kinds >> phase.kind & 1)) return 0;
+  return phase.kind == ATTENTION ? min(step.attention_items, int(gridDim.x)) : phase.workers;
+}
+
+__device__ inline int rank_in(const Phase& phase) { return phase.kind == ATTENTION ? attention_rank() : blockIdx.x; }
+
+// A launch runs either the whole program, over and over, or one phase.
+__device__ inline bool repeats(const Arguments& args) { return args.last - args.first == PHASES; }
+__device__ inline int first_planned(const Arguments& args) { return max(args.first, EMBED_PHASE); }
+
+// Once block 0 has planned the step, every block takes a copy of the plan. False if there is nothing more to do.
+__device__ inline bool begin_step(const Arguments& args) {
+  if (args.last == EMBED_PHASE || ptx::barrier_any<BLOCK_BARRIER, ACTIVE_THREADS>(shared().is_late)) return false;
+  if (threadIdx.x < sizeof(Step) / 8)
+    reinterpret_cast<u64*>(&shared().step)[threadIdx.x] = __ldcg(reinterpret_cast<const u64*>(args.step) + threadIdx.x);
+  ptx::barrier<BLOCK_BARRIER, ACTIVE_THREADS>();
+  return shared().step.rows > 0;
+}
+
+__device__ inline void load(const Arguments& args) {
+  Loader loader = {};
+  while (begin_step(args)) {
+    if (lane_id() == 0) {
+      loader.deadline = Deadline::from_now(args);
+      ptx::fence_before_bulk();  // for the barriers' initial state, and the KV that earlier steps stored
+      for (int p = first_planned(args); p < args.last; ++p) {
+        const Phase& phase = args.program[p];
+        if (rank_in(phase) >= workers_of(phase)) continue;
+        if (phase.kind == ATTENTION) load_pages(loader, phase);
+        else if (is_linear(phase.kind)) load_matrix(loader, phase);
+      }
+      loader.finish();
+    }
+    __syncwarp();
+    if (!repeats(args)) return;
+  }
+}
+
+__device__ inline void hand_over(const Arguments& args) {
+  Signaller signaller = {args, args.stamps, Deadline::from_now(args)};
+  do {
+    if (args.first == ADVANCE_PHASE) {
+      if (blockIdx.x == 0) signaller.run(ADVANCE_PHASE, signaller.wait(ADVANCE_PHASE));
+      signaller.expected += 1;
+      signaller.wait(EMBED_PHASE);
+    }
+    if (!begin_step(args)) break;
+    signaller.deadline = Deadline::from_now(args);
+    for (int p = first_planned(args); p < args.last; ++p) {
+      const int workers = workers_of(args.program[p]);
+      // The embedding has waited already, for the plan.
+      if (rank_in(args.program[p]) < workers && !signaller.run(p, p == EMBED_PHASE || signaller.wait(p))) break;
+      signaller.expected += workers;
+    }
+    if (signaller.stamps) signaller.stamps += PHASES * MARKS * gridDim.x;
+  } while (repeats(args));
+  if (shared().is_late) signaller.report(EMBED_PHASE);
+}
+
+__device__ inline bool run_phase(const Arguments& args, const Phase& phase, Slot& slot, Deadline deadline) {
+  if (is_linear(phase.kind))
+    return shared().step.rows <= 8 ? linear<1>(args, phase, slot, deadline) : linear<2>(args, phase, slot, deadline);
+  if (phase.kind == ATTENTION) return attention(args, phase, slot, deadline);
+  if (!await_inputs()) return false;
+  if (phase.kind == EMBED) embed(args, phase), clear_histograms(args);
+  else sample(args, phase);
+  return true;
+}
+
+__device__ inline void compute(const Arguments& args) {
+  Slot slot;
+  do {
+    if (args.first == ADVANCE_PHASE && blockIdx.x == 0 && advance(args)) publish_outputs();
+    if (!begin_step(args)) break;
+    const Deadline deadline = Deadline::from_now(args);
+    for (int p = first_planned(args); p < args.last; ++p) {
+      const Phase& phase = args.program[p];
+      if (rank_in(phase) >= workers_of(phase)) continue;
+      if (!run_phase(args, phase, slot, deadline)) break;
+      publish_outputs();
+    }
+  } while (repeats(args));
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) engine(const __grid_constant__ Arguments args) {
+  if (threadIdx.x == 32 * LOADER) {
+    init_ring();
+    shared().is_late = false;
+  }
+  ptx::barrier<BLOCK_BARRIER, THREADS>();
+  const int role = __shfl_sync(ALL_LANES, warp_id(), 0);  // tells the compiler that no warp diverges here
+  if (role < WARPS) {
+    ptx::take_registers<COMPUTE_REGISTERS>();
+    compute(args);
+  } else {
+    ptx::give_up_registers<OTHER_REGISTERS>();
+    if (role == LOADER) load(args);
+    else if (role == SIGNALLER) hand_over(args);
+  }
+}

@@ -1,0 +1,87 @@
+"""The memory through which the host and a running kernel talk."""
+
+import ctypes
+import struct
+
+import numpy as np
+import torch
+
+from ...runtime.card import Card
+from ..options import ROWS
+from ..request import Request
+from ..sampling import inverse_temperature, log_min_p
+from .arguments import Control, Sequence
+from .shape import round_up
+
+UNWRITTEN = -1  # a journal entry with token -1, which the kernel never gives
+# The arrival counter has a cache line to itself. Tokens and page tables follow it.
+ARRIVALS_OFFSET = round_up(ctypes.sizeof(Control), 256)
+LISTS_OFFSET = ARRIVALS_OFFSET + 256
+
+
+class Mailbox:
+    """A launch's whole input goes up in one copy, so the kernel keeps no state but the KV pages."""
+
+    def __init__(self, card: Card, context: int, page: int, steps: int, vocabulary: int) -> None:
+        self._vocabulary, self._steps = vocabulary, steps
+        size = LISTS_OFFSET + 4 * ROWS * (context + context // page + 1)
+        self._staged = card.host_memory(size)
+        self._words = self._staged.numpy().view(np.int32)
+        self.control = Control.from_buffer(self._staged.numpy())
+        self.uploaded = torch.zeros(size, dtype=torch.uint8, device=card.device)
+
+        self.stop = card.host_memory(4)
+        self.journal = card.host_memory(8 * ROWS * steps)
+        self._entries = self.journal.numpy().view(np.int64).reshape(ROWS, steps)
+        self._delivered = [0] * ROWS
+
+    def post(self, requests: list[Request]) -> None:
+        """The kernel must not be running."""
+        self.stop.zero_()
+        self._entries[: len(requests)] = UNWRITTEN
+        self._delivered = [0] * ROWS
+        end = LISTS_OFFSET // 4
+        self._words[:end] = 0
+
+        def address_of(values: list[int]) -> int:
+            nonlocal end
+            start, end = end, end + len(values)
+            self._words[start:end] = values
+            return self.uploaded.data_ptr() + 4 * start
+
+        self.control.steps_left = self._steps
+        for sequence in self.control.sequences:
+            sequence.row = -1
+        for slot, request in enumerate(requests):
+            sampling, position = request.sampling, request.position
+            self.control.sequences[slot] = Sequence(
+                seed=request.seed,
+                logits=None if request.logits is None else request.logits.data_ptr(),
+                tokens=address_of(request.tokens[position:]) - 4 * position,
+                pages=address_of(request.pages),
+                newest=request.tokens[-1],
+                position=position,
+                length=len(request.tokens),
+                limit=request.limit,
+                row=-1,
+                inverse_temperature=inverse_temperature(sampling),
+                top_k=sampling.top_k if sampling.top_k < self._vocabulary else 0,
+                top_p=sampling.top_p,
+                log_min_p=log_min_p(sampling),
+                ignore_eos=not request.end_tokens,
+                wants_logprobs=sampling.logprobs,
+            )
+        self.uploaded[: 4 * end].copy_(self._staged[: 4 * end], non_blocking=True)
+
+    def read_back(self) -> None:
+        """Queues the copy that brings `control` up to date."""
+        self._staged[:ARRIVALS_OFFSET].copy_(self.uploaded[:ARRIVALS_OFFSET], non_blocking=True)
+
+    def deliver(self, requests: list[Request]) -> None:
+        """Hands over the tokens that have arrived. Each is one 8-byte store, so none is torn."""
+        for slot, request in enumerate(requests):
+            while (at := self._delivered[slot]) < self._steps:
+                if (entry := self._entries.item(slot, at)) == UNWRITTEN:
+                    break
+                self._delivered[slot] += 1
+                request.append(*struct.unpack("<if", struct.pack("<q", entry)))

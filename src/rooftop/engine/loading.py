@@ -1,0 +1,105 @@
+"""From what the caller names to a ready executor and tokenizer, refusing as early as possible."""
+
+import logging
+
+import torch
+
+from ..runtime.card import Card
+from .checkpoint import Weights, bind, report_conversion
+from .cuda.executor import KernelExecutor, check_fit
+from .models import describe
+from .options import Launch
+from .pages import Capacity, choose_capacity
+from .program import Program, compile_program
+from .reference import TorchExecutor
+from .scheduler import Executor
+from .sources import open_source
+from .tokenizer import Tokenizer, load_tokenizer
+
+KERNEL_CAPABILITY = (9, 0)
+
+logger = logging.getLogger("rooftop")
+
+
+class KernelBackend:
+    dtype = torch.bfloat16
+
+    def __init__(self, card: Card) -> None:
+        self.card = card
+
+    def check(self, program: Program, capacity: Capacity, launch: Launch) -> None:
+        check_fit(program, capacity, launch, self.card)
+
+    def build(
+        self, program: Program, weights: Weights, capacity: Capacity, launch: Launch
+    ) -> Executor:
+        return KernelExecutor(program, weights, capacity, launch, self.card)
+
+
+class TorchBackend:
+    def __init__(self, device: torch.device, dtype: torch.dtype = torch.bfloat16) -> None:
+        self.device, self.dtype = device, dtype
+
+    def check(self, program: Program, capacity: Capacity, launch: Launch) -> None:
+        """PyTorch takes every shape."""
+
+    def build(
+        self, program: Program, weights: Weights, capacity: Capacity, launch: Launch
+    ) -> Executor:
+        return TorchExecutor(program, weights, capacity, launch, self.device, self.dtype)
+
+
+Backend = KernelBackend | TorchBackend
+
+
+def choose_backend(device: str | int | torch.device | None) -> Backend:
+    chosen = _resolve(device)
+    if chosen.type == "cuda":
+        if not torch.version.hip and torch.cuda.get_device_capability(chosen) == KERNEL_CAPABILITY:
+            return KernelBackend(Card(chosen))
+        name = torch.cuda.get_device_name(chosen)
+        logger.warning("The kernel needs a Hopper GPU, not %s: using the PyTorch executor.", name)
+    elif device is None:
+        logger.warning("No CUDA GPU was found: using the PyTorch executor on the CPU.")
+    return TorchBackend(chosen)
+
+
+def load(
+    model: object,
+    backend: Backend,
+    max_context: int | None = None,
+    kv_tokens: int | None = None,
+    launch: Launch | None = None,
+) -> tuple[Executor, Tokenizer | None]:
+    if not isinstance(launch, Launch | None):
+        raise TypeError(f"launch must be a rooftop.Launch, not {launch!r:.40}")
+    launch = launch or Launch()
+    source = open_source(model)
+    description = describe(source.config, source.generation_config)
+    capacity = choose_capacity(description, max_context, kv_tokens)
+    backend.check(compile_program(description), capacity, launch)
+    tokenizer = load_tokenizer(source.folder)
+
+    program, weights = bind(description, source.tensors())
+    report_conversion(weights, backend.dtype)
+    with torch.inference_mode():
+        executor = backend.build(program, weights, capacity, launch)
+    if executor.device.type != "cpu":
+        torch.accelerator.synchronize(executor.device)  # steps run on another stream
+    return executor, tokenizer
+
+
+def _resolve(device: str | int | torch.device | None) -> torch.device:
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except RuntimeError:
+        chosen = None
+    if chosen is None or chosen.type not in ("cpu", "cuda"):
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
+    if chosen.type == "cpu":
+        return chosen
+    if (chosen.index or 0) >= (count := torch.cuda.device_count()):
+        raise ValueError(f"device {device!r} does not exist: PyTorch sees {count} CUDA GPUs")
+    return chosen if chosen.index is not None else torch.device("cuda", torch.cuda.current_device())

@@ -1,0 +1,38 @@
+"""Model families: each turns its config.json into a `Model`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from . import llama, mistral, qwen
+from .config import Config, refuse
+from .model import Model
+
+__all__ = ["Model", "describe"]
+
+FAMILIES: dict[str, Callable[[Config], Model]] = {
+    "llama": llama.describe,
+    "mistral": mistral.describe,
+    "qwen2": qwen.describe_qwen2,
+    "qwen3": qwen.describe_qwen3,
+}
+
+
+def describe(config_json: Mapping[str, Any], generation_json: Mapping[str, Any]) -> Model:
+    outer = config = Config(config_json)
+    if outer.get("text_config"):
+        shared = ("model_type", "tie_word_embeddings", "eos_token_id")
+        inherited = {key: outer.get(key) for key in shared if outer.get(key) is not None}
+        config = outer.section("text_config").with_defaults(**inherited)
+    for level in (outer, config):
+        if quantization := level.get("quantization_config"):
+            refuse("quantization_config", quantization)
+
+    family = config.get("model_type")
+    if not isinstance(family, str) or family not in FAMILIES:
+        refuse("model_type", family, f"; the supported ones are {', '.join(FAMILIES)}")
+    model = FAMILIES[family](config)
+    ends = model.end_tokens.union(
+        outer.token_ids("eos_token_id"), Config(generation_json).token_ids("eos_token_id")
+    )
+    return replace(model, end_tokens=frozenset(t for t in ends if 0 <= t < model.vocabulary))

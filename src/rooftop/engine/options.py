@@ -1,0 +1,97 @@
+"""What a caller can choose, checked where it is written."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+ROWS = 16  # of a step: sequences at a time, or prompt tokens
+MAX_STEPS = 65536
+
+
+def integer(name: str, value: object, low: int, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r:.40}")
+    if not low <= int(value) <= high:
+        bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"{name} must be {bounds}, not {value}")
+    return int(value)
+
+
+def _real(name: str, value: object, high: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r:.40}")
+    if not (0 <= float(value) <= high and math.isfinite(value)):
+        bounds = "finite and at least 0" if high == math.inf else f"from 0 to {high}"
+        raise ValueError(f"{name} must be {bounds}, not {value}")
+    return float(value)
+
+
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r:.40}")
+    return value
+
+
+def _stop_strings(stop: object) -> tuple[str, ...]:
+    strings = () if stop is None else (stop,) if isinstance(stop, str) else stop
+    if not isinstance(strings, Sequence) or not all(isinstance(s, str) for s in strings):
+        raise TypeError(f"stop must be a string or a list of strings, not {stop!r:.40}")
+    if "" in strings:
+        raise ValueError("stop holds an empty string, which would match before any text")
+    return tuple(strings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How to choose tokens and when to stop.
+
+    Temperature 0 is greedy. Otherwise temperature, top-k, top-p and min-p apply in that order.
+    """
+
+    max_tokens: int = 256
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    ignore_eos: bool = False
+    logprobs: bool = False
+
+    def __post_init__(self) -> None:
+        checked = {
+            "max_tokens": integer("max_tokens", self.max_tokens, 1),
+            "temperature": _real("temperature", self.temperature, math.inf),
+            "top_k": integer("top_k", self.top_k, 0),
+            "top_p": _real("top_p", self.top_p, 1),
+            "min_p": _real("min_p", self.min_p, 1),
+            "seed": None if self.seed is None else integer("seed", self.seed, 0, 2**64 - 1),
+            "stop": _stop_strings(self.stop),
+            "ignore_eos": _flag("ignore_eos", self.ignore_eos),
+            "logprobs": _flag("logprobs", self.logprobs),
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """How the kernel is launched, for tuning and testing. No setting changes a bit of any result.
+
+    steps: steps per launch (default 1024).
+    chunk: prompt tokens of one sequence per step, 1 to 16 (default 16).
+    blocks: thread blocks (default: one for each multiprocessor).
+    per_phase: one launch for each phase, so that no block waits for another.
+    """
+
+    steps: int | None = None
+    chunk: int | None = None
+    blocks: int | None = None
+    per_phase: bool = False
+
+    def __post_init__(self) -> None:
+        for name, high in (("steps", MAX_STEPS), ("chunk", ROWS), ("blocks", math.inf)):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, integer(name, value, 1, high))
+        _flag("per_phase", self.per_phase)

@@ -1,0 +1,45 @@
+"""The three kinds of prompt, as checked token ids."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .options import integer
+from .tokenizer import Tokenizer
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+# Longer text cannot fit, and is refused without the cost of tokenising it.
+MAX_CHARACTERS_PER_TOKEN = 256
+
+
+def prompt_ids(
+    prompt: Any, tokenizer: Tokenizer | None, vocabulary: int, context: int
+) -> list[int]:
+    is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
+    if is_chat or isinstance(prompt, str):
+        if tokenizer is None:
+            raise ValueError("this model came without a tokenizer, so a prompt must be token ids")
+        text = tokenizer.render(prompt) if is_chat else prompt
+        if len(text) > context * MAX_CHARACTERS_PER_TOKEN:
+            raise ValueError(
+                f"the prompt's {len(text)} characters cannot fit max_context={context} tokens"
+            )
+        prompt = tokenizer.encode(text, special_tokens=not is_chat)  # a template has its own BOS
+    return checked_ids(prompt, vocabulary, context)
+
+
+def checked_ids(ids: Any, vocabulary: int, context: int) -> list[int]:
+    if getattr(ids, "ndim", None) == 1:
+        ids = ids.tolist()
+    if isinstance(ids, str | bytes | bytearray) or not isinstance(ids, Sequence):
+        raise TypeError(f"expected a flat list of token ids, not {ids!r:.60}")
+    if not ids:
+        raise ValueError("the prompt is empty")
+    if len(ids) > context:
+        raise ValueError(f"the prompt's {len(ids)} tokens exceed max_context={context}")
+    return [
+        token
+        if type(token) is int and 0 <= token < vocabulary
+        else integer(f"the token id at position {at}", token, 0, vocabulary - 1)
+        for at, token in enumerate(ids)
+    ]

@@ -1,0 +1,103 @@
+"""A checkpoint's tokenizer and chat template, safe to use from several threads."""
+
+import json
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+
+
+class Tokenizer:
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+        self._lock = threading.Lock()
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self._backend.chat_template)
+
+    def encode(self, text: str, special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(
+                f"the prompt is not valid Unicode at character {error.start}"
+            ) from None
+        with self._lock:
+            return list(
+                self._backend.encode(text, add_special_tokens=special_tokens, verbose=False)
+            )
+
+    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        if not self.has_template:
+            raise ValueError("this model has no chat template; give the prompt as a string")
+        conversation = [_plain_message(number, m) for number, m in enumerate(messages)]
+        try:
+            return str(
+                self._backend.apply_chat_template(
+                    conversation, add_generation_prompt=True, tokenize=False
+                )
+            )
+        except Exception as error:  # a template may raise anything
+            raise ValueError(f"the chat template refused the messages: {error}") from error
+
+    def decode(self, token_ids: list[int]) -> str:
+        with self._lock:
+            return str(
+                self._backend.decode(
+                    token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+                )
+            )
+
+
+def load_tokenizer(folder: Path | None) -> Tokenizer | None:
+    if folder is None or not any((folder / name).is_file() for name in VOCABULARY_FILES):
+        return None
+    from transformers import AutoTokenizer
+
+    # transformers rejects a BOM, so it gets clean copies.
+    with tempfile.TemporaryDirectory() as clean:
+        for name in ("config.json", *TOKENIZER_FILES):
+            if (folder / name).is_file():
+                Path(clean, name).write_bytes(_clean_bytes(folder / name))
+        try:
+            backend = AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises bare Exceptions
+            cause = str(error).replace(clean, str(folder))
+            raise ValueError(f"the tokenizer in {folder} does not load: {cause}") from error
+    return Tokenizer(backend)
+
+
+def _clean_bytes(path: Path) -> bytes:
+    content = path.read_bytes()
+    if path.suffix == ".model":
+        return content
+    try:
+        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n").encode()
+    except UnicodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
+
+
+def _plain_message(number: int, message: object) -> dict[str, Any]:
+    """A template would quietly print nothing for a missing content, or the repr of a list."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise ValueError(f"message {number} must be a dict with a role and a content")
+    content = message.get("content")
+    if isinstance(content, list) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    ):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+        raise ValueError(f"the content of message {number} must be text, not {content!r:.40}")
+    return {**message, "content": content}

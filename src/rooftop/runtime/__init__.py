@@ -1,0 +1,1 @@
+"""Compiling and launching CUDA C++ at run time. Internal."""

@@ -1,0 +1,40 @@
+import os
+import shutil
+
+import pytest
+import torch
+from hypothesis import settings
+
+from .checkpoints import SMOLLM, byte_tokenizer, model_of
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    is_large = item.get_closest_marker("large")
+    if is_large or item.get_closest_marker("gpu"):
+        if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
+            pytest.skip("needs a Hopper GPU")
+        if is_large and torch.cuda.get_device_properties().total_memory < 75e9:
+            pytest.skip("needs 80 GB of GPU memory")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The hub id, or the folder that ROOFTOP_TEST_MODEL names on a machine without a network."""
+    return os.environ.get("ROOFTOP_TEST_MODEL", SMOLLM)
+
+
+@pytest.fixture(scope="session")
+def saved_llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    model_of("llama3").save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def folder(saved_llama, tmp_path):
+    """A checkpoint with a tokenizer, which the test may change."""
+    return shutil.copytree(saved_llama, tmp_path / "checkpoint")

@@ -1,0 +1,104 @@
+// Stands in for the runtime's ptx.cuh. An asynchronous copy ruins its target at once and lands as late as it may.
+#pragma once
+#include "machine.h"
+
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+namespace ptx {
+
+inline char* dynamic_shared() { return machine::shared_at(0, 0); }
+inline u32 shared_address(const void* pointer) { return static_cast<const char*>(pointer) - dynamic_shared(); }
+inline int settled(int value) { return value; }
+template <int> void take_registers() {}
+template <int> void give_up_registers() {}
+inline u64 nanoseconds() { return machine::switches; }
+
+template <int ID, int THREADS> bool barrier_any(bool vote) { return machine::meet(machine::block().barriers[ID], THREADS, vote); }
+template <int ID, int THREADS> void barrier_arrive() { machine::arrive(machine::block().barriers[ID], THREADS); }
+template <int ID, int THREADS> void barrier() { barrier_any<ID, THREADS>(false); }
+
+inline u32 load_acquire(const u32* word) { return machine::yield(), *static_cast<const volatile u32*>(word); }
+inline u32 load_from_host(const u32* word) { return load_acquire(word); }
+inline void add_release(u32* word, u32 value) { *word += value; }
+inline u32 add_acquire_release(u32* word, u32 value) { return atomicAdd(word, value); }
+inline void store_to_host(u64* word, u64 value) { *word = value; }
+
+inline machine::Copy begin_copy(u32 target, const void* source, u32 bytes) {
+  REQUIRE(size_t(source) % 16 == 0 && bytes % 16 == 0 && bytes > 0);
+  std::memset(machine::shared_at(target, bytes), 0xff, bytes);
+  return {target, source, bytes};
+}
+
+inline void land(const std::vector<machine::Copy>& copies) {
+  for (const auto& copy : copies) std::memcpy(machine::shared_at(copy.target, copy.bytes), copy.source, copy.bytes);
+}
+
+inline void mbarrier_init(u32 barrier, int arrivals) { machine::block().mbarriers[barrier] = {arrivals, arrivals, 0, {}}; }
+
+inline void mbarrier_arrive(u32 barrier, int arrivals) {
+  auto& state = machine::block().mbarriers.at(barrier);
+  REQUIRE(arrivals <= state.pending);
+  if (!(state.pending -= arrivals)) state.pending = state.arrivals, state.phase ^= 1;
+}
+
+inline bool mbarrier_try_wait(u32 barrier, u32 parity) {
+  auto& state = machine::block().mbarriers.at(barrier);
+  if (state.phase != parity) return true;
+  machine::yield();
+  if (!state.copies.empty()) land(state.copies), state.copies.clear(), mbarrier_arrive(barrier, 1);
+  return false;
+}
+
+inline void fence_before_bulk() {}
+inline u64 evict_first_policy() { return 0; }
+
+inline void bulk_load(u32 target, const void* source, u32 bytes, u32 barrier, u64) {
+  auto& copies = machine::block().mbarriers.at(barrier).copies;
+  REQUIRE(copies.empty());
+  copies.push_back(begin_copy(target, source, bytes));
+}
+
+inline void copy_async(u32 target, const void* source) { machine::self->copies.push_back(begin_copy(target, source, 16)); }
+inline void wait_copies() { land(machine::self->copies), machine::self->copies.clear(); }
+
+inline uint4 load_matrices(u32 row, bool transposed = false) {
+  const auto rows = machine::exchange(*reinterpret_cast<uint4*>(machine::shared_at(row, 16)));
+  const int quad = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
+  const auto word = [&](int matrix) {
+    const auto at = [&](int r, int c) -> u32 { return reinterpret_cast<const u16*>(&rows(matrix * 8 + r))[c]; };
+    return transposed ? at(pair, quad) | at(pair + 1, quad) << 16 : at(quad, pair) | at(quad, pair + 1) << 16;
+  };
+  return {word(0), word(1), word(2), word(3)};
+}
+
+inline uint4 load_matrices_transposed(u32 row) { return load_matrices(row, true); }
+
+inline void mma(float (&c)[4], uint4 a, u32 b0, u32 b1) {
+  struct Operands { u32 a[4], b[2]; };
+  const auto lanes = machine::exchange(Operands{{a.x, a.y, a.z, a.w}, {b0, b1}});
+  const int quad = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
+  for (int i = 0; i < 4; ++i) {
+    double sum = c[i];
+    for (int k = 0; k < 8; ++k) {
+      const u32 x = lanes(quad * 4 + k % 4).a[i / 2 + k / 4 * 2], y = lanes((pair + i % 2) * 4 + k % 4).b[k / 4];
+      sum += double(__uint_as_float(x << 16)) * __uint_as_float(y << 16);
+      sum += double(__uint_as_float(x & 0xffff0000)) * __uint_as_float(y & 0xffff0000);
+    }
+    c[i] = sum;
+  }
+}
+
+inline u32 pack_bf16(float low, float high) {
+  const auto round = [](float value) {
+    const u32 bits = __float_as_uint(value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return round(low) | round(high) << 16;
+}
+
+inline float exp2(float x) { return std::exp2(x); }
+inline float reciprocal(float x) { return 1 / x; }
+
+}  // namespace ptx

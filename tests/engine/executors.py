@@ -1,0 +1,53 @@
+"""Engines on each of the executors, by name."""
+
+import shutil
+
+import pytest
+import torch
+
+from rooftop import Engine
+from rooftop.engine.loading import KernelBackend, TorchBackend, choose_backend, load
+
+from .emulator import EmulatedCard
+
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+EMULATED = pytest.param(
+    "emulated", marks=pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+)
+KERNELS = [EMULATED, GPU]
+EVERYWHERE = ["torch", *KERNELS]
+
+BACKENDS = {
+    "float32": lambda: TorchBackend(torch.device("cpu"), torch.float32),
+    "torch": lambda: choose_backend("cpu"),
+    "torch-on-gpu": lambda: TorchBackend(torch.device("cuda", 0)),
+    "emulated": lambda: KernelBackend(EmulatedCard()),
+    "gpu": lambda: choose_backend("cuda"),
+}
+
+
+def engine_on(where, model, **options):
+    return Engine(*load(model, BACKENDS[where](), **options))
+
+
+def executor_of(engine):
+    """Once it is idle."""
+    engine._scheduler.join()
+    return engine._scheduler.executor
+
+
+def free_pages(engine):
+    engine._scheduler.join()
+    return sorted(engine._scheduler.pool.free)
+
+
+@torch.inference_mode()
+def poison(engine):
+    """Fills with NaN the KV pages, and the kernel's buffers that have no padding to keep zero."""
+    executor = executor_of(engine)
+    executor.cache.view(torch.uint8).fill_(255)
+    for name, buffer in getattr(executor, "buffers", {}).items():
+        if name in ("residual", "qkv", "span_parts", "logits", "tallies", "step"):
+            buffer.fill_(255)
+    if engine.device.type == "cuda":
+        torch.cuda.synchronize()

@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+from rooftop import Engine, Sampling
+from rooftop.bench.shapes import SHAPES, random_model
+
+from ..checkpoints import random_ids
+from .executors import executor_of
+from .judge import Judge
+
+pytestmark = pytest.mark.large
+DEVICE = torch.device("cuda", 0)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_accuracy_and_same_bits(shape):
+    model = random_model(shape, DEVICE)
+    generator = torch.Generator(DEVICE).manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.normal_(1, 0.2, generator=generator)
+    ids = random_ids(600, vocabulary=model.config.vocab_size)
+    prompts = [ids[: 1 + 17 * i] for i in range(16)]
+    sampling = Sampling(max_tokens=8, temperature=1, top_p=0.9, seed=0, logprobs=True)
+    with Engine.from_pretrained(model) as engine:
+        logits = engine.logits(ids)
+        alone = [engine.generate(prompt, sampling) for prompt in prompts[::5]]
+        assert engine.generate_batch(prompts, sampling)[::5] == alone
+        assert torch.equal(engine.logits(ids[:257]), logits[:257])
+    Judge(model, ids, in_place=True).check("gpu", logits)
+
+
+def test_peak_memory_when_loading_from_files(tmp_path):
+    """In float32, whose 1 GB embedding must be converted on the way."""
+    model = random_model("Llama-3.2-1B", DEVICE)
+    weight_bytes = 2 * model.num_parameters()
+    model.model.embed_tokens.float()
+    model.save_pretrained(tmp_path)
+    del model
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    with Engine.from_pretrained(tmp_path) as engine:
+        engine.generate_batch([random_ids(100)] * 16, Sampling(max_tokens=20, temperature=1))
+        extra = torch.cuda.max_memory_reserved() - before - weight_bytes
+        extra -= executor_of(engine).cache.nbytes
+    print(f"{extra / 1e6:.0f} MB beyond the weights and the KV pages")
+    assert 0 < extra < 0.5e9  # which leaves 1 GB for the CUDA context

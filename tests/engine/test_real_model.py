@@ -1,0 +1,72 @@
+"""SmolLM2-135M-Instruct."""
+
+import pytest
+import torch
+import transformers
+
+from rooftop import Engine
+
+from ..checkpoints import random_ids
+from .executors import GPU, engine_on
+from .judge import Judge
+
+pytestmark = pytest.mark.hub
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+PASSAGE = """A lighthouse keeper's day began at dusk. He climbed the stairs, trimmed the wicks, and wound
+the clockwork that turned the lens; then he sat down to write the weather in the log. Ships knew each
+light by its rhythm: two flashes every fifteen seconds meant one headland, and a single red flash
+another. In fog the light was useless, so he rang a bell or started a steam horn, sometimes for days.
+
+def period(flashes, dark):
+    return sum(flashes) + dark * len(flashes)
+
+By 1900 there were thousands of such stations. Electricity, and later satellites, made most of the
+keepers unnecessary, but the towers still stand, and sailors still count the seconds when they see one.
+Pourquoi les phares sont-ils rayés ? Pour qu'on les reconnaisse de jour. 17 * 23 = 391, and
+391 / 17 = 23. "Is it far?" she asked. "About four miles," he said, "if the wind holds."
+"""
+
+
+@pytest.fixture(scope="module")
+def model(smollm):
+    return transformers.AutoModelForCausalLM.from_pretrained(smollm)
+
+
+@pytest.fixture(scope="module")
+def passage(smollm, model):
+    ids = transformers.AutoTokenizer.from_pretrained(smollm).encode(PASSAGE)
+    return ids, Judge(model, ids)
+
+
+@pytest.mark.parametrize("where", ["float32", "torch", GPU])
+def test_accuracy(smollm, passage, where):
+    ids, judge = passage
+    with engine_on(where, smollm) as engine:
+        judge.check(where, engine.logits(ids))
+
+
+@pytest.mark.parametrize("where", ["torch", GPU])
+def test_a_six_layer_slice(smollm, where):
+    """47 MB of the real weights, for machines that cannot be given the rest."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(smollm, num_hidden_layers=6)
+    model.resize_token_embeddings(4096)
+    model = model.to("cuda" if where == "gpu" else "cpu")
+    ids = random_ids(600 if where == "gpu" else 200, vocabulary=4096)
+    with engine_on(where, model) as engine:
+        Judge(model, ids).check(where, engine.logits(ids))
+
+
+def test_it_answers_sensibly(smollm):
+    with Engine.from_pretrained(smollm) as engine:
+        answer = engine.generate(QUESTION, max_tokens=60)
+        assert answer.text.startswith("The capital of France is Paris")
+        assert (answer.finish_reason, answer.token_ids[-1]) == ("stop", 2)
+        assert engine.generate("1, 2, 3, 4,", stop="7").text == " 5, 6, "
+
+
+def test_a_loaded_model_brings_its_tokenizer_and_is_left_unchanged(model):
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    with Engine.from_pretrained(model) as engine:
+        assert "Paris" in engine.generate(QUESTION, max_tokens=10).text
+    assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
