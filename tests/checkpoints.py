@@ -38,7 +38,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 YARN = {"rope_type": "yarn", "factor": 32.0}
 LINEAR = {"rope_type": "linear", "factor": 3.0}
 
-# Between them: query-to-KV ratios of 1, 3, 4, 7, 8 and 12, each page size, and sizes that need padding.
+# Query-to-KV ratios of 1, 3, 4, 7, 8 and 12, each page size, and sizes that need padding.
 CASES = {
     "llama": _case("llama", 96, 3, 1, 200, tie_word_embeddings=True),
     "llama3": _case("llama", 128, 8, 2, 256, LLAMA3 | SHORT, head_dim=64),
@@ -94,7 +94,7 @@ def byte_tokenizer():
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    text = "the quick brown fox jumps over the lazy dog while seven wizards brew naïve coffee ☕ 日本語"
+    text = "the quick brown fox jumps over the lazy dog as wizards brew naïve coffee ☕ 日本語"
     core.train_from_iterator([text], trainer)
     core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     template = (

@@ -33,7 +33,7 @@ class Judge:
         return ((logits.to(self.truth) - self.truth).norm() / self.truth.norm()).item()
 
     def bf16_ratios(self, logits):
-        """Our error over that of transformers in bf16: in the mean, and at the 99.9th percentile."""
+        """Our error over that of transformers in bf16: the mean, and the 99.9th percentile."""
         ours = errors(logits, self.truth)
         return [mine / theirs for mine, theirs in zip(ours, self.allowance, strict=True)]
 

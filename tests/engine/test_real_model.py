@@ -10,21 +10,24 @@ from ..checkpoints import random_ids
 from .executors import GPU, engine_on
 from .judge import Judge
 
-pytestmark = pytest.mark.hub
+pytestmark = pytest.mark.network
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-PASSAGE = """A lighthouse keeper's day began at dusk. He climbed the stairs, trimmed the wicks, and wound
-the clockwork that turned the lens; then he sat down to write the weather in the log. Ships knew each
-light by its rhythm: two flashes every fifteen seconds meant one headland, and a single red flash
-another. In fog the light was useless, so he rang a bell or started a steam horn, sometimes for days.
+PASSAGE = """
+A lighthouse keeper's day began at dusk. He climbed the stairs, trimmed the wicks, and wound the
+clockwork that turned the lens; then he sat down to write the weather in the log. Ships knew
+each light by its rhythm: two flashes every fifteen seconds meant one headland, and a single red
+flash another. In fog the light was useless, so he rang a bell or started a steam horn,
+sometimes for days.
 
 def period(flashes, dark):
     return sum(flashes) + dark * len(flashes)
 
-By 1900 there were thousands of such stations. Electricity, and later satellites, made most of the
-keepers unnecessary, but the towers still stand, and sailors still count the seconds when they see one.
-Pourquoi les phares sont-ils rayés ? Pour qu'on les reconnaisse de jour. 17 * 23 = 391, and
-391 / 17 = 23. "Is it far?" she asked. "About four miles," he said, "if the wind holds."
+By 1900 there were thousands of such stations. Electricity, and later satellites, made most of
+the keepers unnecessary, but the towers still stand, and sailors still count the seconds when
+they see one. Pourquoi les phares sont-ils rayés ? Pour qu'on les reconnaisse de jour. 17 * 23 =
+391, and 391 / 17 = 23. "Is it far?" she asked. "About four miles," he said, "if the wind
+holds."
 """
 
 

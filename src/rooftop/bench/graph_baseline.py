@@ -37,7 +37,7 @@ def _layer(x: Tensor, layer: Layer, rotary: Tensor, position: Tensor, epsilon: f
     )
     layer.keys[:, position], layer.values[:, position] = k, v
 
-    # As products and sums, which the compiler fuses; with one query that beats the library's attention.
+    # As products and sums, which the compiler fuses.
     scores = (q.view(kv_heads, -1, 1, size).float() * layer.keys[:, None].float()).sum(-1)
     hidden = torch.arange(capacity, device=x.device) > position
     weights = (scores * size**-0.5).masked_fill(hidden, -1e30).softmax(-1)

@@ -109,6 +109,8 @@ def chat(
 
 
 def _open(model: str, device: str | None, max_context: int | None) -> tuple[Engine, Tokenizer]:
+    if sys.stderr.isatty():  # the progress bars come only after some seconds of imports
+        note(f"Opening {model}")
     executor, tokenizer = load(model, choose_backend(device), max_context)
     if tokenizer is None:
         raise ValueError(f"{model} has no tokenizer files, so it cannot take text")

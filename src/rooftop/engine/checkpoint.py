@@ -1,4 +1,4 @@
-"""Matches a checkpoint's tensors to a program: each required one is there, each stored one is known."""
+"""Matches a checkpoint's tensors to a program: none may be missing, and none unknown."""
 
 import logging
 import re

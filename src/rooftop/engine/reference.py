@@ -3,7 +3,7 @@
 It promises accuracy, not the same bits. Matrices and KV are in `dtype`, and all else in float32.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -18,7 +18,7 @@ from .request import Request
 from .sampling import sample
 
 DEFAULT_CHUNK = 256
-# Few CPUs multiply bf16 natively. From this many rows on, widening the matrix first is faster.
+# Where the CPU has no bf16 arithmetic, widening the matrix first is faster from this many rows on.
 WIDEN_FROM_ROWS = 8
 WIDENED_ELEMENTS = 1 << 20
 
@@ -58,6 +58,7 @@ class TorchExecutor:
         self.name = f"PyTorch on {device}"
         self.program, self.capacity, self.device, self._dtype = program, capacity, device, dtype
         self._chunk = launch.chunk or DEFAULT_CHUNK
+        self._widens = device.type == "cpu" and not _cpu_has_bf16()
         self._rotary = model.rope.table(capacity.context).to(device)
         cells = capacity.pages(self.page_tokens) * self.page_tokens
         self.cache = torch.empty(
@@ -130,9 +131,11 @@ class TorchExecutor:
 
     def _multiply(self, x: torch.Tensor, operands: Operands) -> torch.Tensor:
         matrix = operands.matrix
-        if x.is_cpu and len(x) >= WIDEN_FROM_ROWS:
+        if self._widens and len(x) >= WIDEN_FROM_ROWS:
             parts = matrix.split(max(1, WIDENED_ELEMENTS // matrix.shape[1]))
             y = torch.cat([functional.linear(x.float(), part.float()) for part in parts], -1)
+        elif len(x) == 1:
+            y = torch.mv(matrix, x[0].to(self._dtype)).float()[None]
         else:
             y = functional.linear(x.to(self._dtype), matrix).float()
         return y if operands.bias is None else y + operands.bias
@@ -180,3 +183,8 @@ class TorchExecutor:
             for run, logits in zip(ready, logits_of([r.rows.stop - 1 for r in ready]), strict=True):
                 request = run.request
                 request.append(*sample(logits, request.sampling, request.seed, run.end - 1))
+
+
+def _cpu_has_bf16() -> bool:
+    features: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+    return any(present for name, present in features.items() if "bf16" in name)

@@ -3,7 +3,6 @@
 Only JSON, tokenizer files and safetensors are read. Nothing is unpickled and no remote code runs.
 """
 
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path, PurePath
@@ -12,12 +11,12 @@ from typing import Any, Protocol
 import torch
 from safetensors import SafetensorError, safe_open
 
+from .json_file import read_json
 from .tokenizer import TOKENIZER_FILES
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SMALL_FILES = ["config.json", "generation_config.json", INDEX, *TOKENIZER_FILES]
-MAX_JSON_BYTES = 64 << 20
 
 
 class Source(Protocol):
@@ -45,18 +44,6 @@ def open_source(model: object) -> Source:
     if not isinstance(model, str) or not name[:1].isalnum() or name.count("/") > 1:
         raise FileNotFoundError(f"there is no folder {name!r}")
     return Hub(name)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise ValueError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
-    try:
-        content = json.loads(path.read_bytes())  # given bytes, it allows a BOM and UTF-16
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold a JSON object")
-    return content
 
 
 class Folder:
@@ -92,16 +79,14 @@ class Hub(Folder):
     """Downloads the small files at once, and the weights only when they are asked for."""
 
     def __init__(self, repository: str) -> None:
-        import huggingface_hub
-
         self._repository = repository
         try:
-            path = huggingface_hub.snapshot_download(repository, allow_patterns=SMALL_FILES)
+            path = _download_small_files(repository)
         except Exception as error:  # the HTTP client's errors share no narrower base
             raise OSError(
                 f"{repository!r} is not a folder, and the hub did not provide it: {error}"
             ) from error
-        super().__init__(Path(path))
+        super().__init__(path)
 
     def _fetch(self, file: str) -> Path:
         import huggingface_hub
@@ -133,12 +118,24 @@ def _origin(name: str) -> Path | None:
         return None
     if Path(name).is_dir():
         return Path(name)
-    import huggingface_hub
-
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=SMALL_FILES))
+        return _download_small_files(name)
     except Exception:  # token ids still work, and text gets an error that says why
         return None
+
+
+def _download_small_files(repository: str) -> Path:
+    from huggingface_hub import snapshot_download
+    from tqdm.auto import tqdm
+
+    class Silent(tqdm):  # type: ignore[type-arg]
+        """Else a bar would show on every start, even when all the files are cached."""
+
+        def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
+            options["disable"] = True
+            super().__init__(*arguments, **options)
+
+    return Path(snapshot_download(repository, allow_patterns=SMALL_FILES, tqdm_class=Silent))
 
 
 def _advice(file: str) -> str:

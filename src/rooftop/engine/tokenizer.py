@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from .json_file import read_json
+
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TOKENIZER_FILES = (
     *VOCABULARY_FILES,
@@ -74,6 +76,9 @@ def load_tokenizer(folder: Path | None) -> Tokenizer | None:
         try:
             backend = AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises bare Exceptions
+            for name in TOKENIZER_FILES:  # the error does not say which file is broken
+                if name.endswith(".json") and (folder / name).is_file():
+                    read_json(folder / name)
             cause = str(error).replace(clean, str(folder))
             raise ValueError(f"the tokenizer in {folder} does not load: {cause}") from error
     return Tokenizer(backend)

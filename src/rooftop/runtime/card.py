@@ -30,9 +30,14 @@ class Card:
         self.device = device
         self.name: str = facts.name
         self.multiprocessors: int = facts.multi_processor_count
-        self.shared_bytes: int = facts.shared_memory_per_block_optin
+        self.shared_bytes: int = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.architecture = f"sm_{facts.major}{facts.minor}" + "a" * (facts.major >= 9)
-        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream(device)
+
+    def attribute(self, name: str) -> int:
+        """One of the driver's CU_DEVICE_ATTRIBUTE_ values."""
+        which = getattr(_driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(_call("cuDeviceGetAttribute", which, _call("cuDeviceGet", self.device.index)))
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from ...runtime.compiler import Source
 from ..options import ROWS
 from ..program import FILTER_ROUNDS, Kind
 from ..sampling import NOT_FINITE
-from .shape import DIGITS, IN_FLIGHT, STRIP, THREADS, TILE, WARPS, Shape
+from .shape import DIGITS, STRIP, THREADS, TILE, WARPS, Shape
 
 STEP_BYTES = 1024
 TALLY_BYTES = 8 * (3 + 2 * FILTER_ROUNDS * DIGITS)
@@ -79,7 +79,6 @@ def kernel_source(shape: Shape, phases: int, shared_bytes: int) -> Source:
         "THREADS": THREADS,
         "TILE": TILE,
         "STRIP": STRIP,
-        "IN_FLIGHT": IN_FLIGHT,
         "ROUNDS": FILTER_ROUNDS,
         "DIGITS": DIGITS,
         "NOT_FINITE": NOT_FINITE,

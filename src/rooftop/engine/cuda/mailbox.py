@@ -27,7 +27,7 @@ class Mailbox:
         size = LISTS_OFFSET + 4 * ROWS * (context + context // page + 1)
         self._staged = card.host_memory(size)
         self._words = self._staged.numpy().view(np.int32)
-        self.control = Control.from_buffer(self._staged.numpy())
+        self.control = Control.from_address(self._staged.data_ptr())
         self.uploaded = torch.zeros(size, dtype=torch.uint8, device=card.device)
 
         self.stop = card.host_memory(4)

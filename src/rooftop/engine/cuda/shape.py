@@ -9,7 +9,6 @@ THREADS = 32 * (WARPS + 4)
 TILE = 8  # rows of a matrix that a block takes at a time
 STRIP = 128  # columns that a warp takes at a time
 SLAB = WARPS * STRIP
-IN_FLIGHT = 3  # bulk loads of one block
 DIGITS = 256  # of one round of a filter's radix selection
 
 MAX_LAYERS = 110  # the program must fit a kernel's 32 KB of arguments
@@ -40,6 +39,7 @@ class Shape:
     attended_width: int
     gated_width: int
     vocabulary: int
+    in_flight: int  # bulk loads of one block
 
     @property
     def page_bytes(self) -> int:
@@ -73,6 +73,8 @@ def shape_of(model: Model) -> Shape:
         attended_width=round_up(model.heads * head_width, STRIP),
         gated_width=round_up(model.intermediate, STRIP),
         vocabulary=model.vocabulary,
+        # Three fill the memory bus. Two shorten the hand-overs, which is what bounds a small model.
+        in_flight=3 if model.hidden > 2048 else 2,
     )
 
 

@@ -1,0 +1,27 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint sanitize
+
+demo: $(VENV)/.installed
+	$(BIN)/rooftop generate "Why is the sky blue?" --model HuggingFaceTB/SmolLM2-135M-Instruct
+
+test: $(VENV)/.installed
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+sanitize: $(VENV)/.installed
+	PYTHON=$(BIN)/python tests/sanitize.sh
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	@echo "Installing into $(VENV). PyTorch is several GB, so the first time takes minutes."
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@

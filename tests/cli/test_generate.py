@@ -1,0 +1,71 @@
+import io
+import re
+
+import pytest
+
+from rooftop import Engine
+from rooftop.cli.terminal import write
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+@pytest.fixture(scope="module")
+def answer(saved_llama):
+    with Engine.from_pretrained(saved_llama) as engine:
+        yield lambda prompt, **fields: engine.generate(prompt, max_tokens=8, **fields).text
+
+
+def test_generate_applies_the_template_unless_raw(rooftop, saved_llama, answer):
+    command = "generate", "the fox", "--model", saved_llama, "--max-tokens", 8
+    status, out, err = rooftop(*command)
+    assert (status, out) == (0, answer([user("the fox")]) + "\n")
+    figures = (
+        r"\[(PyTorch|CUDA kernel) on .*, first token in \d+ ms, 8 tokens at [\d.]+ tokens/s.*\]"
+    )
+    assert re.fullmatch(figures, err.splitlines()[-1])
+    assert out != rooftop(*command, "--raw")[1] == answer("the fox") + "\n"
+
+
+def test_generate_without_a_template_from_standard_input(rooftop, folder, answer):
+    (folder / "chat_template.jinja").unlink()
+    options = "--max-tokens", 8, "--temperature", 2, "--top-k", 9, "--seed", 3
+    _, out, err = rooftop("generate", "-", "-m", folder, *options, stdin="\ufeffthe\r\nfox")
+    assert out == answer("the\nfox", temperature=2, top_k=9, seed=3) + "\n"
+    assert "seed 3" in err
+    assert "has no chat template" in rooftop("chat", "-m", folder)[2]
+
+
+def test_chat_remembers_clears_and_survives_a_long_message(rooftop, saved_llama, answer):
+    lines = ["one", "", "z" * 999, "two", "/clear", "two", "/exit", "unread"]
+    options = "--model", saved_llama, "--max-tokens", 8, "--max-context", 200
+    status, out, err = rooftop("chat", *options, stdin="\n".join(lines))
+    first = answer([user("one")])
+    second = answer([user("one"), {"role": "assistant", "content": first}, user("two")])
+    assert (status, out) == (0, f"{first}\n{second}\n{answer([user('two')])}\n")
+    assert "exceed max_context=200. That message was not added" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["hi", "-m", "./[red]nowhere"], "there is no folder './[red]nowhere'"),
+        (["hi", "-m", ".", "--top-p", 2], "top_p must be from 0 to 1, not 2.0"),
+        (["", "-m", "."], "the prompt is empty"),
+    ],
+)
+def test_an_error_is_one_line(rooftop, arguments, named):
+    assert rooftop("generate", *arguments) == (1, "", f"rooftop: {named}\n")
+
+
+def test_a_terminal_gets_no_control_characters_and_a_pipe_gets_the_text():
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    terminal, pipe, narrow = Terminal(), io.StringIO(), io.TextIOWrapper(io.BytesIO(), "ascii")
+    for stream in (terminal, pipe, narrow):
+        write("é\x1b[2J\n", stream)
+    assert (terminal.getvalue(), pipe.getvalue()) == ("é\\x1b[2J\n", "é\x1b[2J\n")
+    assert narrow.buffer.getvalue() == b"\\xe9\x1b[2J\n"

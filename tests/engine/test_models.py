@@ -1,0 +1,155 @@
+"""config.json to a model description."""
+
+import copy
+import json
+
+import pytest
+import torch
+import transformers
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from rooftop.bench.shapes import SHAPES
+from rooftop.engine.cuda.shape import shape_of
+from rooftop.engine.models import FAMILIES, describe
+from rooftop.engine.pages import choose_capacity
+from rooftop.engine.program import compile_program
+
+from ..checkpoints import CASES, LINEAR, LLAMA3, SHORT, YARN
+
+
+def judged_config(settings):
+    return transformers.AutoConfig.for_model(**copy.deepcopy(settings))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_absent_keys_take_the_defaults_of_transformers(family):
+    sparse = {"model_type": family, "sliding_window": None}
+    assert describe(sparse, {}) == describe(judged_config(sparse).to_dict(), {})
+
+
+@pytest.mark.parametrize("settings", [*CASES.values(), *SHAPES.values()], ids=[*CASES, *SHAPES])
+def test_a_program_uses_exactly_the_tensors_of_transformers(settings):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(judged_config(settings))
+    program = compile_program(describe(settings, {}))
+    expected = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    assert {tensor.name: tensor.shape for tensor in program.tensors()} == expected
+
+
+@pytest.mark.parametrize("type_key", ["type", "rope_type"])
+@pytest.mark.parametrize("case", CASES)
+def test_both_spellings_describe_the_same_model(case, type_key):
+    new = json.loads(judged_config(CASES[case]).to_json_string(use_diff=False))
+    old = {key: value for key, value in new.items() if key not in ("rope_parameters", "dtype")}
+    rope = dict(new["rope_parameters"])
+    old |= {"rope_theta": rope.pop("rope_theta"), "torch_dtype": "bfloat16"}
+    kind = rope.pop("rope_type")
+    old["rope_scaling"] = None if kind == "default" else {type_key: kind, **rope}
+    wrapped = {"model_type": "llava", "text_config": old}
+    assert describe(old, {}) == describe(new, {}) == describe(wrapped, {})
+
+
+def test_head_dim_may_be_stated_absent_or_null():
+    base = CASES["llama"]
+    sizes = [describe(base | x, {}).head_size for x in ({}, {"head_dim": None}, {"head_dim": 64})]
+    assert sizes == [32, 32, 64]
+
+
+LONG = {"short_factor": [1 + i / 9 for i in range(16)], "long_factor": [2.0 + i for i in range(16)]}
+
+
+@pytest.mark.parametrize("context", [64, 2048, 5000])
+@pytest.mark.parametrize(
+    "rope",
+    [
+        LINEAR,
+        LLAMA3 | SHORT,
+        YARN | SHORT,
+        YARN | SHORT | {"beta_fast": 8, "beta_slow": 0.5, "truncate": False},
+        YARN | SHORT | {"mscale": 0.7, "mscale_all_dim": 1.1},
+        YARN | SHORT | {"attention_factor": 0.8},
+        {"rope_type": "yarn", "factor": 4.0},
+        {"rope_type": "dynamic", "factor": 4.0},
+        {"rope_type": "longrope", **SHORT, **LONG},
+    ],
+    ids=lambda rope: "-".join(rope)[10:] + "-" + rope["rope_type"],
+)
+def test_rope_is_that_of_transformers_for_a_full_context(rope, context):
+    settings = CASES["llama"] | {"rope_parameters": {"rope_theta": 500.0, **rope}}
+    frequencies, amplitude = ROPE_INIT_FUNCTIONS[rope["rope_type"]](
+        judged_config(settings), seq_len=context
+    )
+    ours = describe(settings, {}).rope
+    torch.testing.assert_close(ours.frequencies(context), frequencies, rtol=1e-6, atol=0)
+    assert ours.amplitude() == pytest.approx(amplitude)
+
+
+WINDOWS = {"use_sliding_window": True, "sliding_window": 16}
+
+
+@pytest.mark.parametrize(
+    ("case", "change", "named"),
+    [
+        ("llama", {"model_type": "gpt2"}, "model_type = 'gpt2'.*llama, mistral"),
+        ("llama", {"model_type": ["llama"]}, "model_type"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
+        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config.*gptq"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ("llama", {"rope_scaling": {"type": "mrope"}}, "rope_scaling.rope_type = 'mrope'"),
+        ("llama", {"rope_parameters": {"full_attention": {}}}, "differs by layer"),
+        ("llama", {"rope_scaling": {"type": "linear"}}, "factor must be .* it is missing"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"hidden_size": "96"}, "hidden_size must be a whole number"),
+        ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers must be at most 1024"),
+        ("llama", {"num_key_value_heads": 2}, "a divisor of the 3 attention heads"),
+        ("llama", {"head_dim": 33}, "even head_dim"),
+        ("llama", {"rms_norm_eps": -1}, "rms_norm_eps must be a positive number"),
+        ("llama", {"tie_word_embeddings": "false"}, "tie_word_embeddings must be true or false"),
+        ("llama", {"eos_token_id": "</s>"}, "eos_token_id"),
+        ("mistral", {"sliding_window": 2047}, "sliding_window = 2047"),
+        ("qwen2", WINDOWS | {"max_window_layers": 1}, "sliding_window = 16"),
+        ("qwen3", WINDOWS | {"layer_types": ["full_attention", "sliding_attention"]}, "window"),
+        ("qwen3", {"layer_types": ["linear_attention"] * 2}, "layer_types = 'linear_attention'"),
+    ],
+)
+def test_refusals_name_the_cause(case, change, named):
+    with pytest.raises(ValueError, match=named):
+        describe(CASES[case] | change, {})
+
+
+@pytest.mark.parametrize(
+    ("case", "change"),
+    [
+        ("mistral", {"sliding_window": 2048}),
+        ("qwen2", {"sliding_window": 16, "max_window_layers": 0}),
+        ("qwen2", WINDOWS | {"max_window_layers": 2}),
+    ],
+)
+def test_a_window_that_hides_nothing_passes(case, change):
+    assert describe(CASES[case] | change, {}) == describe(CASES[case], {})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"num_hidden_layers": 111}, {"head_dim": 512}, {"vocab_size": 1 << 23}],
+    ids=str,
+)
+def test_the_kernels_limits_are_named(change):
+    with pytest.raises(ValueError, match=f"{next(iter(change))} is .* the kernel's limit"):
+        shape_of(describe(CASES["llama"] | change, {}))
+
+
+def test_default_capacity_is_modest():
+    small, large = describe(CASES["llama"], {}), describe(SHAPES["Llama-3.1-8B"], {})
+    sizes = [
+        choose_capacity(model, context, None)
+        for model, context in ((small, None), (large, None), (large, 32768))
+    ]
+    assert [(c.context, c.kv_tokens) for c in sizes] == [
+        (2048, 16 * 2048),
+        (4096, 16384),
+        (32768, 32768),
+    ]
+    with pytest.raises(ValueError, match="max_context=2049 is beyond the 2048 positions"):
+        choose_capacity(small, 2049, None)

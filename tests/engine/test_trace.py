@@ -1,0 +1,45 @@
+import json
+
+import numpy as np
+import pytest
+
+from rooftop import Sampling
+from rooftop.engine.program import Kind, Phase
+from rooftop.engine.trace import Line, Trace, record
+
+from ..checkpoints import model_of
+from .executors import KERNELS, engine_on, executor_of
+
+
+def test_time_is_counted_from_the_end_of_the_phase_before():
+    # [step, phase, (waiting, working, done), block]; the second block has no part in the attention.
+    stamps = np.array(
+        [
+            [[[1, 1], [2, 2], [3, 3]], [[4, 0], [5, 0], [10, 0]]],
+            [[[10, 3], [12, 14], [20, 30]], [[20, 0], [31, 0], [35, 0]]],
+        ]
+    )
+    trace = Trace((Phase(Kind.QKV), Phase(Kind.ATTENTION)), [100, 7], stamps * 1000)
+    assert trace.lines() == [
+        Line(Kind.QKV, 1, 20e-6, 3e-6, 100),
+        Line(Kind.ATTENTION, 1, 5e-6, 1e-6, 7),
+    ]
+    spans = [
+        (e["name"], e["ts"], e["dur"]) for e in trace.perfetto()["traceEvents"][2:] if e["tid"]
+    ]
+    assert spans == [("wait", 0, 11), ("qkv", 11, 16)]
+
+
+@pytest.mark.parametrize("where", KERNELS)
+def test_the_kernel_stamps_every_phase_that_it_runs(where):
+    with engine_on(where, model_of("llama3")) as engine:
+        trace = record(executor_of(engine), Sampling(temperature=1, top_p=0.5), 2, 20, 2)
+    lines = {line.kind: line for line in trace.lines()}
+    assert set(Kind) - lines.keys() == {Kind.TOP_K}
+    assert [lines[kind].phases for kind in (Kind.EMBED, Kind.DOWN, Kind.TOP_P)] == [1, 2, 4]
+    assert lines[Kind.DOWN].bytes == 2 * 128 * 256 * 2
+    assert all(0 <= line.waiting_seconds <= line.seconds for line in lines.values())
+    elapsed = (trace.stamps[-1].max() - trace.stamps[0].max()) / 1e9
+    assert 2 * sum(line.seconds for line in lines.values()) == pytest.approx(elapsed)
+    events = json.loads(json.dumps(trace.perfetto()))["traceEvents"]
+    assert all(event["dur"] >= 0 for event in events if event["ph"] == "X")

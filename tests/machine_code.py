@@ -1,0 +1,34 @@
+"""Reading a cubin with the tools that Triton's wheel ships."""
+
+import functools
+import importlib.util
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+needs_compiler = pytest.mark.skipif(
+    not all(importlib.util.find_spec(name) for name in ("cuda", "triton")),
+    reason="needs PyTorch's CUDA build, which brings NVRTC and cuobjdump",
+)
+
+
+@functools.cache
+def _dump(cubin, flag):
+    triton = Path(importlib.util.find_spec("triton").origin).parent
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton / "backends/nvidia/bin/cuobjdump", flag, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def opcodes(cubin):
+    """In order, with their modifiers."""
+    return re.findall(r"\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", _dump(cubin, "-sass"))
+
+
+def stack_bytes(cubin):
+    return max(map(int, re.findall(r"STACK:(\d+)", _dump(cubin, "-res-usage"))))

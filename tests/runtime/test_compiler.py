@@ -1,0 +1,80 @@
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from rooftop.runtime import compiler
+from rooftop.runtime.compiler import Source, cubin
+
+from ..machine_code import needs_compiler
+
+pytestmark = needs_compiler
+
+KERNEL = """
+#include <ptx.cuh>
+#include <made.cuh>
+#include "near.cuh"
+extern "C" __global__ void answer(int* out) { *out = NEAR + MADE; }
+"""
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROOFTOP_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "answer.cu").write_text(KERNEL)
+    (tmp_path / "near.cuh").write_text("constexpr int NEAR = 1;")
+    return Source(tmp_path / "answer.cu", {"made.cuh": "constexpr int MADE = 2;"})
+
+
+def entries():
+    return list(compiler.cache_folder().iterdir())
+
+
+def test_a_second_call_reads_the_cache(source, monkeypatch):
+    code = cubin(source, "sm_90a")
+    assert code.startswith(b"\x7fELF")
+    monkeypatch.setattr(compiler, "_compile", None)
+    assert cubin(source, "sm_90a") == code
+
+
+def test_the_key_covers_all_that_changes_the_code(source, monkeypatch):
+    cubin(source, "sm_90a")
+    cubin(source, "sm_80")
+    cubin(replace(source, generated={"made.cuh": "constexpr int MADE = 3;"}), "sm_90a")
+    cubin(replace(source, flags=("--std=c++20",)), "sm_90a")
+    source.path.with_name("near.cuh").write_text("constexpr int NEAR = 5;")
+    cubin(source, "sm_90a")
+    source.path.write_text(KERNEL.replace("+", "*"))
+    cubin(source, "sm_90a")
+    monkeypatch.setattr(compiler, "_compiler_version", lambda: [99, 0])
+    cubin(source, "sm_90a")
+    assert len(entries()) == 7
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-9], lambda b: b[:-1] + b"\x55"])
+def test_a_damaged_entry_is_replaced(source, damage):
+    code = cubin(source, "sm_90a")
+    (entry,) = entries()
+    intact = entry.read_bytes()
+    entry.write_bytes(damage(intact))
+    assert cubin(source, "sm_90a") == code
+    assert entry.read_bytes() == intact
+
+
+def test_a_cache_that_cannot_be_written_only_warns(source, monkeypatch, caplog):
+    monkeypatch.setenv("ROOFTOP_CACHE", str(source.path / "below-a-file"))
+    assert cubin(source, "sm_90a").startswith(b"\x7fELF")
+    assert "Set ROOFTOP_CACHE" in caplog.text
+
+
+def test_concurrent_writers_leave_one_whole_entry(source, caplog):
+    """They share nothing but the folder, as processes would."""
+    with ThreadPoolExecutor(8) as threads:
+        codes = set(threads.map(lambda _: cubin(source, "sm_90a"), range(32)))
+    assert [compiler._read_entry(entry) for entry in entries()] == list(codes)
+    assert not caplog.text
+
+
+def test_a_compile_error_carries_the_log(source):
+    with pytest.raises(RuntimeError, match=r'(?s)answer.cu does not compile.*"MADE" is undefined'):
+        cubin(replace(source, generated={"made.cuh": ""}), "sm_90a")

@@ -1,0 +1,45 @@
+"""A short pass over every path of the kernels, for sanitize.sh."""
+
+import sys
+
+import torch
+
+from rooftop import Engine, Launch, Sampling
+from rooftop.engine.checkpoint import bind
+from rooftop.engine.loading import choose_backend
+from rooftop.engine.models import describe
+from rooftop.engine.pages import Capacity
+from rooftop.engine.program import compile_program
+
+
+def engine():
+    """Sizes that need padding, two slabs, two spans, both widths of step and every filter."""
+    config = {
+        "model_type": "qwen3",
+        "num_hidden_layers": 1,
+        "hidden_size": 100,
+        "num_attention_heads": 3,
+        "num_key_value_heads": 1,
+        "head_dim": 200,
+        "intermediate_size": 1101,
+        "vocab_size": 331,
+        "attention_bias": True,
+    }
+    model = describe(config, {})
+    weights = {t.name: 0.1 * torch.randn(t.shape) for t in compile_program(model).tensors()}
+    executor = choose_backend("cuda").build(
+        *bind(model, weights), Capacity(144, 192), Launch(blocks=4)
+    )
+    torch.cuda.synchronize()
+    sampling = Sampling(max_tokens=3, temperature=1, top_k=40, top_p=0.9, logprobs=True)
+    with Engine(executor, None) as running:
+        completions = running.generate_batch([list(range(130)), [330], [1, 2]], sampling)
+        assert [len(completion.token_ids) for completion in completions] == [3, 3, 3]
+        assert running.logits([1, 2, 3]).isfinite().all()
+
+
+if __name__ == "__main__":
+    passes = {"engine": engine}
+    for name in sys.argv[1:] or passes:
+        passes[name]()
+        print(name, "ran", flush=True)
