@@ -16,18 +16,18 @@ needs_compiler = pytest.mark.skipif(
 
 
 @functools.cache
-def _dump(cubin, flag):
+def _dump(cubin, *flags):
     triton = Path(importlib.util.find_spec("triton").origin).parent
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        command = [triton / "backends/nvidia/bin/cuobjdump", flag, file.name]
+        command = [triton / "backends/nvidia/bin/cuobjdump", *flags, file.name]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def opcodes(cubin):
+def opcodes(cubin, kernel):
     """In order, with their modifiers."""
-    return re.findall(r"\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", _dump(cubin, "-sass"))
+    return re.findall(r"\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", _dump(cubin, "-sass", "-fun", kernel))
 
 
 def stack_bytes(cubin):

@@ -1,6 +1,14 @@
+import os
+import re
 import runpy
+import shutil
+import subprocess
 import sys
 from pathlib import Path
+
+import pytest
+
+from rooftop import probes
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -14,3 +22,22 @@ def run_example(name, monkeypatch, capsys, *arguments):
 def test_generate(saved_llama, monkeypatch, capsys):
     out = run_example("generate.py", monkeypatch, capsys, saved_llama)
     assert all(f"\nseed {seed}: " in out for seed in range(3))
+
+
+@pytest.mark.gpu
+def test_time_a_kernel(monkeypatch, capsys):
+    out = run_example("time_a_kernel.py", monkeypatch, capsys)
+    assert re.findall(r"% of the (\w+) roof", out) == ["memory", "memory", "compute"]
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.parametrize("runs", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_stamps(runs, tmp_path):
+    command = "nvcc", "-arch=sm_90", "-I", probes.include_folder(), EXAMPLES / "stamps.cu"
+    subprocess.run([*command, "-o", tmp_path / "stamps"], check=True)
+    assert os.access(tmp_path / "stamps", os.X_OK)
+    if runs:
+        out = subprocess.check_output([tmp_path / "stamps"], text=True)
+        sums = list(map(int, re.findall(r"sum (\d+) ns", out)))
+        assert len(sums) == 4
+        assert 0 < sums[0] < sums[3] < 10**9

@@ -1,6 +1,7 @@
 """GPU programs that run at the card's measured limit."""
 
+from . import probes
 from .engine import Completion, Engine, Launch, Piece, Sampling
+from .version import __version__
 
-__all__ = ["Completion", "Engine", "Launch", "Piece", "Sampling"]
-__version__ = "0.1.0"
+__all__ = ["Completion", "Engine", "Launch", "Piece", "Sampling", "__version__", "probes"]

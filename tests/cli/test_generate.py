@@ -38,7 +38,7 @@ def test_generate_without_a_template_from_standard_input(rooftop, folder, answer
 
 
 def test_chat_remembers_clears_and_survives_a_long_message(rooftop, saved_llama, answer):
-    lines = ["one", "", "z" * 999, "two", "/clear", "two", "/exit", "unread"]
+    lines = ["one", "", "/help", "z" * 999, "two", "/clear", "two", "/exit", "unread"]
     options = "--model", saved_llama, "--max-tokens", 8, "--max-context", 200
     status, out, err = rooftop("chat", *options, stdin="\n".join(lines))
     first = answer([user("one")])

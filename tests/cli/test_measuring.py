@@ -4,7 +4,7 @@ import pytest
 import torch
 
 
-@pytest.mark.parametrize("command", [["bench", "engine"], ["trace"]], ids=str)
+@pytest.mark.parametrize("command", [["bench", "engine"], ["bench"], ["trace"], ["probe"]], ids=str)
 def test_without_a_gpu_it_says_so_in_one_line(rooftop, monkeypatch, command):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     status, out, err = rooftop(*command)

@@ -73,6 +73,7 @@ def test_files_saved_on_windows(folder, encoding):
             return engine.generate(CHAT, max_tokens=5, seed=0, logprobs=True)
 
     expected = results()
+    edit_json(folder / "config.json", vocab_size=331.0, attention_bias=None)
     for path in (*folder.glob("*.json"), *folder.glob("*.jinja")):
         path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
     assert results() == expected

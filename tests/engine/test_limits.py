@@ -7,13 +7,16 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import pytest
 import torch
 
 from rooftop import Engine, Launch, Sampling
 from rooftop.engine.program import Kind
+from rooftop.engine.request import Request
 
 from ..checkpoints import CASES, model_of, random_ids, random_model
 from .executors import EVERYWHERE, GPU, KERNELS, engine_on, executor_of, free_pages
@@ -172,6 +175,42 @@ def test_an_executor_fault_reaches_the_caller_and_passes(monkeypatch):
                 engine.generate_batch([[5]] * 20)
             assert free_pages(engine) == pages
         assert engine.generate([5], SHORT) == expected
+
+
+def test_an_error_that_is_kept_does_not_keep_the_weights():
+    engine = engine_on("torch", model_of("llama"))
+    executor = weakref.ref(executor_of(engine))
+    executor()._operands.pop()
+    with pytest.raises(ValueError, match="zip") as kept:
+        engine.generate([5])
+    engine.close()
+    assert executor() is None
+    assert "reference.py" in kept.value.__notes__[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_gets_an_error_and_not_a_hang():
+    with long_running("torch") as engine:
+        stream = engine.stream([5], ENDLESS)
+        next(stream)
+        if (child := os.fork()) == 0:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(20)
+            try:
+                list(stream)
+            finally:
+                os._exit("the process forked" not in str(sys.exception()))
+        assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize("where", KERNELS)
+def test_logits_do_not_wait_for_a_neighbours_answer(where):
+    with engine_on(where, model_of("llama")) as engine:
+        events, out = SimpleQueue(), torch.empty(2, 331, device=engine.device)
+        neighbour = Request(tokens=[5], limit=9, events=events)
+        scoring = Request(tokens=[5, 6], limit=2, events=events, logits=out)
+        engine._scheduler.submit([neighbour, scoring])
+        assert [events.get().request for _ in range(9)].index(scoring) == 1
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

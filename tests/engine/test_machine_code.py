@@ -27,7 +27,7 @@ def test_the_kernel_uses_the_intended_units_and_never_spills_or_calls(name):
     model = describe(MODELS[name], {})
     phases = len(compile_program(model).phases)
     code = cubin(kernel_source(shape_of(model), phases, EmulatedCard.shared_bytes), "sm_90a")
-    used = set(opcodes(code))
+    used = set(opcodes(code, "engine"))
     assert stack_bytes(code) == 0
     assert {"HMMA.16816.F32.BF16", "UBLKCP.S.G", "LDSM.16.M88.4", "LDSM.16.MT88.4"} <= used
     assert any(opcode.startswith("USETMAXREG") for opcode in used)

@@ -99,6 +99,7 @@ WINDOWS = {"use_sliding_window": True, "sliding_window": 16}
         ("llama", {"rope_scaling": {"type": "mrope"}}, "rope_scaling.rope_type = 'mrope'"),
         ("llama", {"rope_parameters": {"full_attention": {}}}, "differs by layer"),
         ("llama", {"rope_scaling": {"type": "linear"}}, "factor must be .* it is missing"),
+        ("qwen2", {"rope_parameters": YARN | {"rope_theta": 1}}, "rope_theta must be above 1"),
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"hidden_size": "96"}, "hidden_size must be a whole number"),
         ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers must be at most 1024"),
@@ -153,3 +154,24 @@ def test_default_capacity_is_modest():
     ]
     with pytest.raises(ValueError, match="max_context=2049 is beyond the 2048 positions"):
         choose_capacity(small, 2049, None)
+
+
+@pytest.mark.parametrize(
+    ("rope", "steady"),
+    [
+        ({"rope_type": "dynamic", "factor": 2.0}, 2048),
+        ({"rope_type": "longrope", **SHORT, **LONG}, 64),
+    ],
+    ids=["dynamic", "longrope"],
+)
+def test_by_default_a_changing_rope_keeps_its_short_form(rope, steady, caplog):
+    model = describe(CASES["llama"] | {"rope_parameters": rope}, {})
+    assert choose_capacity(model, None, None).context == steady
+    assert not caplog.text
+    choose_capacity(model, steady + 1, None)
+    assert "uses the long form" in caplog.text
+
+
+def test_custom_model_code_gets_a_warning(caplog):
+    describe(CASES["llama"] | {"auto_map": {"AutoModelForCausalLM": "custom.Model"}}, {})
+    assert "custom.Model" in caplog.text

@@ -66,6 +66,8 @@ def test_it_answers_sensibly(smollm):
         assert answer.text.startswith("The capital of France is Paris")
         assert (answer.finish_reason, answer.token_ids[-1]) == ("stop", 2)
         assert engine.generate("1, 2, 3, 4,", stop="7").text == " 5, 6, "
+        stopped = engine.generate(QUESTION, stop="<|im_end|>", ignore_eos=True, seed=answer.seed)
+        assert stopped == answer
 
 
 def test_a_loaded_model_brings_its_tokenizer_and_is_left_unchanged(model):

@@ -74,6 +74,23 @@ def test_only_what_could_become_a_stop_string_is_held_back():
     assert (stream.stopped, stream.flush()) == (True, "")
 
 
+@pytest.mark.parametrize("kind", ["byte-level", "byte-fallback"])
+@given(text=TEXTS.filter(lambda text: "\ufffd" not in text))
+def test_a_continuation_keeps_its_first_space(kind, text):
+    tokenizer = tokenizer_of(kind)
+    prompt, whole = tokenizer.encode(f"{text}x"), tokenizer.encode(f"{text}x the fox")
+    stream = TextStream(tokenizer.decode, (), prompt)
+    assert "".join(map(stream.push, whole[len(prompt) :])) == " the fox"
+
+
+def test_a_special_token_can_be_a_stop_string():
+    tokenizer, stop = tokenizer_of("byte-level"), ["</s>", "fox!", "x"]
+    assert tokenizer.hidden_tokens(stop) == {1}
+    stream = TextStream(tokenizer.decode, stop[:2], (), {1})
+    assert "".join(map(stream.push, tokenizer.encode("a fox</s>"))) == "a fox"
+    assert stream.stopped
+
+
 def ids_of(prompt):
     return prompt_ids(prompt, tokenizer_of("byte-level"), VOCABULARY, 100)
 

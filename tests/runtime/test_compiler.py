@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from rooftop.runtime import compiler
+from rooftop.runtime.cache import cache_folder
 from rooftop.runtime.compiler import Source, cubin
 
 from ..machine_code import needs_compiler
@@ -12,7 +13,7 @@ pytestmark = needs_compiler
 
 KERNEL = """
 #include <ptx.cuh>
-#include <made.cuh>
+#include <constants.cuh>
 #include "near.cuh"
 extern "C" __global__ void answer(int* out) { *out = NEAR + MADE; }
 """
@@ -23,11 +24,11 @@ def source(tmp_path, monkeypatch):
     monkeypatch.setenv("ROOFTOP_CACHE", str(tmp_path / "cache"))
     (tmp_path / "answer.cu").write_text(KERNEL)
     (tmp_path / "near.cuh").write_text("constexpr int NEAR = 1;")
-    return Source(tmp_path / "answer.cu", {"made.cuh": "constexpr int MADE = 2;"})
+    return Source(tmp_path / "answer.cu").where(MADE=2)
 
 
 def entries():
-    return list(compiler.cache_folder().iterdir())
+    return list(cache_folder().iterdir())
 
 
 def test_a_second_call_reads_the_cache(source, monkeypatch):
@@ -40,7 +41,7 @@ def test_a_second_call_reads_the_cache(source, monkeypatch):
 def test_the_key_covers_all_that_changes_the_code(source, monkeypatch):
     cubin(source, "sm_90a")
     cubin(source, "sm_80")
-    cubin(replace(source, generated={"made.cuh": "constexpr int MADE = 3;"}), "sm_90a")
+    cubin(source.where(MADE=3), "sm_90a")
     cubin(replace(source, flags=("--std=c++20",)), "sm_90a")
     source.path.with_name("near.cuh").write_text("constexpr int NEAR = 5;")
     cubin(source, "sm_90a")
@@ -77,4 +78,4 @@ def test_concurrent_writers_leave_one_whole_entry(source, caplog):
 
 def test_a_compile_error_carries_the_log(source):
     with pytest.raises(RuntimeError, match=r'(?s)answer.cu does not compile.*"MADE" is undefined'):
-        cubin(replace(source, generated={"made.cuh": ""}), "sm_90a")
+        cubin(source.where(), "sm_90a")

@@ -1,41 +1,40 @@
 """Decode speed through the public API, beside two baselines on the same weights."""
 
-import statistics
-import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
+from .. import probes
 from ..engine import Engine, Sampling
+from ..engine.loading import has_kernel
+from ..engine.models import describe
+from ..engine.program import compile_program
+from .cases import Case
 from .graph_baseline import GreedyDecoder
-from .shapes import random_model
+from .shapes import SHAPES, random_model
 
+GROUPS = tuple(SHAPES)
 PROMPT_TOKENS = 128
 TIMED_TOKENS = 128
-REPEATS = 5
+MEAN_POSITION = PROMPT_TOKENS + TIMED_TOKENS // 2
 GREEDY = Sampling(ignore_eos=True)
 TOP_P = Sampling(ignore_eos=True, temperature=0.8, top_p=0.9, seed=0)
+RUNS = {
+    "batch 1": (1, GREEDY),
+    "batch 8": (8, GREEDY),
+    "batch 16": (16, GREEDY),
+    "top-p": (1, TOP_P),
+}
 # Two bf16 runs of these models differ by a few percent; unrelated logits by 140%.
 LOGIT_TOLERANCE = 0.15
 
 
-@dataclass(frozen=True)
-class Result:
-    """Milliseconds. All but the first are per step."""
-
-    shape: str
-    first_token: float
-    batch_1: float
-    batch_8: float
-    batch_16: float
-    top_p: float
-    graph_baseline: float | None
-    transformers: float | None
-
-
-def measure(shape: str, device: torch.device, baselines: bool) -> Result:
+def run(shape: str, device: torch.device, baselines: bool) -> Iterator[Case]:
+    if not has_kernel(device):
+        raise RuntimeError("bench engine needs a Hopper GPU (H100 or H200)")
     model = random_model(shape, device)
     generator = torch.Generator().manual_seed(0)
     size = 16, PROMPT_TOKENS
@@ -44,22 +43,43 @@ def measure(shape: str, device: torch.device, baselines: bool) -> Result:
     with Engine.from_pretrained(model, device) as engine:
         first_answers = []
 
-        def ours(batch: int, sampling: Sampling) -> tuple[float, float]:
-            def generate(count: int) -> None:
-                done = engine.generate_batch(prompts[:batch], replace(sampling, max_tokens=count))
-                if count > TIMED_TOKENS and sampling is GREEDY:
-                    first_answers.append(done[0].token_ids)
+        def generate(batch: int, sampling: Sampling, count: int) -> None:
+            done = engine.generate_batch(prompts[:batch], replace(sampling, max_tokens=count))
+            if count > 1 and sampling is GREEDY:
+                first_answers.append(done[0].token_ids)
 
-            return _first_and_further(generate, REPEATS)
-
-        first_token, batch_1 = ours(1, GREEDY)
-        others = ours(8, GREEDY)[1], ours(16, GREEDY)[1], ours(1, TOP_P)[1]
+        timed = _first_and_further([partial(generate, *each) for each in RUNS.values()], 3)
         check(engine, model, prompts[0], first_answers)
 
-    with torch.no_grad():
-        graph = _graph_baseline(model) if baselines else None
-        stock = _transformers_baseline(model, prompts[0]) if baselines else None
-    return Result(shape, first_token, batch_1, *others, graph, stock)
+    (first_token, one, _), peers = timed[0], {}
+    if baselines:
+        peers = {"CUDA graph": _graph(model), "transformers": _transformers(model, prompts[0])}
+    bandwidth = probes.measure("memory").read_bandwidth
+    for (name, (batch, _)), (_, seconds, spread) in zip(RUNS.items(), timed, strict=True):
+        yield Case(
+            group=shape,
+            name=name,
+            seconds=seconds,
+            spread=spread,
+            baselines=peers if name == "batch 1" else {"batch 1": one},
+            share_of_roof=bandwidth and step_bytes(shape, batch) / bandwidth / seconds,
+        )
+    yield Case(
+        group=shape,
+        name="first token",
+        seconds=first_token.median,
+        spread=first_token.spread,
+        baselines={},
+        share_of_roof=bandwidth and step_bytes(shape, 0) / bandwidth / first_token.median,
+    )
+
+
+def step_bytes(shape: str, batch: int) -> int:
+    """The weights and the KV that one step must read."""
+    model = describe(SHAPES[shape], {})
+    unread = 0 if model.tied else model.vocabulary * model.hidden  # the embedding
+    weights = compile_program(model).parameters() - unread
+    return 2 * (weights + batch * MEAN_POSITION * model.kv_elements_per_token())
 
 
 def check(engine: Engine, model: Any, prompt: list[int], answers: list[list[int]]) -> None:
@@ -74,38 +94,26 @@ def check(engine: Engine, model: Any, prompt: list[int], answers: list[list[int]
         raise RuntimeError(f"the engine's logits differ from those of transformers by {error:.0%}")
 
 
-def _milliseconds(work: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    work()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1e3
-
-
-def _first_and_further(generate: Callable[[int], object], repeats: int) -> tuple[float, float]:
-    """The medians of the time to the first token, and of the time for each further one."""
-    generate(2)
-    pairs = [
-        (_milliseconds(lambda: generate(1)), _milliseconds(lambda: generate(1 + TIMED_TOKENS)))
-        for _ in range(repeats)
+def _first_and_further(
+    generators: Sequence[Callable[[int], object]], samples: int
+) -> list[tuple[probes.Timing, float, float]]:
+    """For each: the time to its first token, and the seconds and spread of each further one."""
+    works = [partial(generate, count) for generate in generators for count in (1, 1 + TIMED_TOKENS)]
+    timings = probes.time(works, wall=True, cold=False, samples=samples)
+    return [
+        (short, (long.median - short.median) / TIMED_TOKENS, long.spread)
+        for short, long in zip(timings[::2], timings[1::2], strict=True)
     ]
-    short, long = map(statistics.median, zip(*pairs, strict=True))
-    return short, (long - short) / TIMED_TOKENS
 
 
-def _graph_baseline(model: Any) -> float:
+@torch.no_grad()
+def _graph(model: Any) -> float:
     decoder = GreedyDecoder(model, PROMPT_TOKENS + TIMED_TOKENS, compiled=True)
-    decoder.position.fill_(PROMPT_TOKENS + TIMED_TOKENS // 2)
-    replay = decoder.as_graph()
-
-    def replay_all() -> None:
-        for _ in range(TIMED_TOKENS):
-            replay()
-
-    return statistics.median(_milliseconds(replay_all) for _ in range(3)) / TIMED_TOKENS
+    decoder.position.fill_(MEAN_POSITION)
+    return probes.time(decoder.step, graph=True, cold=False).median
 
 
-def _transformers_baseline(model: Any, prompt: list[int]) -> float:
+def _transformers(model: Any, prompt: list[int]) -> float:
     ids = torch.tensor([prompt], device=model.device)
 
     def generate(count: int) -> None:
@@ -113,5 +121,5 @@ def _transformers_baseline(model: Any, prompt: list[int]) -> float:
         mask = torch.ones_like(ids)
         model.generate(ids, attention_mask=mask, do_sample=False, pad_token_id=0, **lengths)
 
-    generate(1 + TIMED_TOKENS)  # some of its kernels are chosen anew for each length
-    return _first_and_further(generate, 1)[1]
+    ((_, seconds, _),) = _first_and_further([generate], 1)
+    return seconds

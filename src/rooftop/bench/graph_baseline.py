@@ -1,6 +1,5 @@
 """The strongest decoder that stock PyTorch gives: compiled layers, replayed as one CUDA graph."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -91,11 +90,3 @@ class GreedyDecoder:
         for layer in self._layers:
             x = self._layer(x, layer, self._rotary, self.position, epsilon)
         self.token.copy_(self._pick(x, decoder.norm.weight, self._model.lm_head.weight, epsilon))
-
-    def as_graph(self) -> Callable[[], None]:
-        for _ in range(2):
-            self.step()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            self.step()
-        return graph.replay

@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from .. import __version__
-from . import bench, generate, trace
+from ..version import __version__
+from . import bench, generate, probe, trace
 from .terminal import note
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (generate.generate, generate.chat, trace.trace, bench.bench):
+for command in (generate.generate, generate.chat, trace.trace, probe.probe, bench.bench):
     app.command()(command)
 
 

@@ -1,6 +1,7 @@
 """`rooftop generate` and `rooftop chat`."""
 
 import contextlib
+import json
 import sys
 import time
 from collections.abc import Generator
@@ -13,6 +14,8 @@ from ..engine import Engine, Piece, Sampling
 from ..engine.loading import choose_backend, load
 from ..engine.tokenizer import Tokenizer
 from .terminal import note, write
+
+CHAT_HELP = "Ctrl-C stops an answer, /clear forgets the conversation, /exit or Ctrl-D leaves."
 
 Model = Annotated[str, Option("--model", "-m", help="A hub id or a checkpoint's folder.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
@@ -53,7 +56,7 @@ def generate(
         stop=stop or (),
     )
     if prompt == "-":
-        prompt = sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n")
+        prompt = _standard_input()
     if not prompt:
         raise ValueError("the prompt is empty")
     engine, tokenizer = _open(model, device, max_context)
@@ -90,7 +93,7 @@ def chat(
     with engine:
         if not tokenizer.has_template:
             raise ValueError(f"{model} has no chat template; use rooftop generate")
-        note("Ctrl-C stops an answer, /clear forgets the conversation, /exit leaves.")
+        note(CHAT_HELP)
         messages = _opening(system)
         for line in _lines():
             if line == "/clear":
@@ -117,6 +120,14 @@ def _open(model: str, device: str | None, max_context: int | None) -> tuple[Engi
     return Engine(executor, tokenizer), tokenizer
 
 
+def _standard_input() -> str:
+    content = sys.stdin.buffer.read()
+    try:
+        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
+    except UnicodeError as error:
+        raise ValueError(f"standard input is not UTF-8 text: {error}") from None
+
+
 def _opening(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
@@ -126,10 +137,20 @@ def _lines() -> Generator[str, None, None]:
     if interactive:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 - gives input() line editing and history
-    with contextlib.suppress(EOFError):
-        while (line := input("> " if interactive else "").strip()) != "/exit":
-            if line:
-                yield line
+    while True:
+        try:
+            line = input("> " if interactive else "").strip()
+        except EOFError:
+            return
+        except KeyboardInterrupt:  # drops the line, not the conversation
+            line = "/help"
+            note("")
+        if line == "/exit":
+            return
+        if line == "/help":
+            note(CHAT_HELP)
+        elif line:
+            yield line
 
 
 def _answer(

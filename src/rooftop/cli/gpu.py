@@ -1,13 +1,19 @@
-"""For the commands that measure the kernel, and so have no use for the PyTorch executor."""
+"""For the commands that have no use for a CPU."""
+
+from typing import Annotated
 
 import torch
+from typer import Option
 
-from ..engine.loading import KernelBackend, choose_backend
+from ..runtime.card import Card, resolve_device, shared_card
+
+Device = Annotated[str | None, Option(help="cuda or cuda:N. Default: the first GPU.")]
 
 
-def kernel_backend(command: str, device: str | None) -> KernelBackend:
-    if torch.cuda.is_available():
-        backend = choose_backend(device)
-        if isinstance(backend, KernelBackend):
-            return backend
-    raise RuntimeError(f"{command} needs a Hopper GPU (H100 or H200), and none is in use here")
+def chosen_card(command: str, device: str | None) -> Card:
+    if not torch.cuda.is_available():
+        raise RuntimeError(f"{command} needs an NVIDIA GPU, and PyTorch sees none")
+    chosen = resolve_device(f"cuda:{device}" if device and device.isdecimal() else device)
+    if chosen.type != "cuda":
+        raise ValueError(f"{command} needs an NVIDIA GPU, not --device {device}")
+    return shared_card(chosen.index)

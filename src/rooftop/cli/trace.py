@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Annotated
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 from typer import Option
 
@@ -13,12 +12,12 @@ from ..bench.shapes import SHAPES, random_model
 from ..engine import Launch, Sampling
 from ..engine.cuda.executor import KernelExecutor
 from ..engine.cuda.shape import round_up
-from ..engine.loading import load
+from ..engine.loading import KernelBackend, has_kernel, load
 from ..engine.options import ROWS
 from ..engine.trace import Line, record, tokens_needed
-from .generate import Device, Temperature, TopK, TopP
-from .gpu import kernel_backend
-from .terminal import note
+from .generate import Temperature, TopK, TopP
+from .gpu import Device, chosen_card
+from .terminal import note, show
 
 STEPS = 16
 
@@ -46,7 +45,9 @@ def trace(
     """Show where a decode step's time goes, from the kernel's own time stamps."""
     sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p)
     launch = Launch(blocks=blocks)
-    backend = kernel_backend("trace", device)
+    backend = KernelBackend(chosen_card("trace", device))
+    if not has_kernel(backend.card.device):
+        raise RuntimeError(f"trace needs a Hopper GPU (H100 or H200), not {backend.card.name}")
     is_shape = model in SHAPES and not Path(model).is_dir()
     source = random_model(model, backend.card.device) if is_shape else model
     tokens = tokens_needed(context, STEPS)
@@ -55,7 +56,7 @@ def trace(
 
     recorded = record(executor, sampling, batch, context, STEPS)
     title = f"{model}, batch {batch}, context {context}, {backend.card.name}"
-    Console(markup=False).print(table_of(recorded.lines(), title))
+    show(table_of(recorded.lines(), title))
     output.write_text(json.dumps(recorded.perfetto()))
     note(f"Wrote {output}; open it at https://ui.perfetto.dev")
 

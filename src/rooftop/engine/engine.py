@@ -13,7 +13,7 @@ import torch
 
 from .loading import choose_backend, load
 from .options import Launch, Sampling
-from .prompts import Prompt, checked_ids, prompt_ids
+from .prompts import Prompt, checked_ids, is_chat, prompt_ids
 from .request import Event, Request, not_finite_error
 from .results import Completion, Piece, join
 from .scheduler import Executor, Scheduler, closed_error
@@ -32,7 +32,7 @@ class Engine:
         self._model, self._capacity = executor.program.model, executor.capacity
         self._tokenizer = tokenizer
         self._scheduler = Scheduler(executor)
-        self._shut_down = weakref.finalize(self, self._scheduler.close)
+        weakref.finalize(self, self._scheduler.close)
 
     @classmethod
     def from_pretrained(
@@ -130,7 +130,7 @@ class Engine:
 
     def close(self) -> None:
         """Stops all work and frees the memory. Calls that are under way raise an error."""
-        self._shut_down()
+        self._scheduler.close()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -157,20 +157,26 @@ class Engine:
             sampling=sampling,
             seed=secrets.randbits(53) if sampling.seed is None else sampling.seed,  # exact in JSON
             end_tokens=frozenset() if sampling.ignore_eos else self._model.end_tokens,
+            continues_text=not is_chat(prompt),
         )
 
     def _check_room(self, tokens: int, what: str) -> None:
-        if not self._shut_down.alive:
+        if self._scheduler.executor is None:
             raise closed_error()
         if tokens > self.kv_tokens:
             raise ValueError(f"{what} can never fit the pool of kv_tokens={self.kv_tokens}")
+
+    def _text_of(self, request: Request) -> TextStream:
+        if self._tokenizer is None:
+            return TextStream(lambda _: "", ())
+        stop, after = request.sampling.stop, request.tokens if request.continues_text else ()
+        return TextStream(self._tokenizer.decode, stop, after, self._tokenizer.hidden_tokens(stop))
 
     def _run(
         self, requests: list[Request], events: SimpleQueue[Event]
     ) -> Generator[tuple[Request, Piece], None, None]:
         """Text is made here, in the caller's thread, so that it never holds up a step."""
-        decode = self._tokenizer.decode if self._tokenizer else lambda _: ""
-        texts = {request: TextStream(decode, request.sampling.stop) for request in requests}
+        texts = {request: self._text_of(request) for request in requests}
         try:
             self._scheduler.submit(requests)
             while texts:

@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from ..runtime.card import Card
+from ..runtime.card import Card, DeviceLike, resolve_device
 from .checkpoint import Weights, bind, report_conversion
 from .cuda.executor import KernelExecutor, check_fit
 from .models import describe
@@ -52,10 +52,14 @@ class TorchBackend:
 Backend = KernelBackend | TorchBackend
 
 
-def choose_backend(device: str | int | torch.device | None) -> Backend:
-    chosen = _resolve(device)
+def has_kernel(gpu: torch.device) -> bool:
+    return not torch.version.hip and torch.cuda.get_device_capability(gpu) == KERNEL_CAPABILITY
+
+
+def choose_backend(device: DeviceLike) -> Backend:
+    chosen = resolve_device(device)
     if chosen.type == "cuda":
-        if not torch.version.hip and torch.cuda.get_device_capability(chosen) == KERNEL_CAPABILITY:
+        if has_kernel(chosen):
             return KernelBackend(Card(chosen))
         name = torch.cuda.get_device_name(chosen)
         logger.warning("The kernel needs a Hopper GPU, not %s: using the PyTorch executor.", name)
@@ -87,19 +91,3 @@ def load(
     if executor.device.type != "cpu":
         torch.accelerator.synchronize(executor.device)  # steps run on another stream
     return executor, tokenizer
-
-
-def _resolve(device: str | int | torch.device | None) -> torch.device:
-    if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-    except RuntimeError:
-        chosen = None
-    if chosen is None or chosen.type not in ("cpu", "cuda"):
-        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
-    if chosen.type == "cpu":
-        return chosen
-    if (chosen.index or 0) >= (count := torch.cuda.device_count()):
-        raise ValueError(f"device {device!r} does not exist: PyTorch sees {count} CUDA GPUs")
-    return chosen if chosen.index is not None else torch.device("cuda", torch.cuda.current_device())

@@ -5,17 +5,10 @@ import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..runtime.checks import integer
+
 ROWS = 16  # of a step: sequences at a time, or prompt tokens
 MAX_STEPS = 65536
-
-
-def integer(name: str, value: object, low: int, high: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r:.40}")
-    if not low <= int(value) <= high:
-        bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise ValueError(f"{name} must be {bounds}, not {value}")
-    return int(value)
 
 
 def _real(name: str, value: object, high: float) -> float:

@@ -1,13 +1,17 @@
 """The KV pool: how large it is, and which of its pages are free."""
 
+import logging
 from dataclasses import dataclass
 
+from ..runtime.checks import integer
 from .models import Model
-from .options import ROWS, integer
+from .options import ROWS
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_KV_BYTES = 2 << 30
 MAX_KV_TOKENS = 1 << 30
+
+logger = logging.getLogger("rooftop")
 
 
 @dataclass(frozen=True)
@@ -20,13 +24,20 @@ class Capacity:
 
 
 def choose_capacity(model: Model, max_context: int | None, kv_tokens: int | None) -> Capacity:
-    longest = model.rope.longest
+    longest, steady = model.rope.longest, model.rope.steady_context()
     if max_context is None:
-        max_context = min(longest, DEFAULT_CONTEXT)
+        max_context = min(longest, steady, DEFAULT_CONTEXT)
     elif integer("max_context", max_context, 2) > longest:
         raise ValueError(
             f"max_context={max_context} is beyond the {longest} positions that the model's "
             "config allows (max_position_embeddings)"
+        )
+    elif max_context > steady:
+        logger.warning(
+            "This model's RoPE changes beyond %d tokens. With max_context=%d every sequence, "
+            "however short, uses the long form.",
+            steady,
+            max_context,
         )
     if kv_tokens is None:
         affordable = DEFAULT_KV_BYTES // (2 * model.kv_elements_per_token())

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .options import integer
+from ..runtime.checks import integer
 from .tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -12,19 +12,23 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 MAX_CHARACTERS_PER_TOKEN = 256
 
 
+def is_chat(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
 def prompt_ids(
     prompt: Any, tokenizer: Tokenizer | None, vocabulary: int, context: int
 ) -> list[int]:
-    is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
-    if is_chat or isinstance(prompt, str):
+    chat = is_chat(prompt)
+    if chat or isinstance(prompt, str):
         if tokenizer is None:
             raise ValueError("this model came without a tokenizer, so a prompt must be token ids")
-        text = tokenizer.render(prompt) if is_chat else prompt
+        text = tokenizer.render(prompt) if chat else prompt
         if len(text) > context * MAX_CHARACTERS_PER_TOKEN:
             raise ValueError(
                 f"the prompt's {len(text)} characters cannot fit max_context={context} tokens"
             )
-        prompt = tokenizer.encode(text, special_tokens=not is_chat)  # a template has its own BOS
+        prompt = tokenizer.encode(text, special_tokens=not chat)  # a template has its own BOS
     return checked_ids(prompt, vocabulary, context)
 
 

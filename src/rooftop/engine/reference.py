@@ -9,17 +9,17 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
+from ..runtime.progress import with_progress
 from .checkpoint import Weights
 from .options import Launch
 from .pages import Capacity
 from .program import Kind, Phase, Program, Stored
-from .progress import with_progress
 from .request import Request
 from .sampling import sample
 
 DEFAULT_CHUNK = 256
 # Where the CPU has no bf16 arithmetic, widening the matrix first is faster from this many rows on.
-WIDEN_FROM_ROWS = 8
+WIDEN_FROM_ROWS = 4
 WIDENED_ELEMENTS = 1 << 20
 
 
@@ -94,6 +94,8 @@ class TorchExecutor:
         turn = torch.cat([cos, cos], -1)[:, None], torch.cat([-sin, sin], -1)[:, None]
 
         for phase, operands in zip(self.program.phases, self._operands, strict=True):
+            if all(request.cancelled for request in requests):
+                return  # a step of a long prompt can take seconds
             match phase.kind:
                 case Kind.EMBED:
                     residual = operands.matrix[tokens].float()

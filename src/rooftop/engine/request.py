@@ -35,6 +35,7 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
     end_tokens: frozenset[int] = frozenset()
+    continues_text: bool = False  # unlike the answer in a chat
     logits: torch.Tensor | None = None  # if set, it is filled and nothing is sampled
     position: int = 0  # tokens whose KV is in the pages
     pages: list[int] = field(default_factory=list)

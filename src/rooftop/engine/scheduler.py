@@ -3,7 +3,10 @@
 Callers only submit, read events and set `cancelled`, so Ctrl-C never lands in the bookkeeping.
 """
 
+import os
 import threading
+import traceback
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Protocol
@@ -35,17 +38,20 @@ class Scheduler:
         self._running: list[Request] = []
         self._lock = threading.Lock()
         self._worker: threading.Thread | None = None  # exists only while there is work
+        self._idle = threading.Event()  # since Ctrl-C during a join makes later ones return early
+        self._idle.set()
+        _schedulers.add(self)
 
     def submit(self, requests: Iterable[Request]) -> None:
         with self._lock:
             if self.executor is None:
                 raise closed_error()
             self._waiting.extend(requests)
-            if self._worker is None or not self._worker.is_alive():
-                self._worker = threading.Thread(
-                    target=self._work, args=(self.executor,), name="rooftop", daemon=True
-                )
-                self._worker.start()
+            if self._worker is None:
+                worker = threading.Thread(target=self._work, name="rooftop", daemon=True)
+                worker.start()
+                self._worker = worker
+                self._idle.clear()
 
     def close(self) -> None:
         """Fails the open requests and lets go of the executor, once nothing runs."""
@@ -54,22 +60,36 @@ class Scheduler:
             self.join()
 
     def join(self) -> None:
-        with self._lock:
-            worker = self._worker
-        if worker is not None and worker.is_alive():
-            worker.join()
+        self._idle.wait()
 
-    @torch.inference_mode()
-    def _work(self, executor: Executor) -> None:
+    def _work(self) -> None:
         while self._reschedule():
             try:
-                executor.run(self._running, self._should_reschedule)
+                self._run()
             except BaseException as error:  # every caller must hear of it
+                # As text, because the frames would keep the weights alive for as long as the error.
+                error.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
                 for request in self._running:
-                    request.fail(error)
+                    request.fail(error.with_traceback(None))
+
+    @torch.inference_mode()
+    def _run(self) -> None:
+        if (executor := self.executor) is not None:
+            executor.run(self._running, self._should_reschedule)
+
+    def _forget_parent(self) -> None:
+        """A forked child has the requests, but not the thread that would finish them."""
+        self._lock, self._worker, self._idle = threading.Lock(), None, threading.Event()
+        self._idle.set()
+        for request in (*self._running, *self._waiting):
+            request.fail(
+                RuntimeError("this request stayed with the parent when the process forked")
+            )
 
     def _reschedule(self) -> bool:
         with self._lock:
+            if self._worker is not threading.current_thread():
+                return False  # Ctrl-C came between this thread's start and its appointment
             if self.executor is None:
                 for request in (*self._running, *self._waiting):
                     request.fail(closed_error())
@@ -84,6 +104,7 @@ class Scheduler:
                     self._running.append(request)
             if not self._running:
                 self._worker = None
+                self._idle.set()
             return bool(self._running)
 
     def _can_admit(self) -> bool:
@@ -96,6 +117,18 @@ class Scheduler:
         if self.executor is None or self._can_admit():
             return True
         return any(bool(self._waiting) if r.finished else r.cancelled for r in self._running)
+
+
+_schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for scheduler in _schedulers:
+        scheduler._forget_parent()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _is_over(request: Request) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from safetensors import SafetensorError, safe_open
 
-from .json_file import read_json
+from ..runtime.json_file import read_json
 from .tokenizer import TOKENIZER_FILES
 
 WEIGHTS = "model.safetensors"

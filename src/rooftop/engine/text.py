@@ -1,23 +1,39 @@
 """Token ids to text as they come, holding back whatever a later token could still change."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 INCOMPLETE = "\ufffd"  # what a decoder makes of part of a character
+CONTEXT_TOKENS = 6
 
 
 class TextStream:
     """The strings that `push` and `flush` return join to the whole text, up to a stop string."""
 
-    def __init__(self, decode: Callable[[list[int]], str], stop: Sequence[str]) -> None:
-        self._decode, self._stop = decode, stop
+    def __init__(
+        self,
+        decode: Callable[[list[int]], str],
+        stop: Sequence[str],
+        after: Sequence[int] = (),
+        stop_tokens: Collection[int] = (),
+    ) -> None:
+        """`after` is a prompt that the text continues, so that a first word keeps its space.
+
+        `stop_tokens` are the stop strings that never show in text, being special tokens.
+        """
+        self._decode, self._stop, self._stop_tokens = decode, stop, stop_tokens
         # A token's text depends on what precedes it, so the window keeps one settled piece.
-        self._window: list[int] = []
-        self._settled = 0  # tokens of the window
-        self._taken = 0  # characters of the window's text
+        self._window = list(after[-CONTEXT_TOKENS:])
+        while INCOMPLETE in decode(self._window):  # half a character is no context
+            del self._window[0]
+        self._settled = len(self._window)  # tokens of the window
+        self._taken = len(decode(self._window))  # characters of the window's text
         self._held = ""
         self.stopped = False
 
     def push(self, token: int) -> str:
+        if token in self._stop_tokens:
+            rest, self.stopped = self.flush(), True
+            return rest
         self._window.append(token)
         text = self._decode(self._window)
         new = text.rstrip(INCOMPLETE)[self._taken :]

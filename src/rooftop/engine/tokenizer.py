@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .json_file import read_json
+from ..runtime.json_file import read_json
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TOKENIZER_FILES = (
@@ -18,6 +18,8 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
 )
+# The keys of config.json by which transformers chooses a tokenizer.
+CONFIG_HINTS = ("model_type", "tokenizer_class", "transformers_version", "_name_or_path")
 
 
 class Tokenizer:
@@ -40,6 +42,15 @@ class Tokenizer:
             return list(
                 self._backend.encode(text, add_special_tokens=special_tokens, verbose=False)
             )
+
+    def hidden_tokens(self, texts: Sequence[str]) -> frozenset[int]:
+        """The special tokens among `texts`, which decoding leaves out."""
+        encoded = [self.encode(text, special_tokens=False) for text in texts]
+        return frozenset(
+            ids[-1]
+            for text, ids in zip(texts, encoded, strict=True)
+            if ids and not self.decode(ids) and self._backend.convert_ids_to_tokens(ids[-1]) == text
+        )
 
     def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
         if not self.has_template:
@@ -70,7 +81,10 @@ def load_tokenizer(folder: Path | None) -> Tokenizer | None:
 
     # transformers rejects a BOM, so it gets clean copies.
     with tempfile.TemporaryDirectory() as clean:
-        for name in ("config.json", *TOKENIZER_FILES):
+        config = read_json(folder / "config.json")
+        hints = {key: config[key] for key in CONFIG_HINTS if isinstance(config.get(key), str)}
+        Path(clean, "config.json").write_text(json.dumps(hints))
+        for name in TOKENIZER_FILES:
             if (folder / name).is_file():
                 Path(clean, name).write_bytes(_clean_bytes(folder / name))
         try:

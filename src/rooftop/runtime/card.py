@@ -1,27 +1,16 @@
-"""One GPU: its facts, a stream of our own on it, and kernels launched through the driver."""
+"""One GPU: its facts, its memory, and a stream of our own on it."""
 
 import contextlib
-import ctypes
-import weakref
+import functools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
+from . import driver
 from .compiler import Source, cubin
+from .kernel import Kernel
 
-
-def _driver() -> Any:
-    from cuda.bindings import driver
-
-    return driver
-
-
-def _call(function: str, *arguments: object) -> Any:
-    status, *values = getattr(_driver(), function)(*arguments)
-    if int(status):
-        raise RuntimeError(f"{function} failed with {status.name}")
-    return values[0] if values else None
+DeviceLike = str | int | torch.device | None
 
 
 class Card:
@@ -29,21 +18,25 @@ class Card:
         facts = torch.cuda.get_device_properties(device)
         self.device = device
         self.name: str = facts.name
+        self.uuid = str(facts.uuid)
+        self.capability: tuple[int, int] = facts.major, facts.minor
         self.multiprocessors: int = facts.multi_processor_count
-        self.shared_bytes: int = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.architecture = f"sm_{facts.major}{facts.minor}" + "a" * (facts.major >= 9)
+        self.shared_bytes = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.l2_bytes = self.attribute("L2_CACHE_SIZE")
+        self.architecture = f"sm_{facts.major}{facts.minor}" + "a" * (self.capability == (9, 0))
         self._stream = torch.cuda.Stream(device)
+        self._kernels: dict[tuple[Source, str], Kernel] = {}
 
     def attribute(self, name: str) -> int:
         """One of the driver's CU_DEVICE_ATTRIBUTE_ values."""
-        which = getattr(_driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(_call("cuDeviceGetAttribute", which, _call("cuDeviceGet", self.device.index)))
+        which = getattr(driver.api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        device = driver.call("cuDeviceGet", self.device.index)
+        return int(driver.call("cuDeviceGetAttribute", which, device))
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
         """Sends this thread's work to our stream, where nobody else's waits behind it."""
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
-            self._stream.query()  # the first runtime call in a thread binds the context
             yield
 
     def is_idle(self) -> bool:
@@ -60,31 +53,33 @@ class Card:
         spare = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
         return torch.cuda.mem_get_info(self.device)[0] + spare
 
-    def load(self, source: Source, name: str, threads: int, shared_bytes: int) -> "Kernel":
-        with self.current():
-            return Kernel(cubin(source, self.architecture), name, threads, shared_bytes)
+    def kernel(self, source: Source, name: str) -> Kernel:
+        """It stays loaded for as long as this object lives."""
+        if (found := self._kernels.get((source, name))) is None:
+            found = Kernel(
+                cubin(source, self.architecture), name, self.device.index, self.shared_bytes
+            )
+            self._kernels[source, name] = found
+        return found
 
 
-class Kernel:
-    """A loaded kernel that takes one structure by value."""
+@functools.cache
+def shared_card(index: int) -> Card:
+    return Card(torch.device("cuda", index))
 
-    def __init__(self, code: bytes, name: str, threads: int, shared_bytes: int) -> None:
-        module = _call("cuModuleLoadData", code)
-        weakref.finalize(self, _driver().cuModuleUnload, module).atexit = False
-        self._function = _call("cuModuleGetFunction", module, name.encode())
-        self._threads, self._shared_bytes = threads, shared_bytes
-        limit = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _call("cuFuncSetAttribute", self._function, limit, shared_bytes)
 
-    def launch_cooperative(self, blocks: int, arguments: ctypes.Structure) -> None:
-        """On the current stream. All blocks are resident at once, or the driver refuses."""
-        pointers = (ctypes.c_void_p * 1)(ctypes.addressof(arguments))
-        _call(
-            "cuLaunchCooperativeKernel",
-            self._function,
-            *(blocks, 1, 1),
-            *(self._threads, 1, 1),
-            self._shared_bytes,
-            torch.cuda.current_stream().cuda_stream,
-            ctypes.addressof(pointers),
-        )
+def resolve_device(device: DeviceLike) -> torch.device:
+    """The CPU, or a GPU that exists, with its index. None is the current GPU if there is one."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError):
+        chosen = None
+    if chosen is None or chosen.type not in ("cpu", "cuda"):
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
+    if chosen.type == "cpu":
+        return chosen
+    if not 0 <= (chosen.index or 0) < (count := torch.cuda.device_count()):
+        raise ValueError(f"device {device!r} does not exist: PyTorch sees {count} CUDA GPUs")
+    return chosen if chosen.index is not None else torch.device("cuda", torch.cuda.current_device())

@@ -3,38 +3,36 @@
 import contextlib
 import hashlib
 import json
-import logging
-import os
-import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from .cache import cache_folder, keep
 
 INCLUDE = Path(__file__).with_name("include")
 # Without contraction a sum rounds as it is written, whatever the code around it.
 FLAGS = ("--std=c++17", "--fmad=false", "--generate-line-info")
 
-logger = logging.getLogger("rooftop")
-
 
 @dataclass(frozen=True)
 class Source:
-    """A `.cu` file. It may include its neighbours, the runtime's headers and the generated ones."""
+    """A `.cu` file. It may include its neighbours, the runtime's headers and <constants.cuh>."""
 
     path: Path
-    generated: Mapping[str, str] = field(default_factory=dict)
+    constants: tuple[tuple[str, int], ...] = ()
     flags: tuple[str, ...] = FLAGS
 
+    def where(self, **constants: int) -> "Source":
+        """Specialised: each name becomes a `constexpr int`."""
+        return Source(self.path, tuple(constants.items()), self.flags)
+
     def headers(self) -> dict[str, str]:
-        files = [*sorted(INCLUDE.glob("*.cuh")), *sorted(self.path.parent.glob("*.cuh"))]
-        return {file.name: file.read_text("utf-8") for file in files} | dict(self.generated)
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("ROOFTOP_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "rooftop"
+        files = {file.relative_to(INCLUDE).as_posix(): file for file in INCLUDE.rglob("*.cuh")}
+        files |= {file.name: file for file in self.path.parent.glob("*.cuh")}
+        lines = [f"constexpr int {name} = {int(value)};\n" for name, value in self.constants]
+        written = {name: file.read_text("utf-8") for name, file in sorted(files.items())}
+        return written | {"constants.cuh": "#pragma once\n" + "".join(lines)}
 
 
 def cubin(source: Source, architecture: str) -> bytes:
@@ -45,7 +43,7 @@ def cubin(source: Source, architecture: str) -> bytes:
     entry = cache_folder() / f"{source.path.stem}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
     if (code := _read_entry(entry)) is None:
         code = _compile(source.path.name, text, headers, flags)
-        _write_entry(entry, code)
+        keep(entry, hashlib.sha256(code).digest() + code)
     return code
 
 
@@ -57,20 +55,6 @@ def _read_entry(entry: Path) -> bytes | None:
         return None
     digest, code = content[:32], content[32:]
     return code if hashlib.sha256(code).digest() == digest else None
-
-
-def _write_entry(entry: Path, code: bytes) -> None:
-    """Publishes by renaming, so that no other process sees half an entry."""
-    try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=entry.parent) as folder:
-            draft = Path(folder, entry.name)
-            draft.write_bytes(hashlib.sha256(code).digest() + code)
-            draft.replace(entry)
-    except OSError as error:
-        logger.warning(
-            "Compiled kernels cannot be kept (%s). Set ROOFTOP_CACHE to a writable folder.", error
-        )
 
 
 def _nvrtc() -> Any:

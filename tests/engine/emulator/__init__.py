@@ -40,14 +40,13 @@ def build(text, headers):
 
 
 class EmulatedKernel:
-    def __init__(self, source, name, threads, shared_bytes):
+    def __init__(self, source, name):
         text = source.path.read_text() + MAIN.format(name=name)
         self._library = build(text, tuple(source.headers().items()))
-        self._block = threads, shared_bytes
 
-    def launch_cooperative(self, blocks, arguments):
+    def launch(self, blocks, threads, arguments, shared, cooperative):
         with ONE_AT_A_TIME:
-            self._library.launch(blocks, *self._block, ctypes.byref(arguments))
+            self._library.launch(blocks, threads, shared, ctypes.byref(arguments))
 
 
 class EmulatedCard:
@@ -58,7 +57,7 @@ class EmulatedCard:
     multiprocessors = 3
     shared_bytes = 232448
     current = contextlib.nullcontext
-    load = EmulatedKernel
+    kernel = EmulatedKernel
 
     def is_idle(self):
         return True

@@ -45,6 +45,9 @@ __device__ inline void plan_step(const Arguments& args, bool halts) {
   if (lane < ROWS) mine = control.sequences[lane];
   if (lane < ROWS && mine.row >= 0) append_token(args, mine, lane);
 
+  // The host can hand over stored logits only once the launch has ended.
+  halts |= __ballot_sync(ALL_LANES, mine.logits && mine.position == mine.length) != 0;
+
   const int taken = deal_rows(halts || steps_left == 0 ? 0 : min(mine.length - mine.position, args.chunk));
   const int end_row = lanes_running_sum(taken), rows = __shfl_sync(ALL_LANES, end_row, 31);
   mine.position += taken;

@@ -1,8 +1,8 @@
-// What the host and the kernel share. arguments.py mirrors these structures, and shape.py writes
-// shape.cuh, which holds the model's sizes and the numbers of the kinds of phase.
+// What the host and the kernel share. arguments.py mirrors these structures, and supplies the
+// constants: the model's sizes (see shape.py) and the numbers of the kinds of phase.
 #pragma once
+#include <constants.cuh>
 #include <ptx.cuh>
-#include <shape.cuh>
 
 struct Phase {
   int kind;

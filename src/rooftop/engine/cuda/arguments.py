@@ -1,4 +1,4 @@
-"""The structures of arguments.cuh, and the header that specialises the kernel to a model."""
+"""The structures of arguments.cuh, and the constants that specialise the kernel to a model."""
 
 import ctypes
 import dataclasses
@@ -88,6 +88,4 @@ def kernel_source(shape: Shape, phases: int, shared_bytes: int) -> Source:
         "STEP_BYTES": STEP_BYTES,
         "TALLY_BYTES": TALLY_BYTES,
     }
-    lines = [f"constexpr int {name} = {int(value)};\n" for name, value in constants.items()]
-    header = "#pragma once\n" + "".join(lines)
-    return Source(Path(__file__).with_name("engine.cu"), {"shape.cuh": header})
+    return Source(Path(__file__).with_name("engine.cu")).where(**constants)

@@ -71,7 +71,7 @@ class KernelExecutor:
         shape = self.shape = shape_of(model)
         self.page_tokens = shape.page
         source = arguments.kernel_source(shape, len(program.phases), card.shared_bytes)
-        self._kernel = card.load(source, "engine", THREADS, card.shared_bytes)
+        self._kernel = card.kernel(source, "engine")
 
         self._packed = pack(program, weights, shape, device)
         layer_bytes = capacity.pages(shape.page) * shape.kv_heads * shape.page_bytes
@@ -159,7 +159,13 @@ class KernelExecutor:
         # The step's token is appended by the ADVANCE that follows it.
         ranges = [(p, p + 1) for p in (*range(phases), 0)] if self._per_phase else [(0, phases)]
         for self.arguments.first, self.arguments.last in ranges:
-            self._kernel.launch_cooperative(self.blocks, self.arguments)
+            self._kernel.launch(
+                self.blocks,
+                THREADS,
+                self.arguments,
+                shared=self._card.shared_bytes,
+                cooperative=True,
+            )
 
     def _explain(self, fault: int) -> str:
         block, phase = (fault >> 16) - 1, fault & 0xFFFF

@@ -4,7 +4,7 @@
 // before all workers of the phase before have, so the count alone says which phases are complete.
 // A warp of its own does the waiting and the fence, while the computing warps get the next phase ready.
 #pragma once
-#include <stamps.cuh>
+#include <rooftop/stamps.cuh>
 #include "wait.cuh"
 
 constexpr int HANDOVER_THREADS = COMPUTE_THREADS + 32;
@@ -21,7 +21,7 @@ struct Signaller {
   u32 expected = 0;  // arrivals of all phases before the current one
 
   __device__ void mark(int phase, int which) const {
-    if (lane_id() == 0) stamp(stamps, phase * MARKS + which);
+    if (lane_id() == 0) rooftop::stamp(stamps, phase * MARKS + which);
   }
 
   // The first late block tells the host its number and the phase.

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import torch
 
+from ...runtime.progress import with_progress
 from ..checkpoint import Weights
 from ..program import Kind, Phase, Program, Stored
-from ..progress import with_progress
 from .shape import SLAB, STRIP, TILE, Shape, round_up
 
 BLOCK_ELEMENTS = 1 << 24  # converted and moved at a time

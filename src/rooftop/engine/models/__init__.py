@@ -1,5 +1,6 @@
 """Model families: each turns its config.json into a `Model`."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,8 @@ from .config import Config, refuse
 from .model import Model
 
 __all__ = ["Model", "describe"]
+
+logger = logging.getLogger("rooftop")
 
 FAMILIES: dict[str, Callable[[Config], Model]] = {
     "llama": llama.describe,
@@ -31,6 +34,13 @@ def describe(config_json: Mapping[str, Any], generation_json: Mapping[str, Any])
     family = config.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
         refuse("model_type", family, f"; the supported ones are {', '.join(FAMILIES)}")
+    if custom := outer.section("auto_map").get("AutoModelForCausalLM"):
+        logger.warning(
+            "The config names custom code (auto_map: %.60r), which is never run. "
+            "The model runs as a stock %s, and its results are wrong if that code differs.",
+            custom,
+            family,
+        )
     model = FAMILIES[family](config)
     ends = model.end_tokens.union(
         outer.token_ids("eos_token_id"), Config(generation_json).token_ids("eos_token_id")

@@ -24,6 +24,10 @@ class Rope:
     def amplitude(self) -> float:
         return 1.0
 
+    def steady_context(self) -> int:
+        """Up to here the table does not depend on the context."""
+        return self.longest
+
     def table(self, context: int) -> torch.Tensor:
         """[context, size / 2, (cosine, sine)]. Angles round in float32, as they did in training."""
         positions = torch.arange(context, dtype=torch.float32, device="cpu")
@@ -49,6 +53,9 @@ class Linear(Rope):
 class Dynamic(Rope):
     factor: float
     original: int
+
+    def steady_context(self) -> int:
+        return self.original
 
     def frequencies(self, context: int) -> torch.Tensor:
         stretch = 1 + self.factor * max(0, context / self.original - 1)
@@ -103,6 +110,9 @@ class LongRope(Scaled):
     short: tuple[float, ...]
     long: tuple[float, ...]
 
+    def steady_context(self) -> int:
+        return self.original
+
     def frequencies(self, context: int) -> torch.Tensor:
         plain = self._plain(self.theta)
         return plain / plain.new_tensor(self.long if context > self.original else self.short)
@@ -119,14 +129,16 @@ def read_rope(config: Config, size: int) -> Rope:
 
     kind = rope.get("rope_type", rope.get("type", "default"))
     theta = rope.number("rope_theta", config.number("rope_theta", 10_000))
-    stated = config.count("max_position_embeddings")
+    if theta <= 1:
+        raise ValueError(f"the config's rope_theta must be above 1, but it is {theta}")
+    stated = config.count("max_position_embeddings", low=2)
     if kind == "default":
         return Rope(theta, size, stated)
     if kind not in ("linear", "dynamic", "llama3", "yarn", "longrope"):
         refuse(f"{key}.rope_type", kind)
 
     original_key = "original_max_position_embeddings"
-    original = config.count(original_key, rope.count(original_key, stated))
+    original = config.count(original_key, rope.count(original_key, stated), low=2)
     factor = rope.number("factor", stated / original if kind in ("yarn", "longrope") else None)
     if kind == "llama3":
         slow, fast = rope.number("low_freq_factor"), rope.number("high_freq_factor")

@@ -1,4 +1,4 @@
-// Every PTX instruction that Rooftop's kernels use, named once. Needs sm_90a.
+// The PTX instructions that Rooftop's kernels share, each named once. Bulk copies, and what serves them, need sm_90.
 // Shared memory is addressed by its 32-bit offset, as the instructions take it.
 #pragma once
 

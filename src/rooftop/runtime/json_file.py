@@ -1,4 +1,4 @@
-"""Reading a checkpoint's JSON files, however they were saved."""
+"""Reading JSON files, however they were saved."""
 
 import json
 from pathlib import Path

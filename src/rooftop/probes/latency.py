@@ -1,0 +1,54 @@
+"""The latency of one dependent load, in cycles of the multiprocessor."""
+
+import torch
+
+from ..runtime.card import Card
+from ..runtime.checks import integer
+from .harness import harness_of
+from .measurement import Measurement, summarise
+from .rig import current_card, generator, memory_size, source, words
+
+UNROLL, ROUNDS, SAMPLES = 64, 16, 7
+SOURCE = source("latency").where(UNROLL=UNROLL)
+
+
+def ring(order: torch.Tensor) -> torch.Tensor:
+    """Each node's successor on the one cycle that visits them in `order`."""
+    return torch.empty_like(order).index_put_((order,), order.roll(-1))
+
+
+def _random_ring(card: Card, nodes: int) -> torch.Tensor:
+    return ring(torch.randperm(nodes, generator=generator(card), device=card.device))
+
+
+def _per_hop(cycles: torch.Tensor) -> list[float]:
+    return [count / (ROUNDS * UNROLL) for count in cycles.tolist()]
+
+
+def global_latency(size: int, *, stride: int = 128) -> Measurement:
+    """A random chase through `size` bytes of global memory, a node every `stride` bytes."""
+    card, stride = current_card(), integer("stride", stride, 8, multiple=8)
+    size = memory_size(card, size, 0, stride, arrays=2 + 40 // stride)  # with the shuffle's memory
+    nodes = size // stride
+    memory = torch.empty(nodes, stride // 8, dtype=torch.int64, device=card.device)
+    memory[:, 0] = memory.data_ptr() + stride * _random_ring(card, nodes)
+
+    # A lap brings the caches to their steady state. Far past the L2 every hop misses.
+    hops = 3 * ROUNDS * UNROLL * SAMPLES
+    never_hits = nodes > hops and nodes * min(stride, 128) > 2 * card.l2_bytes and stride >= 128
+    warm_rounds = 1 if never_hits else min(2 * nodes, 1 << 20) // UNROLL + 1
+    harness_of(card).evictor()()
+    cycles = words(card, SAMPLES, torch.int64)
+    kernel = card.kernel(SOURCE, "chase_global")
+    kernel.launch(1, 1, memory, warm_rounds, ROUNDS, SAMPLES, cycles, words(card))
+    return summarise("global latency", _per_hop(cycles), "cycles", {"size": size})
+
+
+def shared_latency(size: int = 4096) -> Measurement:
+    """A chase in random order through `size` bytes of shared memory."""
+    card = current_card()
+    nodes = integer("size", size, 4, card.shared_bytes, multiple=4) // 4
+    cycles = words(card, SAMPLES, torch.int64)
+    arguments = _random_ring(card, nodes), nodes, ROUNDS, SAMPLES, cycles, words(card)
+    card.kernel(SOURCE, "chase_shared").launch(1, 1, *arguments, shared=size)
+    return summarise("shared latency", _per_hop(cycles), "cycles", {})

@@ -1,0 +1,140 @@
+"""Memory bandwidth. Each figure counts the bytes read and the bytes written."""
+
+import torch
+
+from ..runtime.checks import integer, one_of
+from ..runtime.compiler import Source
+from . import limits
+from .harness import rates
+from .measurement import Measurement, summarise, unsupported
+from .rig import (
+    MIB,
+    PATIENCE_NANOSECONDS,
+    block_threads,
+    current_card,
+    grid_blocks,
+    memory_size,
+    noise,
+    source,
+    words,
+)
+
+LARGE = 4096 * MIB  # so that a launch's start and end are a small part of it
+ARRAYS = {"read": 1, "write": 1, "copy": 2, "triad": 3}
+UNROLL = 4
+STREAM, BULK = source("stream"), source("bulk")
+FOOTPRINT = source("footprint").where(UNROLL=UNROLL)
+TRIAD_SCALE = 0.5
+
+
+def _in_flight(kind: str) -> int:
+    return UNROLL if kind == "read" else 1
+
+
+def stream_source(kind: str, width: int) -> Source:
+    return STREAM.where(KIND=list(ARRAYS).index(kind), WIDTH=width, UNROLL=_in_flight(kind))
+
+
+def bandwidth(
+    kind: str = "read",
+    *,
+    size: int | None = None,
+    width: int = 16,
+    blocks: int | None = None,
+    threads: int = 256,
+) -> Measurement:
+    """One pass of read, write, copy or triad over arrays of `size` bytes, `width` bytes an access.
+
+    By default there are as many blocks as it takes for none to loop.
+    """
+    card, arrays = current_card(), ARRAYS[one_of("kind", kind, ARRAYS)]
+    width, threads = one_of("width", width, (4, 8, 16)), block_threads(threads)
+    size = memory_size(card, size, LARGE, width, arrays)
+    tiles = -(-size // (width * threads * _in_flight(kind)))
+    grid = tiles if blocks is None else integer("blocks", blocks, 1, 2**31 - 1)
+    kernel, sink = card.kernel(stream_source(kind, width), "stream"), words(card)
+    data = noise(card, arrays * size).chunk(arrays)
+    out, a, b = data[0], data[-1], data[len(data) // 2]
+
+    def run() -> None:
+        kernel.launch(grid, threads, out, a, b, size // width, TRIAD_SCALE, sink)
+
+    samples = rates(card, arrays * size, run, cold=True)
+    if kind in ("copy", "triad"):
+        for part in (slice(MIB), slice(-MIB, None)):
+            expected = a[part] + TRIAD_SCALE * b[part] if kind == "triad" else a[part]
+            if not torch.equal(out[part], expected):
+                raise RuntimeError(f"{card.name} gave a wrong result in the {kind} probe")
+    # Writes that fit the L2 need not reach memory in time.
+    limit = limits.memory_bandwidth(card) if size >= 8 * card.l2_bytes else None
+    return summarise(kind, samples, "B/s", {"width": width, "size": size}, limit)
+
+
+def footprint_bandwidth(
+    size: int, *, blocks: int | None = None, threads: int = 1024
+) -> Measurement:
+    """Repeated reads of `size` bytes by every block: L1, L2 or memory, as the footprint grows."""
+    card, tile = current_card(), 16 * block_threads(threads)
+    size, grid = memory_size(card, size, 0, tile), grid_blocks(card, blocks)
+    per_round = grid * tile * UNROLL
+    rounds = -(-max(2 * size, 16 * MIB * min(grid, card.multiprocessors)) // per_round)
+    kernel, data, sink = card.kernel(FOOTPRINT, "passes"), noise(card, size), words(card)
+
+    def run() -> None:
+        kernel.launch(grid, threads, data, size // tile, rounds, sink)
+
+    return summarise("repeated read", rates(card, rounds * per_round, run), "B/s", {"size": size})
+
+
+def gather_bandwidth(
+    *, warps: int = 32, width: int = 32, size: int | None = None, blocks: int | None = None
+) -> Measurement:
+    """Reads of random records of `width` bytes, with `warps` warps in each block.
+
+    By default there is one block for each multiprocessor, so that `warps` is the occupancy.
+    """
+    card, width = current_card(), one_of("width", width, (16, 32, 64, 128, 256, 512))
+    threads, grid = 32 * integer("warps", warps, 1, 32), grid_blocks(card, blocks)
+    size = memory_size(card, size, LARGE // 4, width)
+    records = integer("size / width", size // width, 1, 2**32 - 1)
+    kernel, data, sink = card.kernel(FOOTPRINT, "gather"), noise(card, size), words(card)
+    rounds = 128
+
+    def run() -> None:
+        kernel.launch(grid, threads, data, records, width // 16, rounds, sink)
+
+    samples = rates(card, grid * threads * 16 * UNROLL * rounds, run, cold=True)
+    limit = limits.memory_bandwidth(card) if size >= 8 * card.l2_bytes else None
+    return summarise("gather", samples, "B/s", {"warps": warps, "width": width}, limit)
+
+
+def bulk_bandwidth(
+    *, size: int | None = None, width: int = 16384, depth: int = 3, blocks: int | None = None
+) -> Measurement:
+    """Reads by the bulk copy engine (TMA): `depth` copies of `width` bytes in flight a block."""
+    card = current_card()
+    width, depth = integer("width", width, 16, multiple=16), integer("depth", depth, 1)
+    shared = integer("depth * (width + 8)", depth * (width + 8), 1, card.shared_bytes)
+    size, grid = memory_size(card, size, LARGE, width), grid_blocks(card, blocks)
+    parameters = {"width": width, "depth": depth}
+    if card.capability < (9, 0):
+        return unsupported("bulk read", "B/s", parameters)
+    kernel, data, expired = card.kernel(BULK, "bulk_read"), noise(card, size), words(card)
+    arguments = data, size // width, width, depth, PATIENCE_NANOSECONDS, expired
+    samples = rates(
+        card, size, lambda: kernel.launch(grid, 1, *arguments, shared=shared), cold=True
+    )
+    if expired.item():
+        raise TimeoutError("the bulk copies did not finish within 10 s")
+    return summarise("bulk read", samples, "B/s", parameters, limits.memory_bandwidth(card))
+
+
+def host_bandwidth(kind: str = "to device", *, size: int | None = None) -> Measurement:
+    """A copy of `size` bytes (up to 4 GiB) "to device" or "to host", with pinned host memory."""
+    card, kind = current_card(), one_of("kind", kind, ("to device", "to host"))
+    size = integer("size", memory_size(card, size, 128 * MIB, 4), 4, LARGE)
+    data = noise(card, size)
+    host = card.host_memory(size).view(data.dtype).copy_(data)
+    target, origin = (data, host) if kind == "to device" else (host, data)
+    samples = rates(card, size, lambda: target.copy_(origin, non_blocking=True))
+    return summarise(kind, samples, "B/s", {"size": size})

@@ -1,0 +1,69 @@
+"""What the probes set up alike: the card, sizes that fit it, data, and checked launch shapes."""
+
+from pathlib import Path
+
+import torch
+
+from ..runtime.card import Card, shared_card
+from ..runtime.checks import integer
+from ..runtime.compiler import Source
+
+MIB = 1 << 20
+MAX_BLOCKS = 1 << 16  # of a probe in which every block does the same amount of work
+PATIENCE_NANOSECONDS = 10 * 10**9
+OLDEST_CAPABILITY = (8, 0)
+
+
+def source(name: str) -> Source:
+    return Source(Path(__file__).with_name("cuda") / f"{name}.cu")
+
+
+def current_card() -> Card:
+    if not torch.cuda.is_available() or torch.version.hip:
+        raise RuntimeError("measuring needs an NVIDIA GPU, and PyTorch sees none")
+    card = shared_card(torch.cuda.current_device())
+    if card.capability < OLDEST_CAPABILITY:
+        raise RuntimeError(f"measuring needs compute capability 8.0, which {card.name} lacks")
+    return card
+
+
+def memory_size(
+    card: Card, size: int | None, default: int, multiple: int, arrays: int = 1, name: str = "size"
+) -> int:
+    """Bytes of each of `arrays`. The default shrinks to fit half of the free memory."""
+    room = card.free_bytes() // arrays
+    if size is None:
+        size = max(1, min(default, room // 2) // multiple) * multiple
+    if integer(name, size, multiple, multiple=multiple) > 0.9 * room:
+        raise ValueError(
+            f"{name}={size} does not fit: the probe needs {arrays} times that, "
+            f"and {card.name} has {card.free_bytes()} bytes free"
+        )
+    return int(size)
+
+
+def block_threads(threads: int, most: int = 1024, multiple: int = 32) -> int:
+    return integer("threads", threads, multiple, most, multiple)
+
+
+def grid_blocks(card: Card, blocks: int | None, per_multiprocessor: int = 1) -> int:
+    default = card.multiprocessors * per_multiprocessor
+    return default if blocks is None else integer("blocks", blocks, 1, MAX_BLOCKS)
+
+
+def generator(card: Card) -> torch.Generator:
+    """Our own, so that the user's random numbers are not disturbed."""
+    return torch.Generator(card.device).manual_seed(0)
+
+
+def noise(card: Card, size: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """`size` bytes of normal numbers. Zeros would draw less power, and so run at a higher clock."""
+    if dtype.itemsize == 1:
+        values = noise(card, 4 * size)
+        return (values if dtype.is_floating_point else (40 * values).clamp(-127, 127)).to(dtype)
+    data = torch.empty(size // dtype.itemsize, dtype=dtype, device=card.device)
+    return data.normal_(generator=generator(card))
+
+
+def words(card: Card, count: int = 1, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+    return torch.zeros(count, dtype=dtype, device=card.device)

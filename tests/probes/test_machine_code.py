@@ -1,0 +1,92 @@
+"""Each probe's machine code holds the instructions that it claims to measure."""
+
+import pytest
+
+from rooftop.probes import atomics, card, cores, harness, latency, memory, shared, sync, tensor
+from rooftop.runtime.compiler import cubin
+
+from ..machine_code import needs_compiler, opcodes, stack_bytes
+
+pytestmark = needs_compiler
+
+
+def count(source, kernel, opcode, architecture="sm_90a"):
+    code = cubin(source, architecture)
+    assert stack_bytes(code) == 0
+    return sum((found + ".").startswith(opcode + ".") for found in opcodes(code, kernel))
+
+
+@pytest.mark.parametrize(("width", "suffix"), [(4, ""), (8, ".64"), (16, ".128")])
+@pytest.mark.parametrize(
+    ("kind", "loads", "stores"), [("read", 4, 0), ("write", 0, 1), ("copy", 1, 1), ("triad", 2, 1)]
+)
+def test_streams(kind, loads, stores, width, suffix):
+    found = opcodes(cubin(memory.stream_source(kind, width), "sm_90a"), "stream")
+    assert found.count(f"LDG.E{suffix}") == loads
+    assert found.count(f"STG.E{suffix}") == stores + (kind == "read" and width == 4)  # the sink
+    assert ("FFMA" in found) == (kind == "triad")
+
+
+def fma(double, chains):
+    return cores.SOURCE.where(DOUBLE=double, CHAINS=chains, UNROLL=cores.UNROLL)
+
+
+def shared_reads(width):
+    return shared.SOURCE.where(WIDTH=width, UNROLL=shared.UNROLL)
+
+
+PER_ROUND = 8 * tensor.MMA_PASSES
+CLAIMS = [
+    (harness.SOURCE, "flush", "LDG.E.128", 4),
+    (harness.SOURCE, "hold", "LDG.E.STRONG.SYS", 1),
+    (memory.FOOTPRINT, "passes", "LDG.E.128", memory.UNROLL),
+    (memory.FOOTPRINT, "gather", "LDG.E.128", memory.UNROLL),
+    (memory.BULK, "bulk_read", "UBLKCP", 1),
+    (latency.SOURCE, "chase_global", "LDG.E.64", 2 * latency.UNROLL),
+    (latency.SOURCE, "chase_shared", "LDS", 2 * latency.UNROLL + 1),
+    (shared_reads(4), "read_shared", "LDS", shared.UNROLL),
+    (shared_reads(16), "read_shared", "LDS.128", shared.UNROLL),
+    (fma(False, 1), "multiply_add", "FFMA", cores.UNROLL),
+    (fma(False, 8), "multiply_add", "FFMA", cores.UNROLL),
+    (fma(True, 4), "multiply_add", "DFMA", cores.UNROLL),
+    (tensor.mma_source("fp16", 8), "from_registers", "HMMA.16816.F32", PER_ROUND),
+    (tensor.mma_source("fp16 with fp16 sums", 8), "from_registers", "HMMA.16816.F16", PER_ROUND),
+    (tensor.mma_source("bf16", 8), "from_registers", "HMMA.16816.F32.BF16", PER_ROUND),
+    (tensor.mma_source("tf32", 8), "from_registers", "HMMA.1688.F32.TF32", PER_ROUND),
+    (tensor.mma_source("int8", 8), "from_registers", "IMMA.16832.S8.S8", PER_ROUND),
+    (tensor.mma_source("fp8", 8), "from_registers", "HMMA.16816", 2 * PER_ROUND),  # emulated
+    (tensor.mma_source("fp64", 8), "from_registers", "DMMA.16x8x8", PER_ROUND),
+    (tensor.mma_source("bf16", 8), "from_memory", "HMMA.16816.F32.BF16", 8),
+    (tensor.mma_source("bf16", 8), "from_memory", "LDG.E.128", 8),
+    (tensor.mma_source("bf16", 8), "one_tile", "HMMA.16816.F32.BF16", 2),
+    (tensor.wgmma_source("fp16"), "warpgroups", "HGMMA.64x256x16.F32", tensor.WGMMA_UNROLL),
+    (tensor.wgmma_source("bf16"), "warpgroups", "HGMMA.64x256x16.F32.BF16", tensor.WGMMA_UNROLL),
+    (tensor.wgmma_source("tf32"), "warpgroups", "HGMMA.64x256x8.F32.TF32", tensor.WGMMA_UNROLL),
+    (tensor.wgmma_source("int8"), "warpgroups", "IGMMA.64x256x32.S8.S8", tensor.WGMMA_UNROLL),
+    (tensor.wgmma_source("fp8"), "warpgroups", "QGMMA.64x256x32.F32.E4M3", tensor.WGMMA_UNROLL),
+    (tensor.wgmma_source("bf16"), "warpgroups", "WARPGROUP.DEPBAR", 1),  # not serialised
+    (atomics.SOURCE, "add_global", "REDG.E.ADD", atomics.UNROLL),
+    (atomics.SOURCE, "add_global", "VOTEU", 0),  # not merged within the warp
+    (atomics.SOURCE, "add_shared", "ATOMS.ADD", atomics.UNROLL),
+    (sync.SOURCE, "barriers", "MEMBAR.ALL.GPU", 2),
+    (sync.SOURCE, "barriers", "LDG.E.128", sync.UNROLL),
+    (card.SOURCE, "stamped", "STG.E.64", 2),
+]
+
+
+@pytest.mark.parametrize(
+    ("source", "kernel", "opcode", "expected"), CLAIMS, ids=[f"{c[1]}-{c[2]}" for c in CLAIMS]
+)
+def test_claim(source, kernel, opcode, expected):
+    assert count(source, kernel, opcode) == expected
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_120"])
+def test_other_cards_compile_what_they_have(architecture):
+    lacking = {tensor.wgmma_source(kind) for kind in tensor.WGMMA_KINDS}
+    if architecture != "sm_120":
+        lacking.add(memory.BULK)
+    if architecture == "sm_80":
+        lacking.add(tensor.mma_source("fp8", 8))
+    for source, kernel in {claim[:2] for claim in CLAIMS if claim[0] not in lacking}:
+        assert opcodes(cubin(source, architecture), kernel)
