@@ -2,6 +2,9 @@
 
 import copy
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -175,3 +178,19 @@ def test_by_default_a_changing_rope_keeps_its_short_form(rope, steady, caplog):
 def test_custom_model_code_gets_a_warning(caplog):
     describe(CASES["llama"] | {"auto_map": {"AutoModelForCausalLM": "custom.Model"}}, {})
     assert "custom.Model" in caplog.text
+
+
+def test_rope_tables_do_not_depend_on_the_hosts_vector_instructions():
+    script = """
+import hashlib
+from rooftop.bench.shapes import SHAPES
+from rooftop.engine.models import describe
+for shape in SHAPES.values():
+    print(hashlib.sha256(describe(shape, {}).rope.table(4096).numpy()).hexdigest())
+"""
+    plain, native = (
+        subprocess.check_output([sys.executable, "-c", script], env=os.environ | setting)
+        for setting in ({"ATEN_CPU_CAPABILITY": "default"}, {})
+    )
+    assert len(set(plain.split())) == 3
+    assert plain == native

@@ -1,5 +1,6 @@
 """Decode speed through the public API, beside two baselines on the same weights."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,6 +16,8 @@ from ..engine.program import compile_program
 from .cases import Case
 from .graph_baseline import GreedyDecoder
 from .shapes import SHAPES, random_model
+
+Answers = dict[tuple[tuple[int, ...], Sampling], list[list[int]]]
 
 GROUPS = tuple(SHAPES)
 PROMPT_TOKENS = 128
@@ -41,15 +44,15 @@ def run(shape: str, device: torch.device, baselines: bool) -> Iterator[Case]:
     prompts = torch.randint(model.config.vocab_size, size, generator=generator).tolist()
 
     with Engine.from_pretrained(model, device) as engine:
-        first_answers = []
+        answers: Answers = defaultdict(list)
 
         def generate(batch: int, sampling: Sampling, count: int) -> None:
             done = engine.generate_batch(prompts[:batch], replace(sampling, max_tokens=count))
-            if count > 1 and sampling is GREEDY:
-                first_answers.append(done[0].token_ids)
+            for prompt, completion in zip(prompts, done, strict=False):
+                answers[tuple(prompt), sampling].append(completion.token_ids)
 
         timed = _first_and_further([partial(generate, *each) for each in RUNS.values()], 3)
-        check(engine, model, prompts[0], first_answers)
+        check(engine, model, answers)
 
     (first_token, one, _), peers = timed[0], {}
     if baselines:
@@ -82,16 +85,27 @@ def step_bytes(shape: str, batch: int) -> int:
     return 2 * (weights + batch * MEAN_POSITION * model.kv_elements_per_token())
 
 
-def check(engine: Engine, model: Any, prompt: list[int], answers: list[list[int]]) -> None:
-    """Every timed answer to the prompt is the greedy one, by logits that transformers confirms."""
-    ids = prompt + answers[0][:-1]
-    logits = engine.logits(ids)
-    greedy = logits[len(prompt) - 1 :].argmax(-1).tolist()
-    if any(answer != greedy for answer in answers):
-        raise RuntimeError("the timed tokens are not the greedy tokens of the engine's own logits")
-    expected = model(torch.tensor([ids], device=model.device)).logits[0].float()
-    if not (error := (logits - expected).norm() / expected.norm()) <= LOGIT_TOLERANCE:
-        raise RuntimeError(f"the engine's logits differ from those of transformers by {error:.0%}")
+def check(engine: Engine, model: Any, answers: Answers) -> None:
+    """Each prompt always got one answer, which logits that transformers confirms allow."""
+    for (prompt, sampling), repeats in answers.items():
+        longest = max(repeats, key=len)
+        if any(answer != longest[: len(answer)] for answer in repeats):
+            raise RuntimeError("one prompt got different tokens in different timed runs")
+        ids = [*prompt, *longest[:-1]]
+        logits = engine.logits(ids)
+        if not _allowed(logits[len(prompt) - 1 :], longest, sampling):
+            raise RuntimeError("the timed tokens are not what the engine's own logits allow")
+        expected = model(torch.tensor([ids], device=model.device)).logits[0].float()
+        if not (error := (logits - expected).norm() / expected.norm()) <= LOGIT_TOLERANCE:
+            raise RuntimeError(f"the logits differ from those of transformers by {error:.0%}")
+
+
+def _allowed(logits: torch.Tensor, tokens: list[int], sampling: Sampling) -> bool:
+    if not sampling.temperature:
+        return logits.argmax(-1).tolist() == tokens
+    chances = (logits.double() / sampling.temperature).softmax(-1)
+    own = chances[range(len(tokens)), tokens][:, None]
+    return bool((chances * (chances > own)).sum(-1).max() < sampling.top_p + 1e-3)
 
 
 def _first_and_further(

@@ -2,6 +2,8 @@
 
 A kind whose table changes with length (dynamic, longrope) is fixed at load, as it is for a
 sequence of `max_context` tokens. Cached keys then never go stale.
+
+Powers and sines are rounded from float64, because float32's last bit depends on the host's CPU.
 """
 
 import math
@@ -10,6 +12,10 @@ from dataclasses import dataclass
 import torch
 
 from .config import Config, refuse
+
+
+def _blend(start: torch.Tensor, end: torch.Tensor, share: torch.Tensor) -> torch.Tensor:
+    return (1 - share) * start + share * end  # torch.lerp fuses on some CPUs only
 
 
 @dataclass(frozen=True)
@@ -31,14 +37,14 @@ class Rope:
     def table(self, context: int) -> torch.Tensor:
         """[context, size / 2, (cosine, sine)]. Angles round in float32, as they did in training."""
         positions = torch.arange(context, dtype=torch.float32, device="cpu")
-        angles = positions[:, None] * self.frequencies(context)
-        return torch.stack([angles.cos(), angles.sin()], -1) * self.amplitude()
+        angles = (positions[:, None] * self.frequencies(context)).double()
+        return torch.stack([angles.cos().float(), angles.sin().float()], -1) * self.amplitude()
 
     def _pairs(self) -> torch.Tensor:
         return torch.arange(self.size // 2, dtype=torch.float32, device="cpu")
 
     def _plain(self, theta: float) -> torch.Tensor:
-        return torch.pow(theta, 2 * self._pairs() / self.size).reciprocal()
+        return torch.pow(theta, (2 * self._pairs() / self.size).double()).float().reciprocal()
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,7 @@ class Llama3(Rope):
         plain = self._plain(self.theta)
         turns = plain * (self.original / math.tau)
         kept = (turns - self.slow_turns) / max(self.fast_turns - self.slow_turns, 1e-9)
-        return torch.lerp(plain / self.factor, plain, kept.clamp(0, 1))
+        return _blend(plain / self.factor, plain, kept.clamp(0, 1))
 
 
 @dataclass(frozen=True)
@@ -102,7 +108,7 @@ class Yarn(Scaled):
         first, last = max(first, 0), min(last, self.size - 1)
         stretched = ((self._pairs() - first) / (last - first or 1e-3)).clamp(0, 1)
         plain = self._plain(self.theta)
-        return torch.lerp(plain, plain / self.factor, stretched)
+        return _blend(plain, plain / self.factor, stretched)
 
 
 @dataclass(frozen=True)
