@@ -4,6 +4,7 @@ import sys
 
 import torch
 
+import rooftop
 from rooftop import Engine, Launch, Sampling
 from rooftop.engine.checkpoint import bind
 from rooftop.engine.loading import choose_backend
@@ -38,8 +39,18 @@ def engine():
         assert running.logits([1, 2, 3]).isfinite().all()
 
 
+def linalg():
+    """Every kind of panel and of update, on aligned and odd sizes."""
+    shapes = (3, 5, 3), (2, 20, 33), (2, 131, 70), (1, 132, 200), (2, 1100, 66), (1, 140_001, 3)
+    for shape in shapes:
+        a = torch.randn(shape, device="cuda")
+        a[:, :, 1] = 0
+        q, r = rooftop.linalg.qr(a)
+        assert (q @ r - a).abs().max() < 1e-2
+
+
 if __name__ == "__main__":
-    passes = {"engine": engine}
+    passes = {"engine": engine, "linalg": linalg}
     for name in sys.argv[1:] or passes:
         passes[name]()
         print(name, "ran", flush=True)

@@ -24,6 +24,12 @@ def test_generate(saved_llama, monkeypatch, capsys):
     assert all(f"\nseed {seed}: " in out for seed in range(3))
 
 
+def test_soap_refresh(monkeypatch, capsys):
+    out = run_example("soap_refresh.py", monkeypatch, capsys)
+    theirs, ours = map(float, re.findall(r"([\d.]+)% on the diagonal", out))
+    assert 99 < theirs == pytest.approx(ours, abs=0.02)
+
+
 @pytest.mark.gpu
 def test_time_a_kernel(monkeypatch, capsys):
     out = run_example("time_a_kernel.py", monkeypatch, capsys)

@@ -1,7 +1,7 @@
 """GPU programs that run at the card's measured limit."""
 
-from . import probes
+from . import linalg, probes
 from .engine import Completion, Engine, Launch, Piece, Sampling
 from .version import __version__
 
-__all__ = ["Completion", "Engine", "Launch", "Piece", "Sampling", "__version__", "probes"]
+__all__ = ["Completion", "Engine", "Launch", "Piece", "Sampling", "__version__", "linalg", "probes"]

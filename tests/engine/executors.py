@@ -1,20 +1,12 @@
 """Engines on each of the executors, by name."""
 
-import shutil
-
-import pytest
 import torch
 
 from rooftop import Engine
 from rooftop.engine.loading import KernelBackend, TorchBackend, choose_backend, load
 
-from .emulator import EmulatedCard
+from ..emulator import KERNELS, EmulatedCard
 
-GPU = pytest.param("gpu", marks=pytest.mark.gpu)
-EMULATED = pytest.param(
-    "emulated", marks=pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
-)
-KERNELS = [EMULATED, GPU]
 EVERYWHERE = ["torch", *KERNELS]
 
 BACKENDS = {

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from rooftop.engine.program import Kind
 
 from ..checkpoints import CASES, VOCABULARY, model_of, random_ids, random_model
-from .executors import EVERYWHERE, KERNELS, engine_on, executor_of, poison
+from ..emulator import KERNELS
+from .executors import EVERYWHERE, engine_on, executor_of, poison
 from .judge import Judge
 
 IDS = random_ids(270)

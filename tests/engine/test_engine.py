@@ -10,7 +10,8 @@ import torch
 from rooftop import Engine, Launch, Sampling
 
 from ..checkpoints import byte_tokenizer, model_of
-from .executors import GPU, engine_on, free_pages
+from ..emulator import GPU
+from .executors import engine_on, free_pages
 
 HOT = Sampling(temperature=2, seed=4, max_tokens=40, ignore_eos=True)
 

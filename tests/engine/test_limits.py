@@ -19,7 +19,8 @@ from rooftop.engine.program import Kind
 from rooftop.engine.request import Request
 
 from ..checkpoints import CASES, model_of, random_ids, random_model
-from .executors import EVERYWHERE, GPU, KERNELS, engine_on, executor_of, free_pages
+from ..emulator import GPU, KERNELS
+from .executors import EVERYWHERE, engine_on, executor_of, free_pages
 
 ENDLESS = Sampling(max_tokens=10**9, ignore_eos=True)
 SHORT = Sampling(max_tokens=4, ignore_eos=True, seed=0)

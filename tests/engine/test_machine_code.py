@@ -8,8 +8,8 @@ from rooftop.engine.program import compile_program
 from rooftop.runtime.compiler import cubin
 
 from ..checkpoints import CASES
+from ..emulator import EmulatedCard
 from ..machine_code import needs_compiler, opcodes, stack_bytes
-from .emulator import EmulatedCard
 
 pytestmark = needs_compiler
 

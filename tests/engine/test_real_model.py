@@ -7,7 +7,8 @@ import transformers
 from rooftop import Engine
 
 from ..checkpoints import random_ids
-from .executors import GPU, engine_on
+from ..emulator import GPU
+from .executors import engine_on
 from .judge import Judge
 
 pytestmark = pytest.mark.network

@@ -11,7 +11,8 @@ import torch
 from rooftop import Launch, Sampling
 
 from ..checkpoints import CASES, model_of, random_ids, random_model
-from .executors import KERNELS, engine_on, executor_of, poison
+from ..emulator import KERNELS
+from .executors import engine_on, executor_of, poison
 
 SAMPLINGS = [
     {},

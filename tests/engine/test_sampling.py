@@ -12,7 +12,8 @@ from rooftop import Sampling
 from rooftop.engine.sampling import gumbel_noise, kept_tokens, sample
 
 from ..checkpoints import CASES, model_of, random_ids, random_model
-from .executors import EVERYWHERE, GPU, KERNELS, engine_on
+from ..emulator import GPU, KERNELS
+from .executors import EVERYWHERE, engine_on
 
 FILTERS = [
     {"temperature": 1.0},

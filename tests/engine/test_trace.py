@@ -8,7 +8,8 @@ from rooftop.engine.program import Kind, Phase
 from rooftop.engine.trace import Line, Trace, record
 
 from ..checkpoints import model_of
-from .executors import KERNELS, engine_on, executor_of
+from ..emulator import KERNELS
+from .executors import engine_on, executor_of
 
 
 def test_time_is_counted_from_the_end_of_the_phase_before():

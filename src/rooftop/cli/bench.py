@@ -10,12 +10,12 @@ import torch
 import typer
 from typer import Option
 
-from ..bench import engine, plots, tables
+from ..bench import engine, plots, qr, tables
 from ..probes.facts import describe_card
 from .gpu import Device, chosen_card
 from .terminal import note, show
 
-BENCHMARKS = {"engine": engine}
+BENCHMARKS = {"engine": engine, "qr": qr}
 Subject = enum.StrEnum("Subject", list(BENCHMARKS))  # type: ignore[misc]
 
 

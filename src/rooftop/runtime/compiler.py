@@ -12,7 +12,7 @@ from .cache import cache_folder, keep
 
 INCLUDE = Path(__file__).with_name("include")
 # Without contraction a sum rounds as it is written, whatever the code around it.
-FLAGS = ("--std=c++17", "--fmad=false", "--generate-line-info")
+FLAGS = ("--std=c++17", "--fmad=false", "-default-device", "--generate-line-info")
 
 
 @dataclass(frozen=True)

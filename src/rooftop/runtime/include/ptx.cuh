@@ -5,6 +5,7 @@
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
+using i64 = long long;
 
 namespace ptx {
 
@@ -77,6 +78,16 @@ __device__ inline u32 add_acquire_release(u32* word, u32 value) {
   return old;
 }
 
+__device__ inline u64 load_relaxed(const u64* word) {
+  u64 value;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+
+__device__ inline void store_relaxed(u64* word, u64 value) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
 __device__ inline u32 load_from_host(const u32* word) {
   u32 value;
   asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
@@ -120,13 +131,26 @@ __device__ inline void bulk_load(u32 target, const void* source, u32 bytes, u32 
                ::"r"(target), "l"(source), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
 }
 
-// Copies of 16 bytes a thread, which bypass L1.
+// Copies by single threads. Those of 16 bytes bypass L1.
 
 __device__ inline void copy_async(u32 target, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
 }
 
+template <int BYTES>
+__device__ inline void copy_async_or_zero(u32 target, const void* source, bool exists) {
+  const int size = exists ? BYTES : 0;
+  if constexpr (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(size) : "memory");
+  else asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(target), "l"(source), "r"(size), "n"(BYTES) : "memory");
+}
+
 __device__ inline void wait_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ inline void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int STILL_IN_FLIGHT>
+__device__ inline void wait_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(STILL_IN_FLIGHT) : "memory");
+}
 
 // Tensor cores. Lanes 8i to 8i + 7 address the 16-byte rows of the 8 x 8 matrix that lands in word i.
 
@@ -151,7 +175,20 @@ __device__ inline void mma(float (&c)[4], uint4 a, u32 b0, u32 b1) {
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
+// c[16 x 8] += a[16 x 8] b[8 x 8]. The operands' low 13 bits are ignored.
+__device__ inline void mma_tf32(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
 // Arithmetic.
+
+__device__ inline u32 round_tf32(float value) {
+  u32 bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bits;
+}
 
 __device__ inline u32 pack_bf16(float low, float high) {
   u32 pair;
@@ -168,6 +205,12 @@ __device__ inline float exp2(float x) {
 __device__ inline float reciprocal(float x) {
   float y;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+__device__ inline float reciprocal_root(float x) {
+  float y;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
 

@@ -9,12 +9,14 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 #include <functional>
 #include <map>
 #include <random>
 #include <vector>
 
 #define __device__
+#define __forceinline__
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
@@ -47,6 +49,7 @@ struct Warp {
 };
 
 struct Block {
+  unsigned index, threads;
   std::vector<uint4> shared;
   Meeting barriers[16];
   Warp warps[32];
@@ -57,6 +60,7 @@ struct Thread {
   unsigned block, index, exchanges = 0;
   bool started = false, vote = false;
   std::vector<Copy> copies;
+  std::deque<std::vector<Copy>> copy_groups;
   ucontext_t start;
   jmp_buf resume;
 };
@@ -99,17 +103,18 @@ auto exchange(T value) {
 }
 
 inline char* shared_at(unsigned address, unsigned bytes) {
-  REQUIRE(address % 16 == 0 && address + size_t(bytes) <= block().shared.size() * 16);
+  REQUIRE(address % (bytes == 4 ? 4 : 16) == 0 && address + size_t(bytes) <= block().shared.size() * 16);
   return reinterpret_cast<char*>(block().shared.data()) + address;
 }
 
-inline void launch(unsigned grid, unsigned threads, unsigned shared_bytes, std::function<void()> kernel) {
+// Some consecutive blocks of the grid, side by side.
+inline void run(unsigned first, unsigned grid, unsigned threads, unsigned shared_bytes, std::function<void()> kernel) {
   constexpr size_t STACK = 64 << 10;
   static std::vector<char> stacks;
   stacks.resize(std::max(stacks.size(), STACK * grid * threads));
-  body = kernel, gridDim.x = grid, alive = grid * threads;
+  body = kernel, alive = grid * threads;
   blocks.assign(grid, {});
-  for (Block& each : blocks) each.shared.assign(shared_bytes / 16, {~0u, ~0u, ~0u, ~0u});
+  for (Block& each : blocks) each.index = first++, each.threads = threads, each.shared.assign(shared_bytes / 16, {~0u, ~0u, ~0u, ~0u});
   std::vector<Thread> all(grid * threads);
   for (unsigned i = 0; i < all.size(); ++i) {
     all[i].block = i / threads, all[i].index = i % threads;
@@ -125,7 +130,7 @@ inline void launch(unsigned grid, unsigned threads, unsigned shared_bytes, std::
   }
   std::swap(ready[random() % ready.size()], ready.back());
   self = ready.back(), ready.pop_back(), ++switches;
-  threadIdx.x = self->index, blockIdx.x = self->block;
+  threadIdx.x = self->index, blockIdx.x = block().index;
   if (self->started) _longjmp(self->resume, 1);
   self->started = true;
   setcontext(&self->start);
@@ -153,6 +158,7 @@ template <class T> T atomicAdd(T* at, T value) { return (*at += value) - value; 
 template <class T> void atomicMax(T* at, T value) { *at = max(*at, value); }
 template <class T> void atomicCAS(T* at, T expected, T value) { if (*at == expected) *at = value; }
 
+inline void __syncthreads() { machine::meet(machine::block().barriers[0], machine::block().threads); }
 inline void __syncwarp() { machine::meet(machine::block().warps[threadIdx.x / 32].meeting, 32); }
 template <class T> T __shfl_sync(unsigned, T value, int lane) { return machine::exchange(value)(lane); }
 template <class T> T __shfl_xor_sync(unsigned, T value, int mask) { return machine::exchange(value)(threadIdx.x ^ mask); }

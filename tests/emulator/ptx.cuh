@@ -5,6 +5,7 @@
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
+using i64 = long long;
 
 namespace ptx {
 
@@ -20,13 +21,15 @@ template <int ID, int THREADS> void barrier_arrive() { machine::arrive(machine::
 template <int ID, int THREADS> void barrier() { barrier_any<ID, THREADS>(false); }
 
 inline u32 load_acquire(const u32* word) { return machine::yield(), *static_cast<const volatile u32*>(word); }
+inline u64 load_relaxed(const u64* word) { return machine::yield(), *static_cast<const volatile u64*>(word); }
+inline void store_relaxed(u64* word, u64 value) { *word = value; }
 inline u32 load_from_host(const u32* word) { return load_acquire(word); }
 inline void add_release(u32* word, u32 value) { *word += value; }
 inline u32 add_acquire_release(u32* word, u32 value) { return atomicAdd(word, value); }
 inline void store_to_host(u64* word, u64 value) { *word = value; }
 
 inline machine::Copy begin_copy(u32 target, const void* source, u32 bytes) {
-  REQUIRE(size_t(source) % 16 == 0 && bytes % 16 == 0 && bytes > 0);
+  REQUIRE((size_t(source) | bytes) % (bytes == 4 ? 4 : 16) == 0 && bytes > 0);
   std::memset(machine::shared_at(target, bytes), 0xff, bytes);
   return {target, source, bytes};
 }
@@ -61,7 +64,21 @@ inline void bulk_load(u32 target, const void* source, u32 bytes, u32 barrier, u6
 }
 
 inline void copy_async(u32 target, const void* source) { machine::self->copies.push_back(begin_copy(target, source, 16)); }
-inline void wait_copies() { land(machine::self->copies), machine::self->copies.clear(); }
+
+template <int BYTES>
+void copy_async_or_zero(u32 target, const void* source, bool exists) {
+  static const uint4 zeros = {};
+  machine::self->copies.push_back(begin_copy(target, exists ? source : &zeros, BYTES));
+}
+
+inline void end_copy_group() { machine::self->copy_groups.emplace_back().swap(machine::self->copies); }
+
+template <int STILL_IN_FLIGHT>
+void wait_copy_groups() {
+  for (auto& groups = machine::self->copy_groups; groups.size() > STILL_IN_FLIGHT; groups.pop_front()) land(groups.front());
+}
+
+inline void wait_copies() { end_copy_group(), wait_copy_groups<0>(); }
 
 inline uint4 load_matrices(u32 row, bool transposed = false) {
   const auto rows = machine::exchange(*reinterpret_cast<uint4*>(machine::shared_at(row, 16)));
@@ -90,6 +107,22 @@ inline void mma(float (&c)[4], uint4 a, u32 b0, u32 b1) {
   }
 }
 
+inline void mma_tf32(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  struct Operands { u32 a[4], b[2]; };
+  const auto lanes = machine::exchange(Operands{{a[0], a[1], a[2], a[3]}, {b[0], b[1]}});
+  const int quad = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
+  for (int i = 0; i < 4; ++i) {
+    double sum = c[i];
+    for (int k = 0; k < 8; ++k) {
+      const u32 x = lanes(quad * 4 + k % 4).a[i / 2 + k / 4 * 2], y = lanes((pair + i % 2) * 4 + k % 4).b[k / 4];
+      sum += double(__uint_as_float(x & ~0x1fffu)) * __uint_as_float(y & ~0x1fffu);
+    }
+    c[i] = std::abs(float(sum)) > std::abs(sum) ? std::nextafter(float(sum), 0.f) : sum;  // toward zero
+  }
+}
+
+inline u32 round_tf32(float value) { return std::isfinite(value) ? __float_as_uint(value) + 0x1000 & ~0x1fffu : __float_as_uint(value); }
+
 inline u32 pack_bf16(float low, float high) {
   const auto round = [](float value) {
     const u32 bits = __float_as_uint(value);
@@ -100,5 +133,6 @@ inline u32 pack_bf16(float low, float high) {
 
 inline float exp2(float x) { return std::exp2(x); }
 inline float reciprocal(float x) { return 1 / x; }
+inline float reciprocal_root(float x) { return rsqrtf(x); }
 
 }  // namespace ptx

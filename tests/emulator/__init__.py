@@ -1,4 +1,4 @@
-"""A stand-in for a GPU, which runs the kernel's own source on the CPU.
+"""A stand-in for a GPU, which runs a kernel's own source on the CPU.
 
 It checks indexing, the schedule and the barriers where there is no card. Races in the memory
 system, the rounding of tensor cores and speed show only on a real one.
@@ -7,19 +7,32 @@ system, the rounding of tensor cores and speed show only on a real one.
 import contextlib
 import ctypes
 import functools
+import re
+import shutil
 import subprocess
 import tempfile
 import threading
 from pathlib import Path
 
+import pytest
 import torch
+
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+EMULATED = pytest.param(
+    "emulated", marks=pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+)
+KERNELS = [EMULATED, GPU]
 
 HERE = Path(__file__).parent
 ONE_AT_A_TIME = threading.Lock()
 MAIN = """
 extern "C" __attribute__((visibility("default")))
-void launch(unsigned blocks, unsigned threads, unsigned shared_bytes, const Arguments* arguments) {{
-  machine::launch(blocks, threads, shared_bytes, [=] {{ {name}(*arguments); }});
+void launch_{name}(unsigned blocks, unsigned together, unsigned threads, unsigned shared_bytes,
+                   const Arguments* arguments) {{
+  gridDim.x = blocks;
+  for (unsigned first = 0; first < blocks; first += together) {{
+    machine::run(first, together, threads, shared_bytes, [=] {{ {name}(*arguments); }});
+  }}
 }}
 """
 FLAGS = (
@@ -41,12 +54,15 @@ def build(text, headers):
 
 class EmulatedKernel:
     def __init__(self, source, name):
-        text = source.path.read_text() + MAIN.format(name=name)
-        self._library = build(text, tuple(source.headers().items()))
+        text = source.path.read_text()
+        names = re.findall(r"__global__.* (\w+)\(const __grid_constant__", text)
+        text += "".join(MAIN.format(name=each) for each in names)
+        self._launch = build(text, tuple(source.headers().items()))[f"launch_{name}"]
 
-    def launch(self, blocks, threads, arguments, shared, cooperative):
+    def launch(self, blocks, threads, arguments, shared=0, cooperative=False):
         with ONE_AT_A_TIME:
-            self._library.launch(blocks, threads, shared, ctypes.byref(arguments))
+            together = blocks if cooperative else 1
+            self._launch(blocks, together, threads, shared, ctypes.byref(arguments))
 
 
 class EmulatedCard:
@@ -57,7 +73,7 @@ class EmulatedCard:
     multiprocessors = 3
     shared_bytes = 232448
     current = contextlib.nullcontext
-    kernel = EmulatedKernel
+    kernel = staticmethod(functools.cache(EmulatedKernel))
 
     def is_idle(self):
         return True

@@ -1,0 +1,152 @@
+"""Which kernel takes a piece of work, and in what shape: pure functions of sizes and the card."""
+
+import functools
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..runtime.compiler import Source
+
+CUDA = Path(__file__).with_name("cuda")
+TRANSPOSE = Source(CUDA / "transpose.cu")
+
+BLOCK = 64  # reflectors applied at once, and the side of the update's tiles
+NARROW_BLOCK = 16  # for panels too tall for the card's registers at the full width
+TILE_BYTES = 4 * BLOCK * BLOCK
+WORKSPACE_BYTES = 48 << 20  # a batch that needs more is updated in pieces
+# Below this TF32 saves next to nothing, and its error is largest beside n eps.
+FEWEST_TF32_ROWS = 512
+# The blocks of `project` and `subtract` that a multiprocessor holds.
+UPDATE_BLOCKS_AT_ONCE = 3
+
+remembered = functools.lru_cache(maxsize=4096)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def _most_runs(groups: int) -> int:
+    """A thread keeps at most 128 entries of a tile, and 32 of the pivot column."""
+    return min(32 // groups, 8)
+
+
+def panel_width(rows: int, multiprocessors: int) -> int:
+    in_registers = multiprocessors * 128 * _most_runs(BLOCK // 8)
+    return BLOCK if rows <= in_registers else NARROW_BLOCK
+
+
+@dataclass(frozen=True)
+class Panel:
+    source: Source
+    blocks: int
+    threads: int
+    shared: int
+    team_size: int
+    mailbox_words: int  # none unless blocks form teams
+    exchanges: int  # at most, in any team
+
+
+@remembered
+def panel(batch: int, rows: int, columns: int, multiprocessors: int) -> Panel:
+    groups = _power_of_two(ceil_div(columns, 8))
+    warps = min(_power_of_two(max(ceil_div(rows, 32), ceil_div(groups, 4))), 8)
+    runs, most = ceil_div(rows, 16 * warps), _most_runs(groups)
+    teamed = runs > most
+    if not teamed:
+        runs, tiles = runs if runs <= 4 else most, 1
+    else:
+        # Smaller tiles shorten each step, while there are multiprocessors to spare.
+        spare = ceil_div(rows, 64 * most) <= min(multiprocessors // batch, 16)
+        runs = most // 2 if spare else most
+        tiles = ceil_div(rows, 128 * runs)
+    team_size = min(tiles, multiprocessors)
+    teams = min(batch, multiprocessors // team_size) if teamed else batch
+    source = Source(CUDA / "panel.cu").where(
+        WARPS=warps,
+        RUNS=runs,
+        GROUPS=groups,
+        TEAMED=teamed,
+        STREAMED=tiles > team_size,
+        BLOCKS_AT_ONCE=1 if teamed or runs * (groups + 1) > 20 else 16 // warps,
+    )
+    return Panel(
+        source,
+        blocks=teams * team_size,
+        threads=32 * warps,
+        shared=4 * 8 * groups * ((4 * warps | 4) + 6),
+        team_size=team_size,
+        mailbox_words=teams * 2 * (team_size + 1) * 8 * groups if teamed else 0,
+        exchanges=ceil_div(batch, teams) * (1 + 2 * columns),
+    )
+
+
+@dataclass(frozen=True)
+class Direct:
+    source: Source
+    blocks: int
+
+
+@remembered
+def direct(batch: int, rows: int, reflectors: int, columns: int) -> Direct | None:
+    """None if the work is large enough for tiles."""
+    if rows > 512 or (rows > BLOCK and reflectors * columns > 1024):
+        return None
+    lanes = 8 if rows <= BLOCK else 32
+    source = Source(CUDA / "direct.cu").where(
+        LANES=lanes, ROWS=_power_of_two(ceil_div(rows, lanes))
+    )
+    return Direct(source, ceil_div(batch * columns * lanes, 128))
+
+
+@dataclass(frozen=True)
+class Update:
+    source: Source
+    matrices: int  # in each piece of the batch
+    strips: int
+    parts: int
+    part_rows: int
+    ranges: int
+    range_rows: int
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.matrices * (1 + self.strips) * self.parts * TILE_BYTES
+
+
+@remembered
+def update(
+    batch: int, rows: int, columns: int, aligned: bool, tf32: bool, multiprocessors: int
+) -> Update:
+    strips, steps = ceil_div(columns, BLOCK), ceil_div(rows, BLOCK)
+    pieces = ceil_div(batch, max(WORKSPACE_BYTES // ((1 + strips) * TILE_BYTES), 1))
+    matrices = ceil_div(batch, pieces)
+    slots = UPDATE_BLOCKS_AT_ONCE * multiprocessors
+
+    # One block adds up a strip's parts, so too many of them cost more than they save.
+    most_parts = min(math.isqrt(2 * steps), max(4 * slots // (matrices * (1 + strips)), 1))
+    part_steps = _steps_a_block(steps, matrices * (1 + strips), slots, most_parts)
+    range_steps = _steps_a_block(steps, matrices * strips, slots, slots)
+    return Update(
+        Source(CUDA / "update.cu").where(VECTOR=4 if aligned else 1, TF32=tf32),
+        matrices,
+        strips,
+        parts=ceil_div(steps, part_steps),
+        part_rows=BLOCK * part_steps,
+        ranges=ceil_div(steps, range_steps),
+        range_rows=BLOCK * range_steps,
+    )
+
+
+def _steps_a_block(steps: int, strips: int, slots: int, most_cuts: int) -> int:
+    """The cut of each strip whose last wave of blocks ends first. Starting a block costs a step."""
+
+    def duration(length: int) -> int:
+        return ceil_div(strips * ceil_div(steps, length), slots) * (length + 1)
+
+    cuts = range(1, min(most_cuts, steps, ceil_div(8 * slots, strips)) + 1)
+    return min((ceil_div(steps, count) for count in cuts), key=duration)

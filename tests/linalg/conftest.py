@@ -1,0 +1,19 @@
+from functools import partial
+
+import pytest
+
+from rooftop.linalg import functions, ops
+
+from ..emulator import EmulatedCard
+
+
+@pytest.fixture
+def device(where, monkeypatch):
+    """For tensors that are to reach the reference, the emulated kernels or the real ones."""
+    if where == "gpu":
+        return "cuda"
+    monkeypatch.setattr(functions, "is_ours", lambda a: True)
+    if where == "emulated":
+        for name in "geqrf", "orgqr", "ormqr":
+            monkeypatch.setattr(ops, name, partial(getattr(ops, f"{name}_on"), EmulatedCard()))
+    return "cpu"
