@@ -1,7 +1,17 @@
 """GPU programs that run at the card's measured limit."""
 
-from . import linalg, probes
+from . import linalg, moe, probes
 from .engine import Completion, Engine, Launch, Piece, Sampling
 from .version import __version__
 
-__all__ = ["Completion", "Engine", "Launch", "Piece", "Sampling", "__version__", "linalg", "probes"]
+__all__ = [
+    "Completion",
+    "Engine",
+    "Launch",
+    "Piece",
+    "Sampling",
+    "__version__",
+    "linalg",
+    "moe",
+    "probes",
+]

@@ -1,0 +1,19 @@
+"""MegaBlocks' layers and operations under their own names, with its state-dict keys."""
+
+from . import layers, ops
+from .layers.arguments import Arguments
+from .layers.dmoe import ParallelDroplessMLP, dMoE
+from .layers.mlp import MLP
+from .layers.moe import MoE, ParallelMLP, get_load_balancing_loss
+
+__all__ = [
+    "MLP",
+    "Arguments",
+    "MoE",
+    "ParallelDroplessMLP",
+    "ParallelMLP",
+    "dMoE",
+    "get_load_balancing_loss",
+    "layers",
+    "ops",
+]

@@ -1,0 +1,5 @@
+"""`megablocks.layers`."""
+
+from . import arguments, dmoe, glu, mlp, moe, router
+
+__all__ = ["arguments", "dmoe", "glu", "mlp", "moe", "router"]

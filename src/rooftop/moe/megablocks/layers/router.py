@@ -1,0 +1,56 @@
+"""The learned router, and the z-loss on its logits."""
+
+import warnings
+
+import torch
+from torch import Tensor, nn
+
+from ....runtime.checks import integer
+from .arguments import Arguments, parameter_dtype
+
+_LOGITS: list[Tensor] = []
+
+
+def clear_router_zloss() -> None:
+    _LOGITS.clear()
+
+
+def batched_router_zloss(args: Arguments) -> Tensor | int:
+    """One loss for each forward since the last `clear_router_zloss`."""
+    if args.moe_zloss_weight == 0:
+        warnings.warn("moe_zloss_weight is 0, so no logits were saved", stacklevel=2)
+        return 0
+    if not _LOGITS:
+        raise ValueError("no router has run since the last clear_router_zloss()")
+    losses = torch.stack([logits.float().logsumexp(1).square().mean() for logits in _LOGITS])
+    losses = args.moe_zloss_weight * losses
+    return losses if args.moe_zloss_in_fp32 else losses.to(_LOGITS[0].dtype)
+
+
+class LearnedRouter(nn.Module):
+    def __init__(self, args: Arguments) -> None:
+        super().__init__()
+        self.args = args
+        experts = integer("moe_num_experts", args.moe_num_experts, 1)
+        integer("moe_top_k", args.moe_top_k, 1, experts)
+        self.layer = nn.Linear(
+            args.hidden_size, experts, bias=False, dtype=parameter_dtype(args), device=args.device
+        )
+        with torch.no_grad():
+            args.init_method(self.layer.weight)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The scores [T, E], and the weights and ids [T, K] of the best."""
+        args = self.args
+        if self.training and args.moe_jitter_eps is not None:
+            x = x * torch.empty_like(x).uniform_(1 - args.moe_jitter_eps, 1 + args.moe_jitter_eps)
+        logits = self.layer(x.reshape(-1, x.shape[-1]))
+        if args.moe_zloss_weight != 0:
+            _LOGITS.append(logits)
+        scores = logits.softmax(-1)
+        weights, ids = scores.topk(args.moe_top_k)
+        if args.moe_normalize_expert_weights:
+            weights = weights / weights.norm(args.moe_normalize_expert_weights, -1, keepdim=True)
+        if args.uniform_expert_assignment:
+            ids = torch.arange(ids.numel(), device=ids.device).view(ids.shape) % scores.shape[1]
+        return scores, weights, ids

@@ -1,0 +1,153 @@
+"""MegaBlocks' eight native operations, also found under `torch.ops.rooftop`.
+
+They write into their output arguments, take any strides, never wait for the GPU, and are not
+differentiable. A `bins` vector holds the inclusive running totals of the bins' sizes. As in
+MegaBlocks, a failed check raises RuntimeError.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from . import gemm
+from .checks import FLOATS, INTEGERS, MOST_ROWS, check_tensor
+from .dispatch import implementation, operator
+from .steps import offsets_of_sizes
+
+__all__ = [
+    "exclusive_cumsum",
+    "gmm",
+    "histogram",
+    "inclusive_cumsum",
+    "indices",
+    "replicate_backward",
+    "replicate_forward",
+    "sort",
+]
+
+_check = functools.partial(check_tensor, error=RuntimeError)
+
+
+def _check_range(name: str, value: int, low: int, high: int = MOST_ROWS) -> None:
+    if not low <= value <= high:
+        raise RuntimeError(f"{name} must be from {low} to {high}, not {value}")
+
+
+def _cumsum(x: Tensor, dim: int, out: Tensor, exclusive: bool) -> None:
+    _check("x", x, ("rows", "length"), INTEGERS)
+    _check("out", out, x.shape, [x.dtype], x.device)
+    _check_range("the length of x", x.shape[1], 0)
+    if dim != 1:
+        raise RuntimeError(f"dim must be 1, not {dim}")
+    implementation(x).cumsum(x, exclusive, out)
+
+
+@operator(mutates=["out"])
+def inclusive_cumsum(x: Tensor, dim: int, out: Tensor) -> None:
+    """`out[b, j]` is the sum of `x[b, : j + 1]`. Overflow wraps."""
+    _cumsum(x, dim, out, exclusive=False)
+
+
+@operator(mutates=["out"])
+def exclusive_cumsum(x: Tensor, dim: int, out: Tensor) -> None:
+    """`out[b, j]` is the sum of `x[b, :j]`. Overflow wraps."""
+    _cumsum(x, dim, out, exclusive=True)
+
+
+@operator(fake=lambda x, num_bins: x.new_empty(*x.shape[:-1], num_bins, dtype=torch.int32))
+def histogram(x: Tensor, num_bins: int) -> Tensor:
+    """How often each value from 0 to `num_bins - 1` occurs in `x`, or in each of its rows."""
+    _check("x", x, ("length",) if x.dim() < 2 else ("rows", "length"), INTEGERS)
+    _check_range("num_bins", num_bins, 0)
+    counts: Tensor = implementation(x).histogram(torch.atleast_2d(x), num_bins)
+    return counts if x.dim() == 2 else counts[0]
+
+
+@operator(mutates=["x_out", "iota_out"])
+def sort(x: Tensor, end_bit: int, x_out: Tensor, iota_out: Tensor) -> None:
+    """A stable sort by the lowest `end_bit` bits. `iota_out` gets the original positions."""
+    _check("x", x, ("length",), INTEGERS)
+    _check("x_out", x_out, x.shape, [x.dtype], x.device)
+    _check("iota_out", iota_out, x.shape, [x.dtype], x.device)
+    _check_range("end_bit", end_bit, 0, 8 * x.itemsize)
+    longest = min(torch.iinfo(x.dtype).max + 1, MOST_ROWS)
+    _check_range(f"the length of x, whose positions are {x.dtype},", len(x), 0, longest)
+    values, order = implementation(x).sort(x, end_bit)
+    x_out.copy_(values)
+    iota_out.copy_(order)
+
+
+@operator(mutates=["out"])
+def indices(
+    padded_bins: Tensor,
+    block_size: int,
+    output_block_rows: int,
+    output_block_columns: int,
+    out: Tensor,
+) -> None:
+    """The column of each block of a block-sparse matrix that gives every expert its own columns."""
+    _check("padded_bins", padded_bins, ("experts",), [torch.int32])
+    _check_range("block_size", block_size, 1)
+    _check_range("output_block_rows", output_block_rows, 0)
+    _check_range("output_block_columns", output_block_columns, 0)
+    blocks = output_block_rows, output_block_columns
+    _check("out", out, [blocks[0] * blocks[1]], [torch.int16], padded_bins.device)
+    implementation(out).indices(padded_bins, block_size, out.view(blocks))
+
+
+def _check_bins(bins: Tensor, name: str, columns: int) -> None:
+    """Bins on the GPU cannot be read without waiting; the kernels stop at the last column."""
+    _check_range(f"the length of {name}", columns, 0)
+    if bins.is_cpu and len(bins):
+        if bins[0] < 0 or (bins.diff() < 0).any():
+            raise RuntimeError("bins must be running totals, which never fall or go below 0")
+        if bins[-1] > columns:
+            raise RuntimeError(f"bins end at {int(bins[-1])}, but {name} has {columns} columns")
+
+
+@operator(mutates=["out"])
+def replicate_forward(x: Tensor, bins: Tensor, out: Tensor) -> None:
+    """`out[b, j] = x[b, e]` for each j in bin e. Columns after the last bin are left alone."""
+    _check("x", x, ("rows", "bins"), FLOATS + INTEGERS)
+    _check("bins", bins, [x.shape[1]], [torch.int32], x.device)
+    _check("out", out, (len(x), "length"), [x.dtype], x.device)
+    if out.numel():
+        _check_bins(bins, "out", out.shape[1])
+        implementation(x).replicate(x, bins, out)
+
+
+@operator(mutates=["out"])
+def replicate_backward(grad: Tensor, bins: Tensor, out: Tensor) -> None:
+    """`out[b, e]` is the sum of `grad[b]` over bin e, added in float32."""
+    _check("grad", grad, ("rows", "length"), FLOATS)
+    _check("bins", bins, ("bins",), [torch.int32], grad.device)
+    _check("out", out, (len(grad), len(bins)), [grad.dtype], grad.device)
+    _check_bins(bins, "grad", grad.shape[1])
+    offsets = torch.nn.functional.pad(bins.clamp(0, grad.shape[1]), (1, 0))
+    implementation(grad).sum_groups(grad.T, offsets, None, None, out.T)
+
+
+@operator(mutates=["c"])
+def gmm(a: Tensor, b: Tensor, c: Tensor, batch_sizes: Tensor, trans_a: bool, trans_b: bool) -> None:
+    """A matrix product for each group of `batch_sizes[g]` consecutive rows of `a`.
+
+    `c_g = a_g @ b[g]`; with `trans_b`, `c_g = a_g @ b[g].T`; with `trans_a`, `c[g] = a_g.T @ b_g`.
+    `batch_sizes` is on the CPU or beside `a`. Rows after the last group are left alone.
+    """
+    if trans_a and trans_b:
+        raise RuntimeError("trans_a and trans_b cannot both be set")
+    _check("a", a, ("rows", "depth"), FLOATS)
+    _check_range("the number of rows of a", len(a), 0)
+    offsets = offsets_of_sizes(batch_sizes, a)
+    (rows, depth), groups = a.shape, len(batch_sizes)
+    if trans_a:
+        _check("b", b, (rows, "width"), [a.dtype], a.device)
+        _check("c", c, (groups, depth, b.shape[1]), [a.dtype], a.device)
+        gemm.multiply_transposed(a, b, offsets, None, c)
+    else:
+        shape = (groups, "width", depth) if trans_b else (groups, depth, "width")
+        _check("b", b, shape, [a.dtype], a.device)
+        b = b.mT if trans_b else b
+        _check("c", c, (rows, b.shape[2]), [a.dtype], a.device)
+        gemm.multiply(a, b, offsets, None, None, c)
