@@ -30,6 +30,14 @@ def test_soap_refresh(monkeypatch, capsys):
     assert 99 < theirs == pytest.approx(ours, abs=0.02)
 
 
+def test_train_moe(monkeypatch, capsys):
+    out = run_example("train_moe.py", monkeypatch, capsys, 20)
+    curves = re.findall(r"eager ([\d.]+) +rooftop ([\d.]+)", out)
+    stock, ours = ([float(pair[i]) for pair in curves] for i in range(2))
+    assert ours[-1] < 0.75 * ours[0]
+    assert ours == pytest.approx(stock, rel=0.03)
+
+
 @pytest.mark.gpu
 def test_time_a_kernel(monkeypatch, capsys):
     out = run_example("time_a_kernel.py", monkeypatch, capsys)

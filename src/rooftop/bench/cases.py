@@ -1,6 +1,6 @@
 """What every benchmark reports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,3 +13,4 @@ class Case:
     spread: float
     baselines: dict[str, float]
     share_of_roof: float | None
+    saved_bytes: dict[str, int] = field(default_factory=dict)  # for a backward: ours, baselines'

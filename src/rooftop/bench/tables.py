@@ -84,4 +84,9 @@ def case_table(cases: list[Case], title: str) -> Table:
             verdict = f"{ratio:.2f}x faster" if ratio >= 1 else f"{1 / ratio:.2f}x slower"
             table.add_row(*ours, name, units.quantity(seconds, "s"), verdict)
             ours = [""] * 3
+        saved = dict(case.saved_bytes)
+        ours_saved = saved.pop("ours", 0)
+        for name, size in saved.items():
+            cells = units.size(ours_saved), "", name, units.size(size)
+            table.add_row("saved for it", *cells, f"{ours_saved / size:.0%} of it")
     return table

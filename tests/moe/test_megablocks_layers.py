@@ -1,0 +1,185 @@
+import types
+from functools import partial
+
+import pytest
+import torch
+
+from rooftop.moe import layer as layer_module
+from rooftop.moe.megablocks import Arguments, MoE, dMoE, ops
+from rooftop.moe.megablocks.layers import arguments, moe, router
+
+from .judge import loop
+
+H, F, E, K = 48, 80, 5, 2
+
+
+def settings(**changes):
+    initialise = partial(torch.nn.init.normal_, std=0.2)
+    sizes = {"hidden_size": H, "ffn_hidden_size": F, "moe_num_experts": E, "moe_top_k": K}
+    methods = {"init_method": initialise, "output_layer_init_method": initialise}
+    return Arguments(**sizes | methods | {"fp16": False, "bias": False, "device": "cpu"} | changes)
+
+
+@pytest.fixture(autouse=True)
+def cleared():
+    yield
+    moe.clear_load_balancing_loss()
+    router.clear_router_zloss()
+
+
+def expected_from(state, x, capacity=None):
+    """The layer, from its checkpoint alone."""
+    x = x.flatten(0, -2)
+    weights, ids = (x @ state["router.layer.weight"].T).softmax(1).topk(K)
+    if capacity:
+        chosen = ids.view(-1, 1) == torch.arange(E, device=x.device)
+        ids = ids.where(chosen.cumsum(0)[chosen].view(ids.shape) <= capacity, -1)
+    w1, v1, w2 = (state.get(f"experts.mlp.{name}") for name in ("w1", "v1", "w2"))
+    up = w1.mT if w1.dim() == 3 else w1.view(E, F, H)
+    up = up if v1 is None else torch.cat([up, v1.view(E, F, H)], 1)
+    options = {"activation": "gelu_tanh", "gated": v1 is not None}
+    return loop(x, up, w2.view(E, F, H).mT, ids, weights, **options)
+
+
+@pytest.mark.parametrize(
+    ("cls", "changes", "capacity"),
+    [
+        (dMoE, {}, None),
+        (dMoE, {"mlp_type": "glu", "mlp_impl": "sparse"}, None),
+        (MoE, {}, 8),
+        (MoE, {"moe_capacity_factor": 0}, None),
+    ],
+)
+def test_layers_are_fused_and_right(native_target, monkeypatch, cls, changes, capacity):
+    monkeypatch.delattr(layer_module, "unfused_experts")
+    layer = cls(settings(**changes, device=native_target.device))
+    x = torch.randn(7, 3, H, device=native_target.device, requires_grad=True)
+    state = dict(layer.named_parameters())
+    found = [
+        [y, *torch.autograd.grad(y.sin().sum(), [x, *state.values()])]
+        for y in (layer(x), expected_from(state, x, capacity).view(x.shape))
+    ]
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
+
+
+def test_state_dicts():
+    def shapes(cls, **changes):
+        return {k: list(v.shape) for k, v in cls(settings(**changes)).state_dict().items()}
+
+    assert shapes(MoE, bias=True) == {
+        "router.layer.weight": [E, H],
+        "experts.bias": [H],
+        "experts.mlp.w1": [E, H, F],
+        "experts.mlp.w2": [E, F, H],
+    }
+    assert shapes(dMoE, mlp_type="glu", shared_expert=True, shared_expert_hidden_size=7) == {
+        "router.layer.weight": [E, H],
+        **{f"experts.mlp.{name}": [E * F, H] for name in ("w1", "w2", "v1")},
+        **{f"shared_expert.{name}_proj.weight": [7, H] for name in ("up", "gate")},
+        "shared_expert.down_proj.weight": [H, 7],
+    }
+
+
+def test_defaults_dtypes_and_initialisers():
+    args = arguments.from_megatron(types.SimpleNamespace(ffn_hidden_size=8, bf16=True, other=1))
+    assert (args.shared_expert_hidden_size, args.hidden_size) == (8, 1024)
+    assert {p.dtype for p in dMoE(args).parameters()} == {torch.float16}
+    seen = []
+    layer = dMoE(settings(bf16=True, output_layer_init_method=lambda w: seen.append(w.fill_(3))))
+    assert [(w.shape, w.dtype) for w in seen] == [((E, F, H), torch.bfloat16)]
+    assert (layer.experts.mlp.w2 == 3).all()
+    assert layer.experts.mlp.w1.expert_model_parallel is False
+    with pytest.raises(ValueError, match="mlp_type must be one of"):
+        settings(mlp_type="swiglu")
+    with pytest.raises(ValueError, match="moe_top_k must be from 1 to 5"):
+        dMoE(settings(moe_top_k=6))
+
+
+def test_the_bias_is_returned_or_added():
+    layer, x = dMoE(settings(bias=True)), torch.randn(4, H)
+    torch.nn.init.normal_(layer.experts.bias)
+    y, bias = layer(x)
+    torch.testing.assert_close(y, expected_from(layer.state_dict(), x))
+    layer.experts.args.return_bias = False
+    assert torch.equal(layer(x), y + bias)
+
+
+@pytest.mark.parametrize(("mlp_type", "weighted"), [("mlp", False), ("glu", True)])
+def test_the_shared_expert(mlp_type, weighted):
+    args = settings(mlp_type=mlp_type, shared_expert=True, shared_expert_weighted_sum=weighted)
+    layer, x, act = dMoE(args), torch.randn(4, H), args.activation_fn
+    up = layer.shared_expert.up_proj(x)
+    hidden = act(layer.shared_expert.gate_proj(x)) * up if mlp_type == "glu" else act(up)
+    shared, y = layer.shared_expert.down_proj(hidden), expected_from(layer.state_dict(), x)
+    torch.testing.assert_close(layer(x), (shared + K * y) / (K + 1) if weighted else shared + y)
+
+
+def test_the_inner_calls_make_up_the_layer():
+    layer, x = dMoE(settings(mlp_type="glu", activation_fn=torch.tanh)), torch.randn(9, H)
+    _, weights, ids = layer.router(x)
+    indices, bin_ids, bins, counts = layer.experts.indices_and_bins(ids.flatten().int())
+    assert torch.equal(bin_ids, torch.arange(E).repeat_interleave(counts).int())
+    rows = layer.experts.mlp(ops.gather(x, indices, bin_ids, bins, K), counts)
+    y = ops.scatter(rows, indices, bin_ids, weights.flatten(), bins, K)
+    torch.testing.assert_close(y, layer(x))
+
+    layer = MoE(settings())
+    rows = layer.experts.mlp(ops.binned_gather(x, indices, bins, 3, K))
+    y = ops.binned_scatter(rows, indices, weights.flatten(), bins, K)
+    torch.testing.assert_close(y, layer.experts(x, None, weights, ids))
+
+
+def test_the_routers_options():
+    x = torch.randn(9, H)
+    _, weights, _ = router.LearnedRouter(settings(moe_top_k=1, moe_normalize_expert_weights=1))(x)
+    assert (weights == 1).all()
+    _, weights, _ = router.LearnedRouter(settings(moe_normalize_expert_weights=2))(x)
+    torch.testing.assert_close(weights.square().sum(1), torch.ones(9))
+    _, _, ids = router.LearnedRouter(settings(uniform_expert_assignment=True))(x)
+    assert ids.flatten().tolist() == [slot % E for slot in range(18)]
+
+    jittery, inputs = router.LearnedRouter(settings(moe_jitter_eps=0.1)), []
+    jittery.layer.register_forward_pre_hook(lambda _, given: inputs.append(given[0] / x))
+    jittery(x)
+    jittery.eval()(x)
+    assert 0.09 < (inputs[0] - 1).abs().max() < 0.1001
+    assert (inputs[1] == 1).all()
+
+
+def test_the_balance_loss_over_16384_bfloat16_scores():
+    args = settings(num_layers=2, moe_lbl_in_fp32=True)
+    scores = (torch.randn(2, 16384, E) + torch.arange(E)).softmax(2).bfloat16()
+    counts = torch.stack([s.topk(K).indices.flatten().bincount(minlength=E) for s in scores]).int()
+    for pair in zip(counts, scores, strict=True):
+        moe.save_load_balancing_loss(pair)
+    exact = 0.1 * E / (2 * 16384 * K) * (counts * scores.double().mean(1)).sum().item()
+    assert moe.batched_load_balancing_loss(args).item() == pytest.approx(exact, rel=1e-5)
+    args.moe_lbl_in_fp32 = False
+    assert moe.batched_load_balancing_loss(args) == torch.tensor(exact).bfloat16()
+
+
+def test_the_balance_loss_is_saved_in_training_only():
+    args = settings(uniform_expert_assignment=True)
+    layer, x = MoE(args), torch.randn(10, 1, H)
+    layer.eval()(x)
+    with pytest.raises(ValueError, match="call for 1 saved forwards, but there are 0"):
+        moe.batched_load_balancing_loss(args)
+    layer.train()(x)
+    ((counts, scores),) = moe.get_load_balancing_loss()
+    assert (counts.tolist(), counts.dtype) == ([4] * E, torch.int32)
+    loss = moe.batched_load_balancing_loss(args)
+    assert loss.requires_grad
+    assert loss.item() == pytest.approx(args.moe_loss_weight)
+    assert layer.experts.load_balancing_loss(counts, scores).item() == pytest.approx(1)
+    assert moe.batched_load_balancing_loss(settings(moe_loss_weight=0)) == 0.0
+
+
+def test_the_z_loss_is_a_vector_and_saved_in_evaluation_too():
+    args = settings(moe_zloss_weight=0.5)
+    layer, x = dMoE(args), torch.randn(2, 9, H)
+    layer(x[0])
+    layer.eval()(x[1])
+    expected = 0.5 * layer.router.layer(x).logsumexp(2).square().mean(1)
+    torch.testing.assert_close(router.batched_router_zloss(args), expected)
+    with pytest.warns(UserWarning, match="moe_zloss_weight is 0"):
+        assert router.batched_router_zloss(settings()) == 0

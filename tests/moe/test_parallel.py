@@ -1,0 +1,113 @@
+"""Real processes over gloo. Each rank holds its part against the whole layer, computed alone."""
+
+import dataclasses
+import datetime
+from functools import partial
+
+import pytest
+import torch
+from torch import distributed, multiprocessing
+
+from rooftop.moe import experts
+from rooftop.moe.megablocks import Arguments, MoE, dMoE
+
+from .judge import random_case
+
+PARAMETERS = ("gate_up", "down", "gate_up_bias", "down_bias")
+assert_close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
+
+
+def gradients(y, leaves):
+    return dict(zip(leaves, torch.autograd.grad(y.sin().sum(), [*leaves.values()]), strict=True))
+
+
+def check_experts(rank, ranks, activation, tokens, crowded):
+    torch.manual_seed(0)
+    case = random_case("cpu", torch.float32, T=sum(tokens), E=8, K=3, biased=True)
+    ids = case.pop("ids") % (2 if crowded else 8)
+    ids[::4, 1] = 8
+
+    def own(name, tensor):
+        return tensor.chunk(ranks)[rank] if name in PARAMETERS else tensor.split(tokens)[rank]
+
+    local = {name: own(name, tensor).clone().requires_grad_() for name, tensor in case.items()}
+    group = distributed.group.WORLD
+    y = experts(**local, ids=own("ids", ids), activation=activation, group=group)
+    whole = {name: tensor.requires_grad_() for name, tensor in case.items()}
+    expected = experts(**whole, ids=ids, activation=activation)
+    assert_close(y, own("y", expected))
+    assert_close(gradients(y, local), {n: own(n, g) for n, g in gradients(expected, whole).items()})
+
+
+def check_drop_in(rank, ranks, cls, count, capacity_factor=0.0):
+    """With fewer experts than ranks, each expert's width is divided."""
+    top_k, slices = min(2, count), max(ranks // count, 1)
+    args = Arguments(
+        hidden_size=12,
+        ffn_hidden_size=16,
+        moe_num_experts=count,
+        moe_top_k=top_k,
+        moe_capacity_factor=capacity_factor * top_k * slices,  # what the ranks count once more
+        mlp_type="glu",
+        bias=False,
+        fp16=False,
+        device="cpu",
+        init_method=torch.nn.init.normal_,
+    )
+    shared = {"moe_expert_model_parallelism": True, "moe_capacity_factor": capacity_factor}
+    layers = []
+    for each in (args, dataclasses.replace(args, **shared)):
+        torch.manual_seed(0)
+        layers.append(cls(each))
+    x = torch.randn(ranks, 10, 12, requires_grad=True)
+    expected, y = layers[0](x), layers[1](x[rank, None])
+    assert_close(y[0], expected[rank])
+
+    whole, local = (dict(layer.named_parameters(), x=x) for layer in layers)
+    wanted, found = gradients(expected, whole), gradients(y, local)
+    for name in whole:
+        if name.startswith("experts."):
+            is_transposed = cls is MoE and name.endswith("w1")
+            full, part = (g[name].mT if is_transposed else g[name] for g in (wanted, found))
+            block = full.reshape(count, 16, 12).chunk(ranks // slices)[rank % (ranks // slices)]
+            own = block.chunk(slices, 1)[rank // (ranks // slices)]
+            assert_close(part.reshape(own.shape), own / ranks)
+            assert local[name].expert_model_parallel is True
+        else:
+            distributed.all_reduce(found[name])
+            assert_close(found[name], wanted[name])
+
+
+def run_rank(rank, ranks, meeting_place):
+    torch.set_num_threads(1)
+    patience = datetime.timedelta(seconds=120)
+    distributed.init_process_group("gloo", meeting_place, patience, ranks, rank)
+    check_experts(rank, ranks, "silu", [7, 3, 12, 5][:ranks], crowded=False)
+    for activation in ("silu", torch.tanh):  # one rank has no tokens, and the others get none
+        check_experts(rank, ranks, activation, [9, 0, 4, 1][:ranks], crowded=True)
+    for count in (8, 2, 1):
+        check_drop_in(rank, ranks, dMoE, count)
+        check_drop_in(rank, ranks, MoE, count, capacity_factor=0.25)
+    with pytest.raises(ValueError, match=f"cannot be divided evenly among {ranks} ranks"):
+        dMoE(Arguments(moe_num_experts=3, moe_expert_model_parallelism=True, device="cpu"))
+    distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_ranks_give_the_outputs_and_gradients_of_one_process(ranks, tmp_path):
+    multiprocessing.set_forkserver_preload(
+        ["torch._dynamo", __name__]
+    )  # imported once, not by each
+    arguments = ranks, (tmp_path / "store").as_uri()
+    multiprocessing.start_processes(run_rank, arguments, ranks, start_method="forkserver")
+
+
+@pytest.mark.gpu
+def test_one_rank_over_nccl(tmp_path):
+    distributed.init_process_group("nccl", (tmp_path / "store").as_uri(), world_size=1, rank=0)
+    try:
+        case = random_case("cuda", torch.bfloat16)
+        y = experts(**case, group=distributed.group.WORLD)
+        assert torch.equal(y, experts(**case))
+    finally:
+        distributed.destroy_process_group()
