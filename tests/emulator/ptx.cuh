@@ -14,7 +14,7 @@ inline u32 shared_address(const void* pointer) { return static_cast<const char*>
 inline int settled(int value) { return value; }
 template <int> void take_registers() {}
 template <int> void give_up_registers() {}
-inline u64 nanoseconds() { return machine::switches; }
+inline u64 nanoseconds() { return (3ull << 62) + machine::switches; }  // a card's clock has any origin
 
 template <int ID, int THREADS> bool barrier_any(bool vote) { return machine::meet(machine::block().barriers[ID], THREADS, vote); }
 template <int ID, int THREADS> void barrier_arrive() { machine::arrive(machine::block().barriers[ID], THREADS); }

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from rooftop.engine.prompts import prompt_ids
 from rooftop.engine.text import TextStream
-from rooftop.engine.tokenizer import Tokenizer
+from rooftop.engine.tokenizer import Tokenizer, load_tokenizer
 
 from ..checkpoints import VOCABULARY, byte_tokenizer
 
@@ -127,3 +127,16 @@ def test_each_kind_of_prompt_has_the_ids_of_the_reference():
 def test_a_bad_prompt_is_explained(prompt, error, named):
     with pytest.raises(error, match=named):
         ids_of(prompt)
+
+
+def test_the_tokenizers_class_is_remembered_until_a_file_changes(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("ROOFTOP_CACHE", str(tmp_path / "cache"))
+    text = "Grüße, 世界  1234\n"
+    expected = transformers.AutoTokenizer.from_pretrained(folder).encode(text)
+    assert load_tokenizer(folder).encode(text) == expected
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *_, **__: 1 / 0)
+    assert load_tokenizer(folder).encode(text) == expected
+    with (folder / "tokenizer_config.json").open("a") as file:
+        file.write("\n")
+    with pytest.raises(ValueError, match="division by zero"):
+        load_tokenizer(folder)

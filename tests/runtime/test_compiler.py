@@ -72,7 +72,7 @@ def test_concurrent_writers_leave_one_whole_entry(source, caplog):
     """They share nothing but the folder, as processes would."""
     with ThreadPoolExecutor(8) as threads:
         codes = set(threads.map(lambda _: cubin(source, "sm_90a"), range(32)))
-    assert [compiler._read_entry(entry) for entry in entries()] == list(codes)
+    assert [entry.read_bytes()[32:] for entry in entries()] == list(codes)
     assert not caplog.text
 
 

@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer and chat template, safe to use from several threads."""
 
+import hashlib
 import json
 import tempfile
 import threading
@@ -7,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..runtime.cache import remembered
 from ..runtime.json_file import read_json
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -77,8 +79,6 @@ class Tokenizer:
 def load_tokenizer(folder: Path | None) -> Tokenizer | None:
     if folder is None or not any((folder / name).is_file() for name in VOCABULARY_FILES):
         return None
-    from transformers import AutoTokenizer
-
     # transformers rejects a BOM, so it gets clean copies.
     with tempfile.TemporaryDirectory() as clean:
         config = read_json(folder / "config.json")
@@ -88,7 +88,7 @@ def load_tokenizer(folder: Path | None) -> Tokenizer | None:
             if (folder / name).is_file():
                 Path(clean, name).write_bytes(_clean_bytes(folder / name))
         try:
-            backend = AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
+            backend = _open(Path(clean))
         except Exception as error:  # the tokenizers library raises bare Exceptions
             for name in TOKENIZER_FILES:  # the error does not say which file is broken
                 if name.endswith(".json") and (folder / name).is_file():
@@ -96,6 +96,25 @@ def load_tokenizer(folder: Path | None) -> Tokenizer | None:
             cause = str(error).replace(clean, str(folder))
             raise ValueError(f"the tokenizer in {folder} does not load: {cause}") from error
     return Tokenizer(backend)
+
+
+def _open(folder: Path) -> Any:
+    """Importing AutoTokenizer can take seconds, so the class that it chose is remembered."""
+    import transformers
+
+    opened = []
+
+    def choose() -> bytes:
+        opened.append(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+        return type(opened[0]).__name__.encode()
+
+    files = {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in folder.iterdir()}
+    key = json.dumps([transformers.__version__, files], sort_keys=True)
+    name = remembered("tokenizer", key, choose).decode()
+    if opened:
+        return opened[0]
+    kind = getattr(transformers, name, transformers.AutoTokenizer)
+    return kind.from_pretrained(folder, trust_remote_code=False)
 
 
 def _clean_bytes(path: Path) -> bytes:

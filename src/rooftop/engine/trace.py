@@ -112,4 +112,7 @@ def record(
         rows, columns = padded_size(phase, shape)
         return 2 * rows * columns
 
-    return Trace(phases, list(map(bytes_of, phases)), stamps[:-1].cpu().numpy())
+    # The card's clock has any origin, even one that a signed integer reads as negative.
+    clock = stamps[:-1].cpu().numpy()
+    elapsed = np.where(clock != 0, clock - clock[clock != 0].min() + 1, 0)
+    return Trace(phases, list(map(bytes_of, phases)), elapsed)

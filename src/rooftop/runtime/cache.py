@@ -1,9 +1,12 @@
-"""The folder for compiled kernels and measured roofs. All of it can be made again."""
+"""The folder for what is slow to work out, such as compiled kernels. All can be made again."""
 
+import contextlib
 import functools
+import hashlib
 import logging
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 logger = logging.getLogger("rooftop")
@@ -13,6 +16,18 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("ROOFTOP_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "rooftop"
+
+
+def remembered(name: str, key: str, make: Callable[[], bytes]) -> bytes:
+    """An entry is its content's SHA-256 and then the content. A damaged one counts as absent."""
+    entry = cache_folder() / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+    with contextlib.suppress(OSError):
+        stored = entry.read_bytes()
+        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+            return stored[32:]
+    content = make()
+    keep(entry, hashlib.sha256(content).digest() + content)
+    return content
 
 
 def keep(entry: Path, content: bytes) -> None:

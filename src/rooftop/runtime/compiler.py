@@ -1,14 +1,13 @@
 """CUDA C++ to machine code with NVRTC, behind a disk cache."""
 
 import contextlib
-import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .cache import cache_folder, keep
+from .cache import remembered
 
 INCLUDE = Path(__file__).with_name("include")
 # Without contraction a sum rounds as it is written, whatever the code around it.
@@ -40,21 +39,9 @@ def cubin(source: Source, architecture: str) -> bytes:
     text, headers = source.path.read_text("utf-8"), source.headers()
     flags = (*source.flags, f"--gpu-architecture={architecture}")
     key = json.dumps([text, headers, flags, _compiler_version()], sort_keys=True)
-    entry = cache_folder() / f"{source.path.stem}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
-    if (code := _read_entry(entry)) is None:
-        code = _compile(source.path.name, text, headers, flags)
-        keep(entry, hashlib.sha256(code).digest() + code)
-    return code
-
-
-def _read_entry(entry: Path) -> bytes | None:
-    """An entry is the code's SHA-256 and then the code. A damaged one counts as absent."""
-    try:
-        content = entry.read_bytes()
-    except OSError:
-        return None
-    digest, code = content[:32], content[32:]
-    return code if hashlib.sha256(code).digest() == digest else None
+    return remembered(
+        source.path.stem, key, lambda: _compile(source.path.name, text, headers, flags)
+    )
 
 
 def _nvrtc() -> Any:
