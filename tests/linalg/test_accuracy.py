@@ -76,6 +76,26 @@ def test_a_batch_that_is_updated_in_pieces(device, monkeypatch):
         assert_near(piecewise, expected)
 
 
+@pytest.mark.parametrize("where", KERNELS)
+@pytest.mark.parametrize("shape", [(2, 131, 70), (1, 70, 151)], ids=str)
+def test_padded_columns_give_the_same_bits(shape, device, monkeypatch):
+    a = normal(*shape, device=device)
+    unpadded = linalg.geqrf(a)
+    monkeypatch.setattr(plan, "working_rows", lambda batch, rows, columns: rows + -rows % 4)
+    assert all(map(torch.equal, linalg.geqrf(a), unpadded))
+
+
+@pytest.mark.parametrize("where", KERNELS)
+@pytest.mark.parametrize("shape", [(3, 30, 21), (2, 70, 9)], ids=str)
+def test_columns_side_by_side_give_the_same_bits(shape, device, monkeypatch):
+    stored, tau = linalg.geqrf(a := normal(*shape, device=device))
+    singly = linalg.householder_product(stored, tau), linalg.ormqr(stored, tau, a)
+    monkeypatch.setattr(plan, "ENOUGH_THREADS", 0)
+    monkeypatch.setattr(plan, "direct", plan.direct.__wrapped__)
+    assert torch.equal(linalg.householder_product(stored, tau), singly[0])
+    assert torch.equal(linalg.ormqr(stored, tau, a), singly[1])
+
+
 @pytest.mark.parametrize("where", QUICK)
 @pytest.mark.parametrize("decades", [3, 7, 12])
 def test_set_singular_values(decades, device):
@@ -149,3 +169,4 @@ def test_tf32_is_less_exact_and_only_when_asked_for(device):
     a = normal(1, 512, 100, device=device)
     exact, quick = (errors_of(a, *linalg.geqrf(a, precision=p)) for p in ("fp32", "tf32"))
     assert exact.factor < 0.1 < quick.factor < 20
+    assert errors(a, *linalg.qr(a, precision="tf32")).orthogonality < 1

@@ -37,8 +37,8 @@ def test_every_block_fits_the_shared_memory_of_any_ampere_card():
 @needs_compiler
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
 def test_machine_code(architecture):
-    panels = (20, 32, 32), (40, 256, 64), (640, 512, 64), (60, 1024, 64), (1, 10**6, 16)
-    others = plan.direct(1, 512, 8, 8).source, plan.TRANSPOSE
+    panels = (20, 32, 32), (40, 256, 64), (640, 513, 64), (60, 1024, 64), (1, 10**6, 16)
+    others = plan.direct(9999, 512, 8, 8).source, plan.COPY
     for source in (*(plan.panel(*shape, 132).source for shape in panels), *others):
         assert stack_bytes(cubin(source, architecture)) == 0, source
     for aligned, tf32 in (True, False), (False, False), (True, True):

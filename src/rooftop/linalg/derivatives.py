@@ -53,7 +53,8 @@ class _Qr(torch.autograd.Function):
     @staticmethod
     def forward(a: Tensor, columns: int, tf32: bool) -> tuple[Tensor, Tensor]:
         factored, tau = ops.geqrf(a, tf32)
-        return ops.orgqr(factored, tau, columns, tf32), ops.upper(factored, columns)
+        # Formed in TF32, Q would lose the orthogonality that it is wanted for.
+        return ops.orgqr(factored, tau, columns, False), ops.upper(factored, columns)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

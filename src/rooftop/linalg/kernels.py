@@ -4,7 +4,7 @@ Tensors here are float32 and have one batch dimension, and no size is zero. Resu
 column-major. Nothing waits for the GPU.
 """
 
-import ctypes
+from struct import Struct
 from typing import NamedTuple
 
 import torch
@@ -42,40 +42,35 @@ class View(NamedTuple):
         return self.row_stride == 1 and steps % 4 == 0
 
 
-def _arguments(views: str, pointers: str, integers: str) -> type[ctypes.Structure]:
-    kinds = (views, ctypes.c_int64 * 4), (pointers, ctypes.c_int64), (integers, ctypes.c_int32)
-    fields = [(name, kind) for names, kind in kinds for name in names.split()]
-    return type("Arguments", (ctypes.Structure,), {"_fields_": fields})
-
-
-_Panel = _arguments(
-    "source target tau",
-    "mailboxes",
-    "batch rows columns team_size source_aligned target_aligned first_number",
+# Each kernel's `Arguments`: its views, a pointer if it has one, and its integers.
+_PANEL, _UPDATE, _DIRECT, _COPY = (
+    Struct(layout + "0q").pack for layout in ("12qq7i", "12qq8i", "16q5i", "8q4i")
 )
-_Update = _arguments(
-    "v c tau", "tiles", "rows reflectors columns strips parts part_rows ranges range_rows"
-)
-_Direct = _arguments("v source target tau", "", "batch rows reflectors columns forward")
-_Transpose = _arguments("source target", "", "rows columns")
 _IDENTITY = View(0, 0, 0)
 
 
 def factor(card: Card, a: Tensor, factored: Tensor, tau: Tensor, tf32: bool) -> None:
     """Fills `factored` and `tau`. `a` may be `factored` itself."""
-    _, m, n = a.shape
-    launcher = _Launcher(card, a.shape, tf32)
-    work, taus = View.of(factored), View.of(tau)
-    width = plan.panel_width(m, card.multiprocessors)
+    batch, m, n = shape = a.shape
+    taus, width = View.of(tau), plan.panel_width(m, card.multiprocessors)
     if n <= width:
-        launcher.panel(View.of(a), work, taus, m, n)
+        _Launcher(card, shape, tf32).panel(View.of(a), View.of(factored), taus, m, n)
         return
-    copy(card, a, factored)
+
+    working = factored
+    if padding := plan.working_rows(batch, m, n) - m:
+        padded = a.new_empty(batch, n, m + padding).mT
+        padded[:, m:] = 0
+        working = padded[:, :m]
+    copy(card, a, working)
+    work, launcher = View.of(working), _Launcher(card, shape, tf32, padding)
     for j in range(0, min(m, n), width):
-        corner, count = work.at(j, j), min(width, m - j)
-        launcher.panel(corner, corner, taus.at(j), m - j, min(width, n - j))
+        corner, factors, count = work.at(j, j), taus.at(j), min(width, m - j)
+        launcher.panel(corner, corner, factors, m - j, min(width, n - j))
         if (later := n - j - width) > 0:
-            launcher.update(corner, taus.at(j), work.at(j, j + width), m - j, count, later, True)
+            launcher.update(corner, factors, work.at(j, j + width), m - j, count, later, True)
+    if padding:
+        pack(card, working, factored, only_upper=False)
 
 
 def multiply(
@@ -105,18 +100,26 @@ def copy(card: Card, source: Tensor, target: Tensor) -> None:
         target.copy_(source)  # at the roof already
         return
     blocks = batch * plan.ceil_div(m, 64) * plan.ceil_div(n, 64)
-    arguments = _Transpose(View.of(source), View.of(target), m, n)
-    card.kernel(plan.TRANSPOSE, "transpose").launch(blocks, 256, arguments, shared=TRANSPOSE_SHARED)
+    arguments = _COPY(*View.of(source), *View.of(target), batch, m, n, False)
+    card.kernel(plan.COPY, "transpose").launch(blocks, 256, arguments, shared=TRANSPOSE_SHARED)
+
+
+def pack(card: Card, source: Tensor, target: Tensor, only_upper: bool) -> None:
+    """As many of the leading rows as the dense `target` has. `source` has its rows 1 apart."""
+    arguments = _COPY(*View.of(source), *View.of(target), *target.shape, only_upper)
+    card.kernel(plan.COPY, "pack").launch(plan.ceil_div(target.numel(), 2048), 256, arguments)
 
 
 class _Launcher:
     """The launches of one call, and the scratch memory that they share."""
 
-    def __init__(self, card: Card, shape: torch.Size, tf32: bool) -> None:
+    def __init__(self, card: Card, shape: torch.Size, tf32: bool, padding: int = 0) -> None:
+        """Every column is followed by `padding` zeros, which the kernels may read and write."""
         batch, m, n = shape
         if max(shape) > LARGEST_COUNT:
             raise ValueError(f"each size may be at most 2**30, and they are {batch} x {m} x {n}")
         self._card, self._batch, self._tf32 = card, batch, tf32 and m >= plan.FEWEST_TF32_ROWS
+        self._padding = padding
         self._tiles: Tensor | None = None
         self._mailboxes: Tensor | None = None
         self._exchanges = 0
@@ -124,9 +127,9 @@ class _Launcher:
     def panel(self, source: View, target: View, tau: View, rows: int, columns: int) -> None:
         shape = plan.panel(self._batch, rows, columns, self._card.multiprocessors)
         mailboxes = self._mailboxes_of(shape.mailbox_words) if shape.mailbox_words else 0
-        aligned = source.is_aligned(rows), target.is_aligned(rows)
+        aligned = source.is_aligned(rows + self._padding), target.is_aligned(rows + self._padding)
         sizes = self._batch, rows, columns, shape.team_size
-        arguments = _Panel(source, target, tau, mailboxes, *sizes, *aligned, self._exchanges)
+        arguments = _PANEL(*source, *target, *tau, mailboxes, *sizes, *aligned, self._exchanges)
         self._card.kernel(shape.source, "panel").launch(
             shape.blocks, shape.threads, arguments, shared=shape.shared, cooperative=bool(mailboxes)
         )
@@ -137,7 +140,7 @@ class _Launcher:
     ) -> bool:
         """Launches nothing, and says so, if the work is large enough for tiles."""
         if shape := plan.direct(self._batch, m, k, n):
-            arguments = _Direct(v, source, target, tau, self._batch, m, k, n, forward)
+            arguments = _DIRECT(*v, *source, *target, *tau, self._batch, m, k, n, forward)
             self._card.kernel(shape.source, "direct").launch(shape.blocks, 128, arguments)
         return shape is not None
 
@@ -145,29 +148,29 @@ class _Launcher:
         """Applies k reflectors, at most a block of them, to m x n entries in place."""
         if self.direct(v, tau, c, c, m, k, n, forward):
             return
-        aligned = v.is_aligned(m) and c.is_aligned(m)
+        aligned = v.is_aligned(m + self._padding) and c.is_aligned(m + self._padding)
         shape = plan.update(self._batch, m, n, aligned, self._tf32, self._card.multiprocessors)
-        project, weigh, subtract = (
-            self._card.kernel(shape.source, name)
-            for name in ("project", "weigh_forward" if forward else "weigh_backward", "subtract")
-        )
+        project = self._card.kernel(shape.source, "project")
+        weigh = self._card.kernel(shape.source, "weigh_forward" if forward else "weigh_backward")
+        subtract = self._card.kernel(shape.source, "subtract")
         tiles, strips = self._tiles_of(shape.workspace_bytes), shape.strips
         cuts = shape.parts, shape.part_rows, shape.ranges, shape.range_rows
         for first in range(0, self._batch, shape.matrices):
             count = min(shape.matrices, self._batch - first)
-            views = [view.at(0, 0, first) for view in (v, c, tau)] if first else (v, c, tau)
-            args = _Update(*views, tiles, m, k, n, strips, *cuts)
+            if first:
+                v, c, tau = (view.at(0, 0, shape.matrices) for view in (v, c, tau))
+            args = _UPDATE(*v, *c, *tau, tiles, m, k, n, strips, *cuts)
             project.launch(count * (1 + strips) * shape.parts, 128, args, shared=PROJECT_SHARED)
             weigh.launch(count * strips, 256, args, shared=plan.TILE_BYTES)
             subtract.launch(count * strips * shape.ranges, 128, args, shared=SUBTRACT_SHARED)
 
     def _tiles_of(self, size: int) -> int:
-        if self._tiles is None or len(self._tiles) < size:
+        if self._tiles is None or self._tiles.numel() < size:
             self._tiles = None  # first, so that the two never exist together
             self._tiles = torch.empty(size, dtype=torch.uint8, device=self._card.device)
         return self._tiles.data_ptr()
 
     def _mailboxes_of(self, words: int) -> int:
-        if self._mailboxes is None or len(self._mailboxes) < words:
+        if self._mailboxes is None or self._mailboxes.numel() < words:
             self._mailboxes = torch.zeros(words, dtype=torch.int64, device=self._card.device)
         return self._mailboxes.data_ptr()

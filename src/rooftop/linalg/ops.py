@@ -21,9 +21,11 @@ _library = torch.library.Library("rooftop", "FRAGMENT")
 
 def column_major(like: Tensor, rows: int, columns: int) -> Tensor:
     """Not as a transposed view, which autograd would forbid users to change in place."""
-    batch = like.shape[:-2]
-    strides = [rows * columns * math.prod(batch[i + 1 :]) for i in range(len(batch))]
-    return like.new_empty_strided((*batch, rows, columns), (*strides, 1, rows))
+    *batch, _, _ = like.shape
+    strides, size = [1, rows], rows * columns
+    for count in reversed(batch):
+        strides, size = [size, *strides], size * count
+    return like.new_empty_strided((*batch, rows, columns), strides)
 
 
 def full_precision(like: Tensor) -> torch.autocast:
@@ -32,12 +34,6 @@ def full_precision(like: Tensor) -> torch.autocast:
 
 def _empty_upper(a: Tensor, rows: int) -> Tensor:
     return column_major(a, rows, a.shape[-1])
-
-
-def _upper(a: Tensor, rows: int) -> Tensor:
-    r = _empty_upper(a, rows)
-    torch.tril(a.mT[..., :rows], out=r.mT)
-    return r
 
 
 def _empty_geqrf(a: Tensor, tf32: bool) -> tuple[Tensor, Tensor]:
@@ -66,9 +62,21 @@ def _reference_ormqr(a: Tensor, tau: Tensor, c: Tensor, transpose: bool, tf32: b
     return column_major(c, *c.shape[-2:]).copy_(reference.ormqr(a, tau, c, transpose))
 
 
+def _reference_upper(a: Tensor, rows: int) -> Tensor:
+    return _empty_upper(a, rows).copy_(a[..., :rows, :].triu())
+
+
+def upper_on(card: Card, a: Tensor, rows: int) -> Tensor:
+    r = _empty_upper(a, rows)
+    if r.numel():
+        source = a if a.stride(-2) == 1 and _flattens(a) else r.copy_(a[..., :rows, :])
+        kernels.pack(card, _flat(source), _flat(r), only_upper=True)
+    return r
+
+
 def geqrf_on(card: Card, a: Tensor, tf32: bool) -> tuple[Tensor, Tensor]:
-    *_, m, n = a.shape
-    factored, tau = column_major(a, m, n), a.new_empty((*a.shape[:-2], min(m, n)))
+    *batch, m, n = a.shape
+    factored, tau = column_major(a, m, n), a.new_empty((*batch, min(m, n)))
     if a.numel():
         source = _flat(a if _flattens(a) else factored.copy_(a))
         kernels.factor(card, source, _flat(factored), _flat(tau, 1), tf32)
@@ -98,6 +106,8 @@ def _multiplied(
 
 def _flattens(matrices: Tensor) -> bool:
     """Whether one stride steps through all the batch dimensions."""
+    if matrices.ndim <= 3:
+        return True
     sizes, strides = matrices.shape[:-2], matrices.stride()[:-2]
     return all(strides[i] == strides[-1] * math.prod(sizes[i + 1 :]) for i in range(len(sizes) - 1))
 
@@ -116,10 +126,12 @@ def _on_cpu(function: Function) -> Function:
 
 def _on_gpu(function: Function) -> Function:
     def call(a: Tensor, *rest: Any) -> Any:
-        card = shared_card(a.device.index)
+        card = shared_card(index := a.get_device())
         if card.capability < (8, 0):
             raise RuntimeError(f"rooftop.linalg needs an Ampere or newer GPU, not {card.name}")
-        with torch.cuda.device(card.device.index):
+        if index == torch._C._cuda_getDevice():
+            return function(card, a, *rest)
+        with torch.cuda.device(index):
             return function(card, a, *rest)
 
     return call
@@ -161,4 +173,6 @@ ormqr = _define(
     _on_cpu(_reference_ormqr),
     _on_gpu(ormqr_on),
 )
-upper = _define("upper(Tensor a, SymInt rows) -> Tensor", _empty_upper, _upper, _upper)
+upper = _define(
+    "upper(Tensor a, SymInt rows) -> Tensor", _empty_upper, _reference_upper, _on_gpu(upper_on)
+)

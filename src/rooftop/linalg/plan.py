@@ -8,16 +8,18 @@ from pathlib import Path
 from ..runtime.compiler import Source
 
 CUDA = Path(__file__).with_name("cuda")
-TRANSPOSE = Source(CUDA / "transpose.cu")
+COPY = Source(CUDA / "copy.cu")
 
 BLOCK = 64  # reflectors applied at once, and the side of the update's tiles
 NARROW_BLOCK = 16  # for panels too tall for the card's registers at the full width
 TILE_BYTES = 4 * BLOCK * BLOCK
 WORKSPACE_BYTES = 48 << 20  # a batch that needs more is updated in pieces
+PADDING_BYTES = 8 << 20  # with the workspace, under 64 MB
 # Below this TF32 saves next to nothing, and its error is largest beside n eps.
 FEWEST_TF32_ROWS = 512
 # The blocks of `project` and `subtract` that a multiprocessor holds.
 UPDATE_BLOCKS_AT_ONCE = 3
+ENOUGH_THREADS = 1 << 17  # to hide latency on any card
 
 remembered = functools.lru_cache(maxsize=4096)
 
@@ -40,6 +42,13 @@ def panel_width(rows: int, multiprocessors: int) -> int:
     return BLOCK if rows <= in_registers else NARROW_BLOCK
 
 
+def working_rows(batch: int, rows: int, columns: int) -> int:
+    """Columns of whole 16-byte runs are updated faster, by more than one more copy costs."""
+    padding = -rows % 4
+    pays = min(rows, columns) > 6 * BLOCK and 4 * batch * padding * columns <= PADDING_BYTES
+    return rows + padding * pays
+
+
 @dataclass(frozen=True)
 class Panel:
     source: Source
@@ -56,9 +65,9 @@ def panel(batch: int, rows: int, columns: int, multiprocessors: int) -> Panel:
     groups = _power_of_two(ceil_div(columns, 8))
     warps = min(_power_of_two(max(ceil_div(rows, 32), ceil_div(groups, 4))), 8)
     runs, most = ceil_div(rows, 16 * warps), _most_runs(groups)
-    teamed = runs > most
+    teamed = runs > max(most, 5)  # a block on its own has the registers for a fifth run
     if not teamed:
-        runs, tiles = runs if runs <= 4 else most, 1
+        runs, tiles = runs if runs <= 5 else most, 1
     else:
         # Smaller tiles shorten each step, while there are multiprocessors to spare.
         spare = ceil_div(rows, 64 * most) <= min(multiprocessors // batch, 16)
@@ -97,10 +106,12 @@ def direct(batch: int, rows: int, reflectors: int, columns: int) -> Direct | Non
     if rows > 512 or (rows > BLOCK and reflectors * columns > 1024):
         return None
     lanes = 8 if rows <= BLOCK else 32
+    # Columns side by side share each load of a reflector, once there are threads to spare.
+    side_by_side = 4 if columns >= 4 and batch * columns * lanes > ENOUGH_THREADS else 1
     source = Source(CUDA / "direct.cu").where(
-        LANES=lanes, ROWS=_power_of_two(ceil_div(rows, lanes))
+        LANES=lanes, ROWS=_power_of_two(ceil_div(rows, lanes)), COLUMNS=side_by_side
     )
-    return Direct(source, ceil_div(batch * columns * lanes, 128))
+    return Direct(source, ceil_div(batch * ceil_div(columns, side_by_side) * lanes, 128))
 
 
 @dataclass(frozen=True)

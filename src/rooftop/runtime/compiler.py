@@ -22,6 +22,9 @@ class Source:
     constants: tuple[tuple[str, int], ...] = ()
     flags: tuple[str, ...] = FLAGS
 
+    def __hash__(self) -> int:
+        return hash(self.constants)  # every launch looks a source up, and a path is slow to hash
+
     def where(self, **constants: int) -> "Source":
         """Specialised: each name becomes a `constexpr int`."""
         return Source(self.path, tuple(constants.items()), self.flags)

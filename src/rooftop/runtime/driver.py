@@ -16,3 +16,9 @@ def call(function: str, *arguments: object) -> Any:
     if int(status):
         raise RuntimeError(f"{function} failed with {status.name}")
     return values[0] if values else None
+
+
+@functools.cache
+def primary_context(device: int) -> Any:
+    """The one that PyTorch uses. A thread has none until it first needs one."""
+    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", device))

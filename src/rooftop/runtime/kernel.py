@@ -1,19 +1,20 @@
 """A compiled kernel on one card."""
 
 import ctypes
+import struct
 import weakref
 
 import torch
 
 from . import driver
 
-Argument = torch.Tensor | int | float | ctypes.Structure | None
+Argument = torch.Tensor | int | float | ctypes.Structure | bytes | None
 
 
 class Kernel:
     def __init__(self, code: bytes, name: str, device: int, shared_limit: int) -> None:
-        self._device = device
-        self._context = driver.call("cuDevicePrimaryCtxRetain", driver.call("cuDeviceGet", device))
+        self._name, self._device = name, device
+        self._context = driver.primary_context(device)
         with torch.cuda.device(device):
             self._bind()
             module = driver.call("cuModuleLoadData", code)
@@ -38,15 +39,17 @@ class Kernel:
         An int fills a parameter of any integer type, and a float one of float32. A cooperative
         launch has all its blocks resident at once, or the driver refuses it.
         """
-        self._bind()
-        values = [_as_c(argument) for argument in arguments]
-        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        values = (ctypes.c_char_p * len(arguments))(*map(_as_bytes, arguments))
         stream = torch._C._cuda_getCurrentRawStream(self._device)
         common = self._function, blocks, 1, 1, threads, 1, 1, shared, stream
+        api = driver.api()  # called directly, since small operators are bound by this function
+        api.cuCtxSetCurrent(self._context)
         if cooperative:
-            driver.call("cuLaunchCooperativeKernel", *common, ctypes.addressof(pointers))
+            (status,) = api.cuLaunchCooperativeKernel(*common, ctypes.addressof(values))
         else:
-            driver.call("cuLaunchKernel", *common, ctypes.addressof(pointers), 0)
+            (status,) = api.cuLaunchKernel(*common, ctypes.addressof(values), 0)
+        if status:
+            raise RuntimeError(f"the launch of {self._name} failed with {status.name}")
 
     def resident_blocks(self, threads: int, shared: int = 0) -> int:
         """On each multiprocessor."""
@@ -55,15 +58,15 @@ class Kernel:
         return int(driver.call(query, self._function, threads, shared))
 
     def _bind(self) -> None:
-        """A thread has no context until it first needs one."""
         driver.call("cuCtxSetCurrent", self._context)
 
 
-def _as_c(argument: Argument) -> ctypes.c_int64 | ctypes.c_float | ctypes.Structure:
-    if isinstance(argument, torch.Tensor):
-        return ctypes.c_int64(argument.data_ptr())
-    if isinstance(argument, ctypes.Structure):
+def _as_bytes(argument: Argument) -> bytes:
+    if type(argument) is bytes:
         return argument
+    if isinstance(argument, ctypes.Structure):
+        return bytes(argument)
     if isinstance(argument, float):
-        return ctypes.c_float(argument)
-    return ctypes.c_int64(argument or 0)  # the driver takes as many low bytes as it needs
+        return struct.pack("f", argument)
+    value = argument.data_ptr() if isinstance(argument, torch.Tensor) else int(argument or 0)
+    return (value % 2**64).to_bytes(8, "little")  # the driver takes as many low bytes as it needs
