@@ -9,6 +9,7 @@ import ctypes
 import functools
 import re
 import shutil
+import struct
 import subprocess
 import tempfile
 import threading
@@ -57,12 +58,13 @@ class EmulatedKernel:
         text = source.path.read_text()
         names = re.findall(r"__global__.* (\w+)\(const __grid_constant__", text)
         text += "".join(MAIN.format(name=each) for each in names)
+        self._cluster = 2 if "__cluster_dims__" in text else 1
         self._launch = build(text, tuple(source.headers().items()))[f"launch_{name}"]
 
     def launch(self, blocks, threads, arguments, shared=0, cooperative=False):
         with ONE_AT_A_TIME:
-            together = blocks if cooperative else 1
-            self._launch(blocks, together, threads, shared, ctypes.byref(arguments))
+            together = blocks if cooperative else self._cluster
+            self._launch(blocks, together, threads, shared, bytes(arguments))
 
 
 class EmulatedCard:
@@ -74,6 +76,10 @@ class EmulatedCard:
     shared_bytes = 232448
     current = contextlib.nullcontext
     kernel = staticmethod(functools.cache(EmulatedKernel))
+
+    def encode(self, description):
+        address, sizes, strides, box_rows = description
+        return struct.pack("7q", address, *sizes, *strides, box_rows)
 
     def is_idle(self):
         return True

@@ -6,10 +6,13 @@ written. Where `sources` (int32) is given, sorted row i is read from the operand
 
 Index vectors and `scales` are contiguous; other tensors may have any strides unless it says so.
 Operands share one dtype, and sums are in float32. Callers have checked all of this.
+
+On Hopper, large groups of aligned 16-bit rows go to a CUDA kernel. All else goes to Triton.
 """
 
 from torch import Tensor
 
+from . import hopper
 from .activations import Activation
 from .dispatch import implementation
 
@@ -21,7 +24,8 @@ def multiply(
 
     a: [R, P]. b: [G, P, N]. bias: [G, N]. out: [M, N].
     """
-    implementation(a).multiply(a, b, offsets, sources, bias, out)
+    route = hopper if hopper.takes(len(out), [a, out], [b]) else implementation(a)
+    route.multiply(a, b, offsets, sources, bias, out)
 
 
 def multiply_transposed(
@@ -31,7 +35,8 @@ def multiply_transposed(
 
     a: [M, P]. b: [R, N]. out: [G, P, N].
     """
-    implementation(a).multiply_transposed(a, b, offsets, sources, out)
+    route = hopper if hopper.takes(len(a), [a, b], [out]) else implementation(a)
+    route.multiply_transposed(a, b, offsets, sources, out)
 
 
 def multiply_and_activate(
@@ -50,9 +55,9 @@ def multiply_and_activate(
     x: [T, H]. gate, up: [G, H, F]. bias: [G, parts, F], with two parts, or one without `up`.
     pre: [M, parts, F], contiguous. hidden: [M, F], contiguous, from the unrounded sums.
     """
-    implementation(x).multiply_and_activate(
-        x, gate, up, offsets, sources, bias, activation, pre, hidden
-    )
+    parts = [gate] if up is None else [gate, up]
+    route = hopper if hopper.takes(len(hidden), [x, hidden], parts) else implementation(x)
+    route.multiply_and_activate(x, gate, up, offsets, sources, bias, activation, pre, hidden)
 
 
 def multiply_and_differentiate(

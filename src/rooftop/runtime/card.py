@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from . import driver
+from . import driver, tensor_map
 from .compiler import Source, cubin
 from .kernel import Kernel
 
@@ -61,6 +61,11 @@ class Card:
             )
             self._kernels[source, name] = found
         return found
+
+    def encode(self, description: tensor_map.TensorMap) -> bytes:
+        """The card must be the current one."""
+        driver.call("cuCtxSetCurrent", driver.primary_context(self.device.index))
+        return tensor_map.encode(description)
 
 
 @functools.cache

@@ -1,0 +1,74 @@
+// The arguments, and the order in which a block takes its tiles of 128 x 256 sums.
+#pragma once
+#include <constants.cuh>
+#include <hopper.cuh>
+#include <warp.cuh>
+
+enum Operand { NEITHER, A, B };
+
+constexpr int BOX = 64;  // every copy moves rows of 64 elements
+constexpr int BLOCKS = SHARED == NEITHER ? 1 : 2;  // of a cluster
+constexpr int TILE_HEIGHT = 2 * BOX, TILE_WIDTH = 4 * BOX / PARTS;
+constexpr int CLUSTER_HEIGHT = TILE_HEIGHT * (SHARED == B ? 2 : 1), CLUSTER_WIDTH = TILE_WIDTH * (SHARED == A ? 2 : 1);
+constexpr int BAND = BAND_ROWS / CLUSTER_HEIGHT;
+
+struct Arguments {
+  TensorMap a, b[2];    // gate and up, or b and nothing
+  TensorMap out, pre[2];
+  const int* offsets;
+  const int* sources;
+  const char* gathered;  // the operand that has no map
+  i64 gathered_stride;   // in bytes
+  const u16* bias;
+  i64 bias_strides[3];  // of a group, a part and a column
+  int groups;
+  int a_width, width;  // the lengths of a's rows and of out's
+  float alpha, limit;
+};
+static_assert(sizeof(Arguments) == ARGUMENTS_BYTES);
+
+// A map of sorted rows has a third dimension that says where the rows end, so that the copy engine
+// itself keeps a box inside its group. Its row y at z is row z - HEIGHT + y of the matrix.
+template <int HEIGHT>
+__device__ inline ptx::Corner clipped(int column, int row, int end) {
+  const int rows = min(end - row, HEIGHT);
+  return {column, HEIGHT - rows, row + rows};
+}
+
+struct Tile {
+  int group, first, end;  // and its sorted rows
+  int top, bottom, left;  // of the result; `bottom` is its edge, which may lie before or beyond the tile
+  int steps;
+};
+
+__device__ inline int cluster_rank() { return blockIdx.x % BLOCKS; }
+
+// Tiles are dealt to the clusters in turn. They go down a band of rows and then across, so that those in flight share the L2.
+class Schedule {
+  int group = 0, index = blockIdx.x / BLOCKS;  // among that group's tiles
+
+ public:
+  __device__ bool next(const Arguments& args, Tile& tile) {
+    const int across = ceil_div(args.width, CLUSTER_WIDTH);
+    for (; group < args.groups; ++group) {
+      const int first = __ldg(args.offsets + group), end = __ldg(args.offsets + group + 1);
+      const int top = TRANSPOSED ? 0 : first, bottom = TRANSPOSED ? args.a_width : end;
+      const int down = ceil_div(bottom - top, CLUSTER_HEIGHT);
+      if (index >= down * across) {
+        index -= down * across;
+        continue;
+      }
+      const int band = index / (BAND * across) * BAND, height = min(BAND, down - band), within = index - band * across;
+      tile = {
+          group, first, end,
+          top + (band + within % height) * CLUSTER_HEIGHT + (SHARED == B) * cluster_rank() * TILE_HEIGHT,
+          bottom,
+          within / height * CLUSTER_WIDTH + (SHARED == A) * cluster_rank() * TILE_WIDTH,
+          ceil_div(TRANSPOSED ? end - first : args.a_width, BOX),
+      };
+      index += gridDim.x / BLOCKS;
+      return true;
+    }
+    return false;
+  }
+};

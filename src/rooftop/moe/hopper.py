@@ -1,0 +1,185 @@
+"""Three of the GEMMs of `gemm`, on Hopper's copy engine and warpgroup products."""
+
+import enum
+from collections.abc import Sequence
+from pathlib import Path
+from struct import Struct
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..runtime import tensor_map
+from ..runtime.card import Card, shared_card
+from ..runtime.compiler import Source
+from ..runtime.tensor_map import TensorMap
+from .activations import NAMES, Activation
+from .plan import SOME_ROWS
+
+KERNEL = Source(Path(__file__).with_name("cuda") / "grouped.cu")
+THREADS = 384
+LOADED_ROWS, STORED_ROWS = 64, 16  # of a box
+ACTIVATIONS = ("identity", *NAMES, "clamped_swiglu")
+IDENTITY = Activation("identity")
+TUNE: dict[str, int] = {}
+
+_ARGUMENTS = Struct(f"{tensor_map.SIZE}s" * 6 + "8q3i2f44x")
+
+
+class Operand(enum.IntEnum):
+    NEITHER = 0
+    A = 1
+    B = 2
+
+
+class Variant(NamedTuple):
+    """The constants that grouped.cu explains."""
+
+    bf16: bool
+    transposed: bool = False
+    b_along_k: bool = False
+    gathered: Operand = Operand.NEITHER
+    shared: Operand = Operand.NEITHER
+    biased: bool = False
+    parts: int = 1
+    activation: int = 0
+    keeps_pre: bool = False
+
+    def source(self, shared_bytes: int) -> Source:
+        return KERNEL.where(
+            **{name.upper(): value for name, value in self._asdict().items()},
+            **{name.upper(): number for number, name in enumerate(ACTIVATIONS)},
+            SHARED_BYTES=shared_bytes,
+            ARGUMENTS_BYTES=_ARGUMENTS.size,
+            BAND_ROWS=TUNE.get("band", 2048),
+            FENCE=TUNE.get("fence", 1),
+        )
+
+
+def card_of(tensor: Tensor) -> Card | None:
+    """None unless the kernel can run there."""
+    card = shared_card(tensor.device.index) if tensor.is_cuda else None
+    return card if card and card.architecture == "sm_90a" else None
+
+
+def takes(sorted_rows: int, by_rows: Sequence[Tensor], stacks: Sequence[Tensor]) -> bool:
+    """Whether groups are large enough for its tiles, and the copy engine can address everything.
+
+    `by_rows` have a row for each token or slot. `stacks` have a matrix for each group.
+    """
+    first = stacks[0]
+    if sorted_rows <= SOME_ROWS * len(first) or first.itemsize != 2 or not card_of(first):
+        return False
+    stacks = [stack.mT if first.stride(1) == 1 else stack for stack in stacks]
+    return all(map(_has_aligned_rows, (*by_rows, *stacks)))
+
+
+def _has_aligned_rows(tensor: Tensor) -> bool:
+    *outer, inner = tensor.stride()
+    multiples = tensor.data_ptr() // 2, tensor.shape[-1], *outer
+    is_plain = inner == 1 and tensor.numel() > 0 and min(outer) > 0 and max(tensor.shape) < 2**30
+    return is_plain and not any(n % 8 for n in multiples)
+
+
+def multiply(
+    a: Tensor, b: Tensor, offsets: Tensor, sources: Tensor | None, bias: Tensor | None, out: Tensor
+) -> None:
+    _project(a, [b], offsets, sources, None if bias is None else bias[:, None], IDENTITY, [out])
+
+
+def multiply_and_activate(
+    x: Tensor,
+    gate: Tensor,
+    up: Tensor | None,
+    offsets: Tensor,
+    sources: Tensor,
+    bias: Tensor | None,
+    activation: Activation,
+    pre: Tensor | None,
+    hidden: Tensor,
+) -> None:
+    outs = [hidden] if pre is None else [hidden, *pre.unbind(1)]
+    _project(x, [gate] if up is None else [gate, up], offsets, sources, bias, activation, outs)
+
+
+def _project(
+    a: Tensor,
+    parts: list[Tensor],
+    offsets: Tensor,
+    sources: Tensor | None,
+    bias: Tensor | None,
+    activation: Activation,
+    outs: list[Tensor],
+) -> None:
+    along_k = parts[0].stride(1) == 1
+    variant = Variant(
+        a.dtype == torch.bfloat16,
+        b_along_k=along_k,
+        gathered=Operand.NEITHER if sources is None else Operand.A,
+        biased=bias is not None,
+        parts=len(parts),
+        activation=ACTIVATIONS.index(activation.name),
+        keeps_pre=len(outs) > 1,
+    )
+    weights = [_stack(part.mT if along_k else part, LOADED_ROWS) for part in parts]
+    maps = [_rows(a, LOADED_ROWS), weights[0], weights[-1], *(_rows(o, STORED_ROWS) for o in outs)]
+    _launch(variant, maps, offsets, sources, a, (a.shape[1], outs[0].shape[1]), bias, activation)
+
+
+def multiply_transposed(
+    a: Tensor, b: Tensor, offsets: Tensor, sources: Tensor | None, out: Tensor
+) -> None:
+    gathered, which = b, Operand.B
+    if out.stride(1) == 1:
+        a, b, out, which = b, a, out.mT, Operand.A
+    variant = Variant(
+        a.dtype == torch.bfloat16,
+        transposed=True,
+        gathered=Operand.NEITHER if sources is None else which,
+    )
+    maps = [_rows(a, LOADED_ROWS), *[_rows(b, LOADED_ROWS)] * 2, _stack(out, STORED_ROWS)]
+    _launch(variant, maps, offsets, sources, gathered, (a.shape[1], b.shape[1]), None, IDENTITY)
+
+
+def _stack(matrices: Tensor, box_rows: int) -> TensorMap:
+    (groups, rows, columns), (group_stride, row_stride, _) = matrices.shape, matrices.stride()
+    strides = 2 * row_stride, 2 * group_stride
+    return TensorMap(matrices.data_ptr(), (columns, rows, groups), strides, box_rows)
+
+
+def _rows(matrix: Tensor, box_rows: int) -> TensorMap:
+    """As `clipped` in tiles.cuh reads it. Nothing before the matrix is ever addressed."""
+    (rows, columns), stride = matrix.shape, 2 * matrix.stride(0)
+    address = matrix.data_ptr() - box_rows * stride
+    return TensorMap(address, (columns, box_rows, rows + 1), (stride, stride), box_rows)
+
+
+def _launch(
+    variant: Variant,
+    maps: list[TensorMap],
+    offsets: Tensor,
+    sources: Tensor | None,
+    gathered: Tensor,
+    widths: tuple[int, int],
+    bias: Tensor | None,
+    activation: Activation,
+) -> None:
+    card = card_of(gathered)
+    assert card
+    if (shared := Operand(TUNE.get("shared", 0))) != variant.gathered:
+        variant = variant._replace(shared=shared)
+    values = (
+        offsets.data_ptr(),
+        0 if sources is None else sources.data_ptr(),
+        gathered.data_ptr(),
+        2 * gathered.stride(0),
+        *((0, 0, 0, 0) if bias is None else (bias.data_ptr(), *bias.stride())),
+        len(offsets) - 1,
+        *widths,
+        activation.alpha,
+        activation.limit,
+    )
+    kernel = card.kernel(variant.source(card.shared_bytes), "grouped")
+    with torch.cuda.device_of(gathered):
+        arguments = _ARGUMENTS.pack(*map(card.encode, maps), *[b""] * (6 - len(maps)), *values)
+        kernel.launch(card.multiprocessors // 2 * 2, THREADS, arguments, shared=card.shared_bytes)

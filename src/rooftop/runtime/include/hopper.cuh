@@ -1,0 +1,137 @@
+// The instructions of sm_90a behind a GEMM: tensor copies, clusters and warpgroup products.
+#pragma once
+#include <ptx.cuh>
+
+// Three dimensions, the first of them contiguous. The driver encodes it: see tensor_map.py.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+namespace ptx {
+
+// Clusters.
+
+__device__ inline void cluster_barrier() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+__device__ inline void mbarrier_arrive_in(u32 block, u32 barrier) {
+  asm volatile("{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [remote];}"
+               ::"r"(barrier), "r"(block) : "memory");
+}
+
+// Transaction barriers.
+
+__device__ inline void publish_mbarriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+__device__ inline void mbarrier_arrive_and_expect(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// Arrives once this thread's earlier `copy_async` calls have landed.
+__device__ inline void mbarrier_arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// For kernels that no host waits for: after 20 s the launch fails, and takes the CUDA context with it.
+__device__ inline void mbarrier_wait_or_trap(u32 barrier, u32 parity) {
+  asm volatile(
+      "{.reg .pred p; .reg .u64 start, now;"
+      "  mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra done;"
+      "  mov.u64 start, %%globaltimer;"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra done;"
+      "  mov.u64 now, %%globaltimer; sub.u64 now, now, start; setp.lt.u64 p, now, 20000000000; @p bra again;"
+      "  trap;"
+      "done:}" ::"r"(barrier), "r"(parity) : "memory");
+}
+
+// Copies of a map's box. What lies outside the tensor is loaded as zero, and is not stored.
+
+struct Corner {
+  int x, y, z;
+};
+
+// Orders this thread's ordinary accesses to shared memory before later tensor copies and warpgroup products.
+__device__ inline void fence_shared_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+__device__ inline void load_box(u32 target, const TensorMap& map, Corner at, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
+               ::"r"(target), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier) : "memory");
+}
+
+// To the same place, and the same barrier, in both blocks of a cluster of two.
+__device__ inline void load_box_for_pair(u32 target, const TensorMap& map, Corner at, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;"
+               ::"r"(target), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "h"(u16(3)) : "memory");
+}
+
+__device__ inline void store_box(const TensorMap& map, Corner at, u32 source) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4]; cp.async.bulk.commit_group;"
+               ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(source) : "memory");
+}
+
+template <int STILL_READING>
+__device__ inline void wait_box_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(STILL_READING) : "memory");
+}
+
+// The reverse of `load_matrices`.
+__device__ inline void store_matrices(u32 row, uint4 m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(row), "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w) : "memory");
+}
+
+__device__ inline u32 pack_fp16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ inline float unpack_fp16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// Warpgroup products. An operand is rows of 128 bytes with the 128-byte swizzle, from a multiple of 1024.
+// If its rows run along k, there is one for each m or n. Otherwise there is one for each k, and
+// each further 64 of m or n lie `next_box` bytes on.
+__device__ inline u64 describe_operand(u32 address, u32 next_box) {
+  constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = u64(1024 >> 4) << 32;
+  return SWIZZLE_128 | EIGHT_ROWS | (next_box >> 4) << 16 | (address & 0x3ffff) >> 4;
+}
+
+#define TEN(tens) "%" #tens "0,%" #tens "1,%" #tens "2,%" #tens "3,%" #tens "4,%" #tens "5,%" #tens "6,%" #tens "7,%" #tens "8,%" #tens "9,"
+#define FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define THIRTY_TWO(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12), FOUR(i + 16), FOUR(i + 20), FOUR(i + 24), FOUR(i + 28)
+#define WGMMA(types)                                                                                                  \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %130, 0; wgmma.mma_async.sync.aligned.m64n256k16.f32." types " {"       \
+               TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11)                   \
+               "%120,%121,%122,%123,%124,%125,%126,%127}, %128, %129, p, 1, 1, %131, %132;}"                          \
+               : THIRTY_TWO(0), THIRTY_TWO(32), THIRTY_TWO(64), THIRTY_TWO(96)                                        \
+               : "l"(a), "l"(b), "r"(int(adds)), "n"(int(!A_ALONG_K)), "n"(int(!B_ALONG_K)))
+
+// d[64 x 256] (+)= a[64 x 16] b[16 x 256]. A warp has 16 rows of d, each 8 columns laid out as `mma` has them.
+template <bool IS_BF16, bool A_ALONG_K, bool B_ALONG_K>
+__device__ inline void warpgroup_mma(float (&d)[128], u64 a, u64 b, bool adds) {
+  if constexpr (IS_BF16) WGMMA("bf16.bf16");
+  else WGMMA("f16.f16");
+}
+
+#undef TEN
+#undef FOUR
+#undef THIRTY_TWO
+#undef WGMMA
+
+__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int STILL_RUNNING>
+__device__ inline void wait_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_RUNNING) : "memory");
+}
+
+// Keeps the compiler from moving a use of the sums across the instruction before or after.
+__device__ inline void pin(float (&d)[128]) {
+#pragma unroll
+  for (float& sum : d) asm volatile("" : "+f"(sum)::"memory");
+}
+
+}  // namespace ptx

@@ -1,0 +1,46 @@
+"""What Hopper's copy engine needs to know about a tensor: hopper.cuh's `TensorMap`."""
+
+import ctypes
+import functools
+from typing import NamedTuple
+
+SIZE = 128
+_UINT16, _NOT_INTERLEAVED, _SWIZZLE_128, _FETCH_256_BYTES, _FILL_WITH_ZEROS = 1, 0, 3, 3, 0
+
+
+class TensorMap(NamedTuple):
+    """Of 16-bit elements. A box is `box_rows` rows of 64, swizzled in shared memory."""
+
+    address: int
+    sizes: tuple[int, int, int]  # the contiguous dimension first
+    strides: tuple[int, int]  # of the other two, in bytes: multiples of 16
+    box_rows: int
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    """cuda.bindings does not align the map to the 64 bytes that the driver asks for."""
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def encode(description: TensorMap) -> bytes:
+    """The thread needs a current context."""
+    buffer = ctypes.create_string_buffer(2 * SIZE)
+    aligned = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % SIZE
+    status = _driver().cuTensorMapEncodeTiled(
+        ctypes.c_void_p(aligned),
+        _UINT16,
+        3,
+        ctypes.c_void_p(description.address),
+        (ctypes.c_uint64 * 3)(*description.sizes),
+        (ctypes.c_uint64 * 2)(*description.strides),
+        (ctypes.c_uint32 * 3)(64, description.box_rows, 1),
+        (ctypes.c_uint32 * 3)(1, 1, 1),
+        _NOT_INTERLEAVED,
+        _SWIZZLE_128,
+        _FETCH_256_BYTES,
+        _FILL_WITH_ZEROS,
+    )
+    if status:
+        raise RuntimeError(f"the driver refused {description} with error {status}")
+    return ctypes.string_at(aligned, SIZE)

@@ -1,0 +1,144 @@
+// Stands in for the runtime's hopper.cuh. Copies, products and stores all happen as late as they may.
+#pragma once
+#include <numeric>
+#include <ptx.cuh>
+#include <utility>
+
+#define __cluster_dims__(...)
+
+struct alignas(64) TensorMap {
+  i64 address, sizes[3], strides[2], box_rows, unused[9];
+};
+
+namespace machine {
+
+using Work = std::vector<std::function<void()>>;
+
+struct Transactions {
+  Work copies;
+  int bytes = 0, arrivals = 0;  // the arrivals count once the bytes have come
+};
+
+inline std::map<std::pair<unsigned, u32>, Transactions> transactions;
+inline std::map<Thread*, std::deque<Work>> products, stores;
+inline std::map<Thread*, Work> open_products;
+inline Meeting cluster;
+
+inline void finish(std::deque<Work>& groups, size_t left) {
+  for (; groups.size() > left; groups.pop_front())
+    for (auto& work : groups.front()) work();
+}
+
+// Runs `work` as a thread of another block of the cluster.
+inline void as_block(unsigned other, std::function<void()> work) {
+  std::swap(self->block, other), work(), std::swap(self->block, other);
+}
+
+inline u16& swizzled_element(u32 address) {
+  address ^= address >> 3 & 0x70;
+  return reinterpret_cast<u16*>(shared_at(address & ~15, 16))[address % 16 / 2];
+}
+
+inline void move_box(const TensorMap& map, i64 x, i64 y, i64 z, u32 box, bool stores) {
+  REQUIRE(box % 1024 == 0 && (map.address | map.strides[0] | map.strides[1] | 2 * x) % 16 == 0);
+  for (int i = 0; i < 64 * map.box_rows; ++i) {
+    const u64 column = x + i % 64, row = y + i / 64;
+    const bool inside = column < map.sizes[0] && row < map.sizes[1] && u64(z) < map.sizes[2];
+    u16 &near = swizzled_element(box + 2 * i), *far = reinterpret_cast<u16*>(map.address + row * map.strides[0] + z * map.strides[1]) + column;
+    if (!stores) near = inside ? *far : 0;
+    else if (inside) *far = near;
+  }
+}
+
+}  // namespace machine
+
+namespace ptx {
+
+struct Corner {
+  int x, y, z;
+};
+
+inline void cluster_barrier() { machine::meet(machine::cluster, machine::blocks.size() * machine::block().threads); }
+inline void publish_mbarriers() {}
+inline void fence_shared_for_async() {}
+
+inline void mbarrier_arrive_in(u32 block, u32 barrier) {
+  machine::as_block(block, [=] { mbarrier_arrive(barrier, 1); });
+}
+
+inline void mbarrier_arrive_and_expect(u32 barrier, u32 bytes) {
+  auto& pending = machine::transactions[{machine::self->block, barrier}];
+  pending.bytes += bytes, ++pending.arrivals;
+}
+
+inline void mbarrier_arrive_after_copies(u32 barrier) {
+  machine::transactions[{machine::self->block, barrier}].copies.push_back([copies = machine::self->copies] { land(copies); });
+  machine::self->copies.clear(), mbarrier_arrive_and_expect(barrier, 0);
+}
+
+inline void mbarrier_wait_or_trap(u32 barrier, u32 parity) {
+  auto& pending = machine::transactions[{machine::self->block, barrier}];
+  for (const u64 start = nanoseconds(); !mbarrier_try_wait(barrier, parity);) {
+    REQUIRE(nanoseconds() - start < 100'000'000);
+    for (auto& copy : std::exchange(pending.copies, {})) copy();
+    if (pending.arrivals && !pending.bytes) mbarrier_arrive(barrier, std::exchange(pending.arrivals, 0));
+  }
+}
+
+inline void load_box(u32 target, const TensorMap& map, Corner at, u32 barrier) {
+  auto& pending = machine::transactions[{machine::self->block, barrier}];
+  std::memset(machine::shared_at(target, 128 * map.box_rows), 0xff, 128 * map.box_rows);
+  pending.copies.push_back([=, &pending] { machine::move_box(map, at.x, at.y, at.z, target, false), pending.bytes -= 128 * map.box_rows; });
+}
+
+inline void load_box_for_pair(u32 target, const TensorMap& map, Corner at, u32 barrier) {
+  for (unsigned block : {0, 1}) machine::as_block(block, [&] { load_box(target, map, at, barrier); });
+}
+
+inline void store_box(const TensorMap& map, Corner at, u32 source) {
+  machine::stores[machine::self].push_back({[=] { machine::move_box(map, at.x, at.y, at.z, source, true); }});
+}
+
+template <int STILL_READING>
+void wait_box_stores() { machine::finish(machine::stores[machine::self], STILL_READING); }
+
+inline void store_matrices(u32 row, uint4 m) {
+  const auto rows = machine::exchange(row);
+  const u32 words[] = {m.x, m.y, m.z, m.w};
+  for (int i = 0; i < 4; ++i) reinterpret_cast<u32*>(machine::shared_at(rows(8 * i + threadIdx.x % 32 / 4), 16))[threadIdx.x % 4] = words[i];
+}
+
+inline float unpack_fp16(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+inline u32 pack_fp16(float low, float high) { return __builtin_bit_cast(u16, _Float16(low)) | __builtin_bit_cast(u16, _Float16(high)) << 16; }
+inline u64 describe_operand(u32 address, u32 next_box) { return u64(next_box) << 32 | address >> 4; }
+
+template <bool IS_BF16, bool A_ALONG_K, bool B_ALONG_K>
+void warpgroup_mma(float (&d)[128], u64 a, u64 b, bool adds) {
+  const auto read = [](u64 operand, bool along_k, int index, float (&values)[16]) {
+    for (int k = 0; k < 16; ++k) {
+      const u32 offset = along_k ? 128 * index + 2 * k : 128 * k + index % 64 * 2 + index / 64 * (operand >> 32);
+      const u16 bits = machine::swizzled_element(u32(operand) * 16 + offset);
+      values[k] = IS_BF16 ? __uint_as_float(bits << 16) : unpack_fp16(bits);
+    }
+  };
+  machine::open_products[machine::self].push_back([=, &d] {
+    float rows[2][16], column[16];
+    for (int r = 0; r < 2; ++r) read(a, A_ALONG_K, threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + 8 * r, rows[r]);
+    for (int c = 0; c < 64; ++c) {
+      read(b, B_ALONG_K, c / 2 * 8 + threadIdx.x % 4 * 2 + c % 2, column);
+      for (int r = 0; r < 2; ++r) {
+        float& sum = d[c / 2 * 4 + 2 * r + c % 2];
+        sum = std::inner_product(column, column + 16, rows[r], adds ? sum : 0.f);
+      }
+    }
+  });
+}
+
+inline void begin_products() { __syncwarp(); }
+inline void end_products() { machine::products[machine::self].push_back(std::exchange(machine::open_products[machine::self], {})); }
+inline void pin(float (&)[128]) {}
+
+template <int STILL_RUNNING>
+void wait_products() { machine::finish(machine::products[machine::self], STILL_RUNNING), __syncwarp(); }
+
+}  // namespace ptx

@@ -1,0 +1,123 @@
+"""The CUDA kernel behind large products, on a card and in the emulator."""
+
+import itertools
+
+import pytest
+import torch
+
+from rooftop.moe import ClampedSwiGLU, gemm, hopper, reference
+from rooftop.runtime.compiler import cubin
+
+from ..emulator import KERNELS, EmulatedCard
+from ..machine_code import needs_compiler, opcodes, stack_bytes
+from .judge import FUNCTIONS, assert_right, random_case, spaced, transposed
+
+BF16, FP16 = torch.bfloat16, torch.float16
+SIZES = [70, 0, 1, 330]  # then five rows of no group
+
+
+@pytest.fixture(params=KERNELS)
+def device(request, monkeypatch):
+    """Products that miss the kernel fail."""
+    monkeypatch.setattr(gemm, "implementation", lambda tensor: Others(tensor))
+    if request.param == "gpu":
+        return "cuda"
+    monkeypatch.setattr(hopper, "card_of", lambda tensor: EmulatedCard())
+    return "cpu"
+
+
+class Others:
+    def __init__(self, tensor):
+        self.multiply_and_differentiate = reference.multiply_and_differentiate
+
+
+def whole_numbers(device, dtype, *shape):
+    """Their sums are exact. The rows are padded with NaN."""
+    padded = torch.full((*shape[:-1], shape[-1] + 8), torch.nan, dtype=dtype, device=device)
+    return padded[..., :-8].copy_(torch.randint(-2, 3, shape))
+
+
+def groups(device, is_gathered):
+    ends = list(itertools.accumulate(SIZES, initial=0))
+    sources = torch.randint(ends[-1], [ends[-1] + 5], dtype=torch.int32, device=device)
+    offsets = torch.tensor(ends, dtype=torch.int32, device=device)
+    return list(itertools.pairwise(ends)), offsets, sources if is_gathered else None
+
+
+@pytest.mark.parametrize(
+    ("dtype", "along_k", "is_gathered"),
+    [(BF16, True, False), (FP16, False, False), (BF16, False, True)],
+)
+def test_products_are_exact_and_stay_in_their_rows(device, dtype, along_k, is_gathered):
+    spans, offsets, sources = groups(device, is_gathered)
+    a, out = whole_numbers(device, dtype, 406, 136), whole_numbers(device, dtype, 406, 264)
+    b = whole_numbers(device, dtype, 4, *((264, 136) if along_k else (136, 264)))
+    b, expected = b.mT if along_k else b, out.clone()
+    for g, (first, end) in enumerate(spans):
+        expected[first:end] = (a[sources] if is_gathered else a)[first:end].double() @ b[g].double()
+    gemm.multiply(a, b, offsets, sources, None, out)
+    assert torch.equal(out, expected)
+    assert out._base[:, -8:].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("by_columns", "is_gathered"), [(False, False), (False, True), (True, True)]
+)
+def test_transposed_products_are_exact_and_keep_nan_in_its_group(device, by_columns, is_gathered):
+    spans, offsets, sources = groups(device, is_gathered)
+    a, b = whole_numbers(device, BF16, 406, 136), whole_numbers(device, BF16, 406, 264)
+    a[401:] = b[401:] = a[70] = torch.nan
+    out = whole_numbers(device, BF16, 4, *((264, 136) if by_columns else (136, 264)))
+    out, rows = out.mT if by_columns else out, b[sources] if is_gathered else b
+    gemm.multiply_transposed(a, b, offsets, sources, out)
+    expected = torch.stack([a[i:j].double().T @ rows[i:j].double() for i, j in spans])
+    torch.testing.assert_close(out, expected.to(BF16), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("activation", "gated", "dtype"),
+    [(name, i % 2 == 0, (BF16, FP16)[i // 3]) for i, name in enumerate(FUNCTIONS)],
+)
+def test_the_layer_with_each_activation(device, activation, gated, dtype):
+    case = random_case(device, dtype, T=110, H=40, F=136, E=2, gated=gated, biased=dtype == FP16)
+    assert_right(case, activation=activation, gated=gated)
+
+
+def test_the_layer_with_a_clamped_gate_and_interleaved_rows(device):
+    case = random_case(device, BF16, T=150, E=3, biased=True)
+    for name, steps in {"x": 2, "gate_up": 8, "gate_up_bias": 16}.items():
+        case[name] = (case[name] * steps).round() / steps  # no sum is rounded across a clamp's edge
+    assert_right(case, activation=ClampedSwiGLU(limit=1.5 + 1 / 32), interleaved=True)
+
+
+def test_it_takes_only_what_the_copy_engine_can_address(monkeypatch):
+    monkeypatch.setattr(hopper, "card_of", lambda tensor: EmulatedCard())
+    x, w = torch.empty(200, 48, dtype=BF16), torch.empty(2, 48, 80, dtype=BF16)
+    assert hopper.takes(200, [x], [w, w])
+    assert hopper.takes(200, [x[:, 8:]], [transposed(w)])
+    assert not hopper.takes(100, [x], [w])
+    assert not hopper.takes(200, [x.float()], [w.float()])
+    for rows in (x[:, 1:41], x[:, :44], x[:, :0], x[:1].expand_as(x), transposed(x), spaced(x)):
+        assert not hopper.takes(200, [rows], [w])
+    for stacks in ([w, transposed(w)], [w[..., ::2]], [w[:1].expand_as(w)], [w[:, :0]]):
+        assert not hopper.takes(200, [x], stacks)
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    "variant",
+    [
+        hopper.Variant(True, b_along_k=True),
+        hopper.Variant(True, transposed=True, gathered=hopper.Operand.B),
+        hopper.Variant(
+            False, gathered=hopper.Operand.A, biased=True, parts=2, activation=2, keeps_pre=True
+        ),
+    ],
+)
+def test_machine_code(variant):
+    code = cubin(variant.source(EmulatedCard.shared_bytes), "sm_90a")
+    found = opcodes(code, "grouped")
+    assert stack_bytes(code) == 0
+    assert {"HGMMA", "UTMALDG", "UTMASTG", "USETMAXREG"} <= {op.split(".")[0] for op in found}
+    # More waits would mean that the compiler has serialised the products.
+    assert sum(op.startswith("WARPGROUP.DEPBAR") for op in found) == 2
