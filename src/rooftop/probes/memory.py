@@ -1,5 +1,8 @@
 """Memory bandwidth. Each figure counts the bytes read and the bytes written."""
 
+import itertools
+import math
+
 import torch
 
 from ..runtime.checks import integer, one_of
@@ -78,10 +81,12 @@ def footprint_bandwidth(
     size, grid = memory_size(card, size, 0, tile), grid_blocks(card, blocks)
     per_round = grid * tile * UNROLL
     rounds = -(-max(2 * size, 16 * MIB * min(grid, card.multiprocessors)) // per_round)
+    tiles = size // tile
+    stride = next(n for n in itertools.count(grid) if math.gcd(n, tiles) == 1) % tiles
     kernel, data, sink = card.kernel(FOOTPRINT, "passes"), noise(card, size), words(card)
 
     def run() -> None:
-        kernel.launch(grid, threads, data, size // tile, rounds, sink)
+        kernel.launch(grid, threads, data, tiles, stride, rounds, sink)
 
     return summarise("repeated read", rates(card, rounds * per_round, run), "B/s", {"size": size})
 

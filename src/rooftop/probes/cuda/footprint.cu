@@ -1,16 +1,17 @@
 // Reads that revisit a footprint, in order or at random.
 #include "probe.cuh"
 
-// Every block goes round the whole footprint from its own start, so it is the footprint of each L1 and of the L2 alike.
-extern "C" __global__ void __launch_bounds__(1024) passes(const Words<16>* data, u32 tiles, int rounds, u32* sink) {
-  u32 tile = u64(blockIdx.x) * tiles / gridDim.x, digest = 0;
+// The grid sweeps the footprint again and again. `stride` has no factor in common with `tiles`, so that
+// every block meets every tile, and the footprint is that of each L1 and of the L2 alike.
+extern "C" __global__ void __launch_bounds__(1024) passes(const Words<16>* data, u32 tiles, u32 stride, int rounds, u32* sink) {
+  u32 tile = blockIdx.x % tiles, digest = 0;
 #pragma unroll 1
   for (int round = 0; round < rounds; ++round) {
     Words<16> words[UNROLL];
 #pragma unroll
     for (auto& each : words) {
       each = load_global(data + u64(tile) * blockDim.x + threadIdx.x);
-      tile = tile + 1 == tiles ? 0 : tile + 1;
+      tile = min(tile + stride, tile + stride - tiles);
     }
 #pragma unroll
     for (const auto& each : words) digest ^= each.digest();
