@@ -50,6 +50,8 @@ def plan(shape: Shape, gpu: Gpu) -> Tiles:
         return Tiles(64, 128, 64, warps=8, stages=4)
     if gpu.capability[0] == 9 and shape.kind != "activation_backward":
         return Tiles(128, 256, 64, warps=8, stages=4)
+    if shape.kind == "transposed":  # every step has new addresses, which take registers
+        return Tiles(128, 128, 32, warps=8, stages=5)
     # Fits 99 KB of shared memory, and leaves registers for the backward's long epilogue.
     return Tiles(128, 128, 64, warps=8, stages=3)
 

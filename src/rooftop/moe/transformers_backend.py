@@ -66,13 +66,19 @@ def _gating(module: Any) -> tuple[ActivationLike, bool, bool]:
 
 
 def _activation(act_fn: ActivationLike) -> ActivationLike:
-    from transformers import activations
+    from transformers.activations import (
+        GELUActivation,
+        GELUTanh,
+        NewGELUActivation,
+        ReLUSquaredActivation,
+        SiLUActivation,
+    )
 
     names = {
-        activations.SiLUActivation: "silu",
-        activations.GELUActivation: "gelu",
-        activations.GELUTanh: "gelu_tanh",
-        activations.NewGELUActivation: "gelu_tanh",
-        activations.ReLUSquaredActivation: "relu2",
+        SiLUActivation: "silu",
+        GELUActivation: "gelu",
+        GELUTanh: "gelu_tanh",
+        NewGELUActivation: "gelu_tanh",
+        ReLUSquaredActivation: "relu2",
     }
     return names.get(type(act_fn), act_fn)
