@@ -1,6 +1,6 @@
 """GPU programs that run at the card's measured limit."""
 
-from . import linalg, moe, probes
+from . import attnres, linalg, moe, probes
 from .engine import Completion, Engine, Launch, Piece, Sampling
 from .version import __version__
 
@@ -11,6 +11,7 @@ __all__ = [
     "Piece",
     "Sampling",
     "__version__",
+    "attnres",
     "linalg",
     "moe",
     "probes",

@@ -135,4 +135,11 @@ inline float exp2(float x) { return std::exp2(x); }
 inline float reciprocal(float x) { return 1 / x; }
 inline float reciprocal_root(float x) { return rsqrtf(x); }
 
+inline u32 pack_f16(float low, float high) { return __builtin_bit_cast(u16, _Float16(low)) | u32(__builtin_bit_cast(u16, _Float16(high))) << 16; }
+inline float widen_f16(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+
+inline uint4 load_once(const uint4* source) { return __ldg(source); }
+inline void store_once(uint4* target, uint4 value) { REQUIRE(size_t(target) % 16 == 0); *target = value; }
+inline void prefetch_to_l2(const void* source) { *static_cast<const volatile char*>(source); }
+
 }  // namespace ptx

@@ -1,0 +1,118 @@
+"""The shape of a kernel's block: pure functions of the rows, and never of the number of tokens."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from ..runtime.compiler import Source
+
+CUDA = Path(__file__).with_name("cuda")
+FORWARD, BACKWARD = Source(CUDA / "forward.cu"), Source(CUDA / "backward.cu")
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # in the kernels' order
+MOST_HIDDEN, MOST_BLOCKS = 16384, 64
+MOST_TOKENS = 2**31 - 1  # a block for each
+LARGEST_GROUP = 12  # larger ones gain little, and take longer to compile
+SPARE_REGISTERS = 32  # for addresses, counters and the sums being reduced
+SCORES_BYTES = 96 * 8
+
+remembered = functools.lru_cache(maxsize=1024)
+
+
+class Problem(NamedTuple):
+    hidden: int
+    sources: int
+    dtype: torch.dtype
+    weight_dtype: torch.dtype
+    aligned: bool  # whether every row is made of whole 16-byte runs
+
+
+class Tiling(NamedTuple):
+    """The first two fix the order of every sum, so they must not depend on alignment."""
+
+    elements: int  # of each row, for each thread
+    group: int  # sources in registers at once
+    resident: int  # blocks on a multiprocessor
+    prefetched: int  # sources of a later token that a block sends to L2
+
+
+@dataclass(frozen=True)
+class Launch:
+    source: Source
+    threads: int
+    shared: int
+    resident: int
+    width: int  # the hidden size, padded to whole warps
+
+
+@remembered
+def forward(problem: Problem, tiling: Tiling | None = None) -> Launch:
+    tiling = tiling or choose_tiling(problem)
+    warps = _warps(problem, tiling.elements)
+    source = FORWARD.where(**_constants(problem, tiling))
+    width = 32 * warps * tiling.elements
+    return Launch(source, 32 * warps, _tables_bytes(warps), tiling.resident, width)
+
+
+@remembered
+def backward(
+    problem: Problem, normed: bool, shared_limit: int, tiling: Tiling | None = None
+) -> Launch:
+    """The weights' gradients are summed in shared memory if they fit, and else through L2."""
+    tiling = tiling or choose_tiling(problem)
+    warps = _warps(problem, tiling.elements)
+    width = 32 * warps * tiling.elements
+    shared, sums = _tables_bytes(warps) + SCORES_BYTES, 4 * width * (1 + normed)
+    on_chip = shared + sums <= shared_limit
+    shared += sums * on_chip
+    source = BACKWARD.where(**_constants(problem, tiling), SUMS_ON_CHIP=on_chip)
+    resident = max(min(tiling.resident, shared_limit // (shared + 1024)), 1)
+    return Launch(source, 32 * warps, shared, resident, width)
+
+
+def choose_tiling(problem: Problem, elements: int | None = None) -> Tiling:
+    """As many sources as a block's registers hold, and then as many blocks."""
+    elements = elements or (8 if problem.hidden <= 256 else 16 if problem.hidden <= 8192 else 32)
+    warps = _warps(problem, elements)
+    row, weights = (elements * d.itemsize // 4 for d in (problem.dtype, problem.weight_dtype))
+    beside = SPARE_REGISTERS + row + 2 * weights  # the delta or d_out, and the query's factors
+    group = problem.sources
+    if group > min((_registers(warps) - beside) // row, LARGEST_GROUP):
+        beside = SPARE_REGISTERS + row + 2 * elements  # the query and the mix outlive a group
+        group = max(min((_registers(warps) - beside) // row, LARGEST_GROUP, group), 1)
+    fitting = (n for n in range(16, 1, -1) if _registers(n * warps) >= beside + group * row)
+    resident = next(fitting, 1)
+    return Tiling(elements, group, resident, min(group, 2) if resident == 1 else 0)
+
+
+def _registers(warps: int) -> int:
+    """For each thread. A multiprocessor's four schedulers have 512 a lane, and 12 warps each."""
+    each = -(-warps // 4)
+    return min(512 // each // 8 * 8, 255) if each <= 12 else 0
+
+
+def _warps(problem: Problem, elements: int) -> int:
+    return -(-problem.hidden // (32 * elements))
+
+
+def _tables_bytes(warps: int) -> int:
+    return 2 * warps * 32 * 4
+
+
+def _constants(problem: Problem, tiling: Tiling) -> dict[str, int]:
+    warps = _warps(problem, tiling.elements)
+    return {
+        "DTYPE": DTYPES.index(problem.dtype),
+        "WEIGHT_DTYPE": DTYPES.index(problem.weight_dtype),
+        "WARPS": warps,
+        "RUNS": tiling.elements * problem.dtype.itemsize // 16,
+        "RAGGED": problem.hidden < 32 * warps * tiling.elements,
+        "ALIGNED": problem.aligned,
+        "GROUP": tiling.group,
+        "ALL": tiling.group == problem.sources,
+        "RESIDENT": tiling.resident,
+        "PREFETCHED": tiling.prefetched,
+    }
