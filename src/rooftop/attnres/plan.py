@@ -16,7 +16,7 @@ DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # in the kernels' order
 MOST_HIDDEN, MOST_BLOCKS = 16384, 64
 MOST_TOKENS = 2**31 - 1  # a block for each
 LARGEST_GROUP = 12  # larger ones gain little, and take longer to compile
-SPARE_REGISTERS = 32  # for addresses, counters and the sums being reduced
+FORWARD_SPARE, BACKWARD_SPARE = 16, 32  # registers for addresses, counters and running sums
 SCORES_BYTES = 96 * 8
 
 remembered = functools.lru_cache(maxsize=1024)
@@ -50,7 +50,7 @@ class Launch:
 
 @remembered
 def forward(problem: Problem, tiling: Tiling | None = None) -> Launch:
-    tiling = tiling or choose_tiling(problem)
+    tiling = tiling or choose_tiling(problem, FORWARD_SPARE)
     warps = _warps(problem, tiling.elements)
     source = FORWARD.where(**_constants(problem, tiling))
     width = 32 * warps * tiling.elements
@@ -62,7 +62,7 @@ def backward(
     problem: Problem, normed: bool, shared_limit: int, tiling: Tiling | None = None
 ) -> Launch:
     """The weights' gradients are summed in shared memory if they fit, and else through L2."""
-    tiling = tiling or choose_tiling(problem)
+    tiling = tiling or choose_tiling(problem, BACKWARD_SPARE)
     warps = _warps(problem, tiling.elements)
     width = 32 * warps * tiling.elements
     shared, sums = _tables_bytes(warps) + SCORES_BYTES, 4 * width * (1 + normed)
@@ -73,18 +73,21 @@ def backward(
     return Launch(source, 32 * warps, shared, resident, width)
 
 
-def choose_tiling(problem: Problem, elements: int | None = None) -> Tiling:
+def choose_tiling(problem: Problem, spare: int, elements: int | None = None) -> Tiling:
     """As many sources as a block's registers hold, and then as many blocks."""
     elements = elements or (8 if problem.hidden <= 256 else 16 if problem.hidden <= 8192 else 32)
-    warps = _warps(problem, elements)
-    row, weights = (elements * d.itemsize // 4 for d in (problem.dtype, problem.weight_dtype))
-    beside = SPARE_REGISTERS + row + 2 * weights  # the delta or d_out, and the query's factors
-    group = problem.sources
-    if group > min((_registers(warps) - beside) // row, LARGEST_GROUP):
-        beside = SPARE_REGISTERS + row + 2 * elements  # the query and the mix outlive a group
-        group = max(min((_registers(warps) - beside) // row, LARGEST_GROUP, group), 1)
-    fitting = (n for n in range(16, 1, -1) if _registers(n * warps) >= beside + group * row)
-    resident = next(fitting, 1)
+    warps, row = _warps(problem, elements), elements * problem.dtype.itemsize // 4
+
+    def largest_group(beside: int) -> int:
+        return max(min((_registers(warps) - BACKWARD_SPARE - beside) // row, LARGEST_GROUP), 1)
+
+    # Beside the sources: the delta or d_out, and in float32 first the query and then the mix.
+    group, beside = problem.sources, row + elements
+    if group > largest_group(beside):
+        beside += elements  # from one group to the next, both at once
+        group = largest_group(beside)
+    needed = spare + beside + group * row
+    resident = next((n for n in range(16, 1, -1) if _registers(n * warps) >= needed), 1)
     return Tiling(elements, group, resident, min(group, 2) if resident == 1 else 0)
 
 

@@ -10,12 +10,12 @@ import torch
 import typer
 from typer import Option
 
-from ..bench import engine, moe, plots, qr, tables
+from ..bench import attnres, engine, moe, plots, qr, tables
 from ..probes.facts import describe_card
 from .gpu import Device, chosen_card
 from .terminal import note, show
 
-BENCHMARKS = {"engine": engine, "moe": moe, "qr": qr}
+BENCHMARKS = {"engine": engine, "moe": moe, "attnres": attnres, "qr": qr}
 Subject = enum.StrEnum("Subject", list(BENCHMARKS))  # type: ignore[misc]
 
 

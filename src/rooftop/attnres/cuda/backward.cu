@@ -113,10 +113,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) backward(const _
     Query query[RUNS];
     Group group;
     Row d_out;
-    EACH(r, RUNS) query[r] = Query::load(in, r, in.zeros[0] & token);
     group.fetch(in, token, 0);
     if (ALL) load(d_out, args.d_out[token], in.hidden);
-    issue_before_use(in.zeros[0], query, group.rows);
+    issue_before_use(in.zeros[0], group.rows);
+    EACH(r, RUNS) query[r] = Query::load(in, r, in.zeros[0] & token);
 
     Floats mixed;
     const Softmax softmax = attend(in, token, query, group, block_sums, mixed, [&](Score score) {

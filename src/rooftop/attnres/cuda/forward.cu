@@ -4,6 +4,8 @@
 // never depends on the number of tokens, and so neither does the order of a sum.
 #include "attend.cuh"
 
+constexpr bool EARLY_QUERY = ALL && WEIGHT_DTYPE != F32;  // else its factors do not fit beside the loads in flight
+
 struct Arguments {
   Rows out, delta, slot;  // `delta` is added to the newest source in place, and `slot` gets a copy of that source
   Inputs inputs;
@@ -22,10 +24,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) forward(const __
     if (in.output_norm_weight) EACH(r, RUNS) gain[r] = load_weights(in.output_norm_weight, r, in.hidden);
   };
   if (args.delta.data) load(delta, args.delta[token], in.hidden);
-  if (ALL) EACH(r, RUNS) query[r] = Query::load(in, r);
+  if (EARLY_QUERY) EACH(r, RUNS) query[r] = Query::load(in, r);
   group.fetch(in, token, 0);
   if (ALONE) load_gain();
-  else if (ALL) issue_before_use(in.zeros[0], delta, query, group.rows);
+  else if (EARLY_QUERY) issue_before_use(in.zeros[0], delta, query, group.rows);
   else issue_before_use(in.zeros[0], delta, group.rows);
 
   // Without a branch, so that whichever source arrives first is scored first.
@@ -37,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) forward(const __
     EACH(w, Values::WORDS) prefix[r].words[w] = args.delta.data ? updated.words[w] : prefix[r].words[w];
   }
 
-  if (!ALL) EACH(r, RUNS) query[r] = Query::load(in, r);  // there was no room beside the delta
+  if (!EARLY_QUERY) EACH(r, RUNS) query[r] = Query::load(in, r);
 
   Floats mixed;
   attend(in, token, query, group, block_sums, mixed, [&](Score) {

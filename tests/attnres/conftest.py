@@ -1,0 +1,19 @@
+import pytest
+
+from rooftop.attnres import kernels, ops
+
+from ..emulator import EmulatedCard
+
+
+@pytest.fixture
+def device(where, monkeypatch):
+    """For tensors that are to reach the reference, the emulated kernels or the real ones."""
+    if where == "gpu":
+        return "cuda"
+    if where == "emulated":
+
+        def run(function, device, *arguments):
+            getattr(kernels, function)(EmulatedCard(), *arguments)
+
+        monkeypatch.setattr(ops, "run", run)
+    return "cpu"

@@ -1,0 +1,101 @@
+"""Bad input raises an error that names the argument, before anything is written."""
+
+import pytest
+import torch
+
+from rooftop.attnres import attn_res, mix
+
+from .judge import call, inputs, on_devices, same_bits, stack_of, weights_of
+
+NUMBERS = {"num_blocks": 2, "block_write_idx": 2, "eps": 1e-5, "output_norm_eps": 1e-5}
+FAULTS = [
+    ("prefix", lambda x: None),
+    ("prefix", lambda x: x.prefix[0]),
+    ("prefix", lambda x: x.prefix.double()),
+    ("prefix", lambda x: x.prefix.new_zeros(3, 16385)),
+    ("prefix", lambda x: x.prefix[:1].expand(3, 16)),
+    ("prefix", lambda x: x.prefix.mT.contiguous().mT),
+    ("prefix", lambda x: x.blocks[:, 0]),
+    ("prefix", lambda x: x.prefix.clone().requires_grad_()),
+    ("delta", lambda x: x.delta[:2]),
+    ("delta", lambda x: x.delta.float()),
+    ("delta", lambda x: x.delta.to("meta")),
+    ("delta", lambda x: x.prefix),
+    ("delta", lambda x: x.blocks[:, 2]),
+    ("blocks", lambda x: x.blocks[0]),
+    ("blocks", lambda x: x.blocks[..., :8]),
+    ("blocks", lambda x: x.blocks[:, :1].expand(3, 4, 16)),
+    ("blocks", lambda x: x.blocks[:1].expand(3, 4, 16)),
+    ("blocks", lambda x: x.blocks.as_strided((3, 4, 16), (32, 16, 1))),
+    ("norm_weight", lambda x: x.norm_weight.half()),
+    ("norm_weight", lambda x: x.prefix[2]),
+    ("qk_weight", lambda x: None),
+    ("qk_weight", lambda x: x.qk_weight[None]),
+    ("qk_weight", lambda x: x.qk_weight.float()),
+    ("qk_weight", lambda x: x.qk_weight.repeat(2)[::2]),
+    ("output_norm_weight", lambda x: x.blocks[1, 2]),
+    ("out", lambda x: x.prefix),
+    ("out", lambda x: x.delta),
+    ("out", lambda x: x.blocks[:, 3]),
+    ("out", lambda x: x.prefix.new_zeros(3, 8)),
+    *(("num_blocks", lambda x, n=n: n) for n in (-1, 5, 2.0, True)),
+    *(("block_write_idx", lambda x, n=n: n) for n in (-2, 1, 4, None)),
+    *(("eps", lambda x, n=n: n) for n in (-1e-5, float("nan"), 1e39, "1e-5")),
+    ("output_norm_eps", lambda x: float("inf")),
+]
+
+
+@on_devices
+@pytest.mark.parametrize(("name", "fault"), FAULTS)
+def test_attn_res(device, name, fault):
+    x, before = inputs(3, 16, 4, device=device), inputs(3, 16, 4, device=device)
+    with pytest.raises((TypeError, ValueError), match=rf"^{name} |overlap {name}$"):
+        attn_res(**vars(x) | NUMBERS | {name: fault(x)})
+    assert all(map(same_bits, vars(x).values(), vars(before).values()))
+
+
+def test_more_than_64_blocks():
+    with pytest.raises(ValueError, match="num_blocks must be from 0 to 64"):
+        call(inputs(1, 8, 65))
+
+
+def test_tensors_that_are_only_read_may_overlap():
+    x = inputs(3, 16, 4)
+    x.prefix, x.delta, x.output_norm_weight = x.blocks[:, 0], None, x.norm_weight
+    assert same_bits(call(x, 2, 2), mix(stack_of(x, 2), *weights_of(x)))
+
+
+@on_devices
+def test_autograd_notices_a_write(device):
+    x = inputs(3, 1000, 3, device=device)
+    scale = x.prefix.new_ones(()).requires_grad_()
+    product = scale * x.prefix
+    call(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("sources", []),
+        ("sources", None),
+        ("sources", torch.zeros(4)),
+        ("sources", torch.zeros(66, 1, 4)),
+        ("sources", torch.zeros(2, 3, 0)),
+        ("sources", torch.zeros(2, 3, 4, dtype=torch.int32)),
+        ("sources", torch.zeros(4).expand(2, 2**31, 4)),
+        ("sources", [torch.zeros(3, 4), torch.zeros(1, 4)]),
+        ("sources", [torch.zeros(3, 4), torch.zeros(3, 4).half()]),
+        ("sources", [1.0]),
+        ("query", torch.zeros(5)),
+        ("query", torch.zeros(4).half()),
+        ("norm_weight", None),
+        ("output_norm_weight", torch.zeros(4, device="meta")),
+        ("eps", -1),
+    ],
+)
+def test_mix(name, value):
+    good = {"sources": torch.zeros(2, 3, 4), "query": torch.zeros(4), "norm_weight": torch.ones(4)}
+    with pytest.raises((TypeError, ValueError), match=rf"^{name}\b"):
+        mix(**good | {name: value})

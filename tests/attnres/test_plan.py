@@ -1,0 +1,58 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rooftop.attnres import plan
+from rooftop.runtime.compiler import cubin
+
+from ..machine_code import needs_compiler, opcodes, stack_bytes
+from .judge import BF16, F32
+
+AMPERE_SHARED = 99 * 1024  # the least of any supported card
+
+
+@given(st.integers(1, 16384), st.integers(1, 65), st.sampled_from(plan.DTYPES), st.booleans())
+def test_a_block_covers_its_row_and_fits_any_card(hidden, sources, dtype, normed):
+    problem = plan.Problem(hidden, sources, dtype, dtype, False)
+    for launch in plan.forward(problem), plan.backward(problem, normed, AMPERE_SHARED):
+        assert hidden <= launch.width < hidden + 1024
+        assert launch.threads <= 512
+        assert launch.threads * launch.resident <= 1536
+        assert launch.shared <= AMPERE_SHARED
+        assert 1 <= dict(launch.source.constants)["GROUP"] <= min(sources, 16)
+
+
+@given(st.integers(1, 16384), st.integers(1, 65), st.sampled_from(plan.DTYPES))
+def test_alignment_changes_only_the_accesses(hidden, sources, dtype):
+    a, b = (plan.forward(plan.Problem(hidden, sources, dtype, dtype, x)) for x in (True, False))
+    assert set(a.source.constants) - set(b.source.constants) == {("ALIGNED", True)}
+
+
+@needs_compiler
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
+def test_machine_code_of_kimi_k3(architecture):
+    problem = plan.Problem(7168, 9, BF16, BF16, True)
+    code = cubin(plan.forward(problem).source, architecture)
+    found = opcodes(code, "forward")
+    assert stack_bytes(code) == 0
+    assert all(".128" in op for op in found if op.startswith(("LDG", "STG")))
+    assert sum(op.startswith("BAR") for op in found) == 2
+    arithmetic = next(i for i, op in enumerate(found) if op in ("FADD", "FMUL", "FFMA"))
+    assert sum(op.startswith("LDG") for op in found[:arithmetic]) == 2 * (9 + 3)  # all but the gain
+
+    code = cubin(plan.backward(problem, True, AMPERE_SHARED).source, architecture)
+    found = opcodes(code, "backward")
+    assert stack_bytes(code) <= 32
+    assert all(".128" in op for op in found if op.startswith(("LDG", "STG")))
+    assert sum(op.startswith("LDG") and "CONSTANT" not in op for op in found) == 2 * (9 + 1)
+
+
+@needs_compiler
+@pytest.mark.parametrize(
+    "problem",
+    [plan.Problem(16384, 65, F32, F32, True), plan.Problem(7168, 4, BF16, F32, False)],
+    ids=["largest", "unaligned"],
+)
+def test_other_shapes_keep_their_rows_in_registers(problem):
+    for launch in plan.forward(problem), plan.backward(problem, True, AMPERE_SHARED):
+        assert stack_bytes(cubin(launch.source, "sm_90a")) <= 64

@@ -1,0 +1,79 @@
+"""The registered operators, and `torch.compile`."""
+
+import pytest
+import torch
+
+from rooftop.attnres import AttnRes, attn_res, mix, ops
+
+from .judge import F32, gradients, inputs, on_devices, same_bits, stack_of, weights_of
+
+HIDDEN = 1000
+
+
+@pytest.fixture
+def compiled(device):
+    torch.compiler.reset()
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    return lambda function: torch.compile(function, fullgraph=True, backend=backend)
+
+
+@on_devices
+def test_opcheck_of_attn_res(device):
+    x = inputs(3, HIDDEN, 4, device=device)
+    out = torch.empty_like(x.prefix)
+    results = torch.library.opcheck(ops.attn_res, (*vars(x).values(), out, 3, 3, 1e-5, 1e-5))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@on_devices
+@pytest.mark.parametrize("stacked", [False, True])
+def test_opcheck_of_mix(device, stacked):
+    x = inputs(3, HIDDEN, 3, device=device)
+    sources = [stack_of(x)] if stacked else [s.clone() for s in stack_of(x)]
+    weights = weights_of(x) if stacked else [*weights_of(x)[:2], None]
+    arguments = sources, stacked, *weights, 1e-5, 1e-5
+    backward = torch.library.opcheck(ops.mix_backward, (x.delta, *arguments))
+    for leaf in *sources, *weights[:2]:
+        leaf.requires_grad_()
+    forward = torch.library.opcheck(ops.mix, arguments)
+    assert {*forward.values(), *backward.values()} == {"SUCCESS"}
+
+
+@on_devices
+def test_compiled_attn_res_writes_in_place(device, compiled):
+    step = compiled(attn_res)
+    for tokens, eps in (3, 1e-5), (5, 1e-3), (7, 1e-3):
+        x, y = (inputs(tokens, HIDDEN, 5, device=device) for _ in range(2))
+        numbers = 3, 3 + (tokens > 3), eps, eps
+        assert same_bits(step(*vars(x).values(), *numbers), attn_res(*vars(y).values(), *numbers))
+        assert all(map(same_bits, vars(x).values(), vars(y).values()))
+
+
+@on_devices
+@pytest.mark.parametrize("arrange", [list, torch.clone])
+def test_compiled_mix_has_the_same_gradients(device, compiled, arrange):
+    x = inputs(3, HIDDEN, 3, device=device)
+    tensors = stack_of(x), *weights_of(x)
+    found = gradients(compiled(lambda s, *weights: mix(arrange(s), *weights)), tensors, x.delta)
+    assert all(map(torch.equal, found, gradients(mix, tensors, x.delta)))
+
+
+@on_devices
+@pytest.mark.parametrize("training", [False, True])
+def test_a_compiled_model(device, compiled, training):
+    residuals = AttnRes(64, 2, 1, device=device)
+    embeddings = inputs(3, 64, 0, F32, device).prefix
+
+    def model(x):
+        stream = residuals(x)
+        for _ in range(4):
+            stream.add(stream.read().sin())
+        return stream.read()
+
+    with torch.set_grad_enabled(training):
+        torch.testing.assert_close(compiled(model)(embeddings), model(embeddings))
+
+
+def test_meta_tensors():
+    stack, weight = torch.empty(3, 5, 8, device="meta"), torch.empty(8, device="meta")
+    assert mix(stack, weight, weight).shape == (5, 8)
