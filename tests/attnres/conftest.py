@@ -2,7 +2,17 @@ import pytest
 
 from rooftop.attnres import kernels, ops
 
-from ..emulator import EmulatedCard
+from ..emulator import EmulatedCard, EmulatedKernel
+
+
+class CardWithClusters(EmulatedCard):
+    capability = 9, 0
+    multiprocessors = 8
+
+    def kernel(self, source, name):
+        kernel = EmulatedKernel(source, name)
+        kernel._cluster = dict(source.constants)["SPLIT"]
+        return kernel
 
 
 @pytest.fixture
@@ -13,7 +23,7 @@ def device(where, monkeypatch):
     if where == "emulated":
 
         def run(function, device, *arguments):
-            getattr(kernels, function)(EmulatedCard(), *arguments)
+            getattr(kernels, function)(CardWithClusters(), *arguments)
 
         monkeypatch.setattr(ops, "run", run)
     return "cpu"

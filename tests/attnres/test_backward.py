@@ -29,12 +29,14 @@ HIDDEN = 1000
 @everywhere
 @pytest.mark.parametrize(
     ("hidden", "sources", "dtype", "weight_dtype"),
-    [(7168, 9, BF16, BF16), (77, 33, F16, F16), (512, 13, BF16, F32), (16384, 65, F32, F32)],
+    [(7168, 9, BF16, BF16), (77, 33, F16, F16), (512, 3, BF16, F32), (16384, 65, F32, F32)],
     ids=str,
 )
 def test_sizes_and_dtypes(device, hidden, sources, dtype, weight_dtype):
-    """There are more tokens than blocks, but for the longest rows."""
-    tokens = (4 if hidden > 512 else 50) if device == "cpu" else 2**24 // (hidden * sources) + 7
+    """In some of these a block takes several tokens."""
+    tokens = (
+        2**24 // (hidden * sources) + 7 if device == "cuda" else {77: 100, 16384: 5}.get(hidden, 9)
+    )
     x = inputs(tokens, hidden, sources - 1, dtype, device, weight_dtype)
     check_gradients(stack_of(x), weights_of(x), x.delta, eps=0.25, output_norm_eps=0.5)
     check_gradients(stack_of(x), weights_of(x)[:2], x.delta)
@@ -42,7 +44,7 @@ def test_sizes_and_dtypes(device, hidden, sources, dtype, weight_dtype):
 
 @on_kernels
 def test_a_card_whose_shared_memory_cannot_hold_the_sums(device, monkeypatch):
-    x = inputs(40 if device == "cpu" else 3000, HIDDEN, 3, device=device)
+    x = inputs(70 if device == "cpu" else 3000, HIDDEN, 3, device=device)
     backward = plan.backward
     monkeypatch.setattr(
         plan, "backward", lambda problem, normed, _: backward(problem, normed, 4096)
@@ -52,9 +54,8 @@ def test_a_card_whose_shared_memory_cannot_hold_the_sums(device, monkeypatch):
 
 @everywhere
 def test_one_source_gives_the_query_no_gradient(device):
-    x = inputs(5, 1, 0, F32, device)
+    x = inputs(5, 101, 0, F32, device)
     assert same_bits(mix([x.prefix], *weights_of(x)[:2]), x.prefix)
-    x = inputs(5, 3, 0, F32, device)
     for weights in weights_of(x), weights_of(x)[:2]:
         _, d_query, d_norm_weight, *_ = check_gradients(stack_of(x), weights, x.delta)
         assert not d_query.any()

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from rooftop.attnres import mix
 
-from ..emulator import EMULATED, GPU
 from .judge import (
     BF16,
     F16,
@@ -42,10 +41,9 @@ def test_kimi_k3(device, num_blocks):
 @pytest.mark.parametrize(
     ("hidden", "num_blocks", "dtype", "weight_dtype"),
     [
-        (7168, 8, BF16, BF16),
         (1, 0, F32, F32),
         (77, 32, F16, F16),
-        (512, 12, BF16, F32),
+        (512, 2, BF16, F32),
         (16384, 64, F32, F32),
     ],
     ids=str,
@@ -136,16 +134,20 @@ def test_a_weight_changed_between_calls(device, name):
 
 
 @on_kernels
-def test_a_tokens_bits_depend_on_nothing_else(device):
-    x = inputs(7 if device == "cpu" else 3000, HIDDEN, 3, device=device)
-    together = call(x)
-    stack = stack_of(x)
-    assert same_bits(mix(stack, *weights_of(x)), together)
-    for part in slice(0, 1), slice(2, 6), slice(-1, None):
-        assert same_bits(mix(list(stack[:, part]), *weights_of(x)), together[part])
+@pytest.mark.parametrize(("hidden", "num_blocks"), [(7168, 8), (2500, 40)])
+def test_a_tokens_bits_depend_on_nothing_else(device, hidden, num_blocks):
+    """Few tokens are split over clusters, of several sizes."""
+    tokens, counts = (5, [1]) if device == "cpu" else (300, [1, 18, 19, 64, 67])
+    x = inputs(tokens, hidden, num_blocks + 1, device=device)
+    together = check_step(x, num_blocks, num_blocks)
+    assert same_bits(mix(list(stack_of(x, num_blocks)), *weights_of(x)), together)
+    for count in counts:
+        y = inputs(tokens, hidden, num_blocks + 1, device=device)
+        y.prefix, y.delta, y.blocks = y.prefix[-count:], y.delta[-count:], y.blocks[-count:]
+        assert same_bits(check_step(y, num_blocks, num_blocks), together[-count:])
 
 
-@pytest.mark.parametrize("where", [EMULATED, GPU])
+@on_kernels
 @pytest.mark.parametrize("strides", [(2**31 + 8, HIDDEN), (HIDDEN, 2**31 // 3 // 8 * 8 + 8)])
 def test_offsets_beyond_2_to_the_31_elements(device, strides):
     x = inputs(2, HIDDEN, 4, device=device)

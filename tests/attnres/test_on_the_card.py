@@ -28,9 +28,10 @@ def everything(x):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [16, 2000])
 @pytest.mark.parametrize(("hidden", "blocks"), SHAPES)
-def test_the_same_bits_on_every_run_under_load(hidden, blocks):
-    x, load = inputs(2000, hidden, blocks, device="cuda"), torch.randn(2048, 2048, device="cuda")
+def test_the_same_bits_on_every_run_under_load(hidden, blocks, tokens):
+    x, load = inputs(tokens, hidden, blocks, device="cuda"), torch.randn(2048, 2048, device="cuda")
     first, side = everything(x), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     for _ in range(20):

@@ -28,6 +28,26 @@ def test_alignment_changes_only_the_accesses(hidden, sources, dtype):
     assert set(a.source.constants) - set(b.source.constants) == {("ALIGNED", True)}
 
 
+@given(st.integers(1, 16384), st.integers(1, 65), st.sampled_from(plan.DTYPES), st.integers(0, 132))
+def test_a_cluster_has_the_threads_and_groups_of_a_block(hidden, sources, dtype, idle):
+    problem = plan.Problem(hidden, sources, dtype, dtype, True)
+    whole, split = plan.forward(problem), plan.forward(problem, idle)
+    assert split.split <= min(max(idle, 1), 8)
+    assert split.threads * split.split == whole.threads
+    assert split.threads % 32 == 0
+    changed = dict(set(split.source.constants) - set(whole.source.constants))
+    assert set(changed) <= {"SPLIT", "PREFETCHED"}
+
+
+@needs_compiler
+def test_a_cluster_exchanges_its_sums_without_a_fence():
+    code = cubin(plan.forward(plan.Problem(7168, 9, BF16, BF16, True), 132).source, "sm_90a")
+    found = opcodes(code, "forward")
+    assert stack_bytes(code) == 0
+    assert sum(op.startswith("STAS") for op in found) == 2 * 7
+    assert not any(op.startswith("MEMBAR") for op in found)
+
+
 @needs_compiler
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
 def test_machine_code_of_kimi_k3(architecture):

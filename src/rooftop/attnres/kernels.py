@@ -1,6 +1,5 @@
 """The functions of `reference.py`, as launches. Arguments are checked, and nothing waits."""
 
-import ctypes
 import functools
 import operator
 import struct
@@ -57,11 +56,12 @@ def _forward(
     card: Card, out: Tensor, delta: list[int], slot: list[int], sources: list[int], weights: Weights
 ) -> None:
     rows = _rows(out) + delta + slot
-    launch = plan.forward(_problem(out, rows, sources, weights))
+    idle = card.multiprocessors // out.shape[0] if card.capability == (9, 0) else 0
+    launch = plan.forward(_problem(out, rows, sources, weights), idle)
     wave = card.multiprocessors * launch.resident
     arguments = _arguments(rows, weights, out.shape, wave, sources)
     kernel = card.kernel(launch.source, "forward")
-    kernel.launch(out.shape[0], launch.threads, arguments, shared=launch.shared)
+    kernel.launch(out.shape[0] * launch.split, launch.threads, arguments, shared=launch.shared)
 
 
 # The kernels' `Rows` are an address and a stride in bytes. Slicing would cost more than a launch.
@@ -93,19 +93,12 @@ def _problem(like: Tensor, rows: list[int], sources: list[int], weights: Weights
     return plan.Problem(hidden, len(sources) // 2, like.dtype, weights.query.dtype, aligned)
 
 
-class _Arguments(ctypes.Structure):
-    """Room for either kernel's. The driver takes as many bytes as the kernel declares."""
-
-    _fields_ = (("words", ctypes.c_int64 * (20 + 2 * (plan.MOST_BLOCKS + 1))),)
-
-
 def _arguments(
     head: list[int], weights: Weights, shape: torch.Size, wave: int, sources: list[int]
-) -> _Arguments:
+) -> bytes:
     """`head` is a kernel's own part, which `Inputs` follows."""
-    (tokens, hidden), arguments = shape, _Arguments()
+    tokens, hidden = shape
     counts = hidden, len(sources) // 2, tokens, wave
     floats = 1 / hidden, weights.eps, weights.output_norm_eps
     layout = f"{len(head)}q 3q 4i 12x 3f {len(sources)}q"
-    struct.pack_into(layout, arguments, 0, *head, *_addresses(weights), *counts, *floats, *sources)
-    return arguments
+    return struct.pack(layout, *head, *_addresses(weights), *counts, *floats, *sources)

@@ -1,4 +1,4 @@
-"""The shape of a kernel's block: pure functions of the rows, and never of the number of tokens."""
+"""The shape of each launch: pure functions of sizes and the card."""
 
 import functools
 from dataclasses import dataclass
@@ -11,13 +11,16 @@ from ..runtime.compiler import Source
 
 CUDA = Path(__file__).with_name("cuda")
 FORWARD, BACKWARD = Source(CUDA / "forward.cu"), Source(CUDA / "backward.cu")
+FORWARD_SPLIT = Source(CUDA / "forward_split.cu")
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # in the kernels' order
 MOST_HIDDEN, MOST_BLOCKS = 16384, 64
 MOST_TOKENS = 2**31 - 1  # a block for each
 LARGEST_GROUP = 12  # larger ones gain little, and take longer to compile
 FORWARD_SPARE, BACKWARD_SPARE = 16, 32  # registers for addresses, counters and running sums
-SCORES_BYTES = 96 * 8
+SCORES_BYTES, BARRIERS_BYTES = 96 * 8, 2 * 8
+LARGEST_CLUSTER = 8
+FEWEST_SPLIT_SOURCES = 3  # with fewer there is little work to set against the exchange
 
 remembered = functools.lru_cache(maxsize=1024)
 
@@ -31,7 +34,7 @@ class Problem(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """The first two fix the order of every sum, so they must not depend on alignment."""
+    """The first two fix the order of every sum, so they ignore tokens and alignment."""
 
     elements: int  # of each row, for each thread
     group: int  # sources in registers at once
@@ -46,15 +49,24 @@ class Launch:
     shared: int
     resident: int
     width: int  # the hidden size, padded to whole warps
+    split: int = 1  # blocks for each token
 
 
 @remembered
-def forward(problem: Problem, tiling: Tiling | None = None) -> Launch:
+def forward(problem: Problem, idle: int = 0, tiling: Tiling | None = None) -> Launch:
+    """`idle` multiprocessors, on a card with clusters, are there for each token."""
     tiling = tiling or choose_tiling(problem, FORWARD_SPARE)
     warps = _warps(problem, tiling.elements)
-    source = FORWARD.where(**_constants(problem, tiling))
-    width = 32 * warps * tiling.elements
-    return Launch(source, 32 * warps, _tables_bytes(warps), tiling.resident, width)
+    shared, width = _tables_bytes(warps), 32 * warps * tiling.elements
+    # Up to four warps have a scheduler each already.
+    splits = range(min(idle, LARGEST_CLUSTER), 1, -1) if warps > 4 else ()
+    split = next((n for n in splits if warps % n == 0), 1)
+    if split == 1 or problem.sources < FEWEST_SPLIT_SOURCES:
+        source = FORWARD.where(**_constants(problem, tiling))
+        return Launch(source, 32 * warps, shared, tiling.resident, width)
+    constants = _constants(problem, tiling) | {"SPLIT": split, "PREFETCHED": 0}
+    source = FORWARD_SPLIT.where(**constants)
+    return Launch(source, 32 * warps // split, shared + BARRIERS_BYTES, 1, width, split)
 
 
 @remembered
@@ -111,6 +123,7 @@ def _constants(problem: Problem, tiling: Tiling) -> dict[str, int]:
         "DTYPE": DTYPES.index(problem.dtype),
         "WEIGHT_DTYPE": DTYPES.index(problem.weight_dtype),
         "WARPS": warps,
+        "SPLIT": 1,
         "RUNS": tiling.elements * problem.dtype.itemsize // 16,
         "RAGGED": problem.hidden < 32 * warps * tiling.elements,
         "ALIGNED": problem.aligned,

@@ -52,14 +52,15 @@ struct Query {
 struct Score { float value, inverse_rms; };
 
 // Lanes 2i and 2i + 1 get the score of member i.
-__device__ inline Score score(const Inputs& in, const Group& group, const Floats& query, BlockSums& block_sums) {
+template <class Sums>
+__device__ inline Score score(const Inputs& in, const Group& group, const Floats& query, Sums& row_sums) {
   float sums[2 * GROUP] = {};
   EACH(i, GROUP) EACH(r, RUNS) EACH(e, RUN) {
     const float v = group.rows[i][r][e];
     sums[2 * i] = fmaf(v, query[r][e], sums[2 * i]);
     sums[2 * i + 1] = fmaf(v, v, sums[2 * i + 1]);
   }
-  const float sum = block_sums(sums);
+  const float sum = row_sums(sums);
   const float dot = from_lane(lane_id() & ~1, sum), scale = in.inverse_rms(from_lane(lane_id() | 1, sum), in.eps);
   return {group.has(in, lane_id() / 2) ? dot * scale : minus_infinity(), scale};
 }
@@ -75,8 +76,8 @@ __device__ inline void prefetch_next_wave(const Inputs& in, u32 token) {
 }
 
 // `group` comes in as the first, and goes out as the last. `on_score` sees each group's scores.
-template <class OnScore>
-__device__ inline Softmax attend(const Inputs& in, u32 token, const Query (&factors)[RUNS], Group& group, BlockSums& block_sums,
+template <class Sums, class OnScore>
+__device__ inline Softmax attend(const Inputs& in, u32 token, const Query (&factors)[RUNS], Group& group, Sums& row_sums,
                                  Floats& mixed, OnScore on_score) {
   if constexpr (ALONE) {
     EACH(r, RUNS) EACH(e, RUN) mixed[r][e] = group.rows[0][r][e];
@@ -88,7 +89,7 @@ __device__ inline Softmax attend(const Inputs& in, u32 token, const Query (&fact
 
   Softmax softmax = {minus_infinity(), 0};
   while (true) {
-    const Score mine = score(in, group, query, block_sums);
+    const Score mine = score(in, group, query, row_sums);
     const bool is_last = ALL || group.first + GROUP >= in.count();
     if (is_last) prefetch_next_wave(in, token);
     on_score(mine);

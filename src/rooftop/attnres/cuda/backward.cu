@@ -15,7 +15,7 @@ struct Arguments {
 };
 
 struct Shared {
-  BlockSums::Tables tables;
+  Tables tables;
   Score scores[96];      // of every source, and room for lanes that have none
   float sums[2][WIDTH];  // if SUMS_ON_CHIP
 };

@@ -1,14 +1,15 @@
-// A row of the hidden size, spread over the registers of a block.
+// A row of the hidden size, spread over the registers of a block, or of a cluster of SPLIT blocks.
 //
 // Each thread owns RUNS runs of 16 bytes, THREADS runs apart, and the same columns of every row. Rows that are not
 // ALIGNED are moved element by element into the same registers, so alignment changes no bit of a result.
 #pragma once
 #include <constants.cuh>
+#include <hopper.cuh>
 #include <warp.cuh>
 
 enum { BF16, F16, F32 };
 
-constexpr int THREADS = 32 * WARPS;
+constexpr int THREADS = 32 * WARPS;          // for a row
 constexpr int RUN = DTYPE == F32 ? 4 : 8;    // elements
 constexpr int WIDTH = THREADS * RUNS * RUN;  // the hidden size, or more if the row is RAGGED
 static_assert(WEIGHT_DTYPE == DTYPE || WEIGHT_DTYPE == F32);
@@ -21,8 +22,9 @@ struct Rows {
   __device__ char* operator[](u32 token) const { return data + token * stride; }
 };
 
-__device__ inline int column_of(int run) { return (run * THREADS + threadIdx.x) * RUN; }
-template <class T> __device__ T* start_of(int run, T* row) { return row + threadIdx.x * RUN + run * THREADS * RUN; }
+__device__ inline u32 thread_of_row() { return blockIdx.x % SPLIT * (THREADS / SPLIT) + threadIdx.x; }
+__device__ inline int column_of(int run) { return (run * THREADS + thread_of_row()) * RUN; }
+template <class T> __device__ T* start_of(int run, T* row) { return row + thread_of_row() * RUN + run * THREADS * RUN; }
 __device__ inline bool is_inside(int column, int hidden) { return !RAGGED || column < hidden; }
 
 template <int TYPE> struct Storage { using Bits = u16; };
@@ -39,7 +41,7 @@ struct Run {
     Run run;
     EACH(w, WORDS) {
       if constexpr (TYPE == F32) run.words[w] = __float_as_uint(values[w]);
-      else if constexpr (TYPE == F16) run.words[w] = ptx::pack_f16(values[2 * w], values[2 * w + 1]);
+      else if constexpr (TYPE == F16) run.words[w] = ptx::pack_fp16(values[2 * w], values[2 * w + 1]);
       else run.words[w] = ptx::pack_bf16(values[2 * w], values[2 * w + 1]);
     }
     return run;
@@ -49,7 +51,7 @@ struct Run {
 
   __device__ float operator[](int e) const {
     if constexpr (TYPE == F32) return __uint_as_float(words[e]);
-    else if constexpr (TYPE == F16) return ptx::widen_f16(bits(e));
+    else if constexpr (TYPE == F16) return ptx::unpack_fp16(bits(e));
     else return e % 2 ? unpack_bf16(words[e / 2]).y : unpack_bf16(words[e / 2]).x;
   }
 
@@ -57,7 +59,7 @@ struct Run {
   // cannot see through, another for each pass, makes it widen afresh.
   __device__ float again(int e, u32 zero) const {
     if constexpr (TYPE == F32) return (*this)[e];
-    else if constexpr (TYPE == F16) return ptx::widen_f16((words[e / 2] | zero) >> e % 2 * 16);
+    else if constexpr (TYPE == F16) return ptx::unpack_fp16((words[e / 2] | zero) >> e % 2 * 16);
     else return __uint_as_float(__byte_perm(words[e / 2], zero, e % 2 ? 0x3254 : 0x1054));
   }
 

@@ -22,21 +22,28 @@ __device__ inline float scattered_sums(const float (&values)[N]) {
 
 __device__ inline float from_lane(int lane, float value) { return __shfl_sync(ALL_LANES, value, lane); }
 
+// Two tables take turns: a warp can be one call ahead of the slowest reader, but not two.
+using Table = float[WARPS][32];
+using Tables = Table[2];
+
+template <int N>
+__device__ inline float sum_of_warps(const Table& table) {
+  const int mine = min(lane_id(), N - 1);
+  float sum = table[0][mine];
+  EACH(w, WARPS - 1) sum += table[w + 1][mine];
+  return sum;
+}
+
 struct BlockSums {
-  // Two tables take turns: a warp can be one call ahead of the slowest reader, but not two.
-  using Tables = float[2][WARPS][32];
   Tables& tables;
   int turn = 0;
 
   // Lane i of every warp gets the block's sum of values[i]. Lanes from N on get the last.
   template <int N>
   __device__ float operator()(const float (&values)[N]) {
-    auto& table = tables[turn ^= 1];
+    Table& table = tables[turn ^= 1];
     table[warp_id()][lane_id()] = scattered_sums(values);
     __syncthreads();
-    const int mine = min(lane_id(), N - 1);
-    float sum = table[0][mine];
-    EACH(w, WARPS - 1) sum += table[w + 1][mine];
-    return sum;
+    return sum_of_warps<N>(table);
   }
 };
