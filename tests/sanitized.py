@@ -49,8 +49,21 @@ def linalg():
         assert (q @ r - a).abs().max() < 1e-2
 
 
+def attnres():
+    """One group of sources and several, in blocks and clusters, on aligned and odd rows."""
+    for tokens, hidden, blocks in (2, 7168, 8), (140, 7168, 8), (3, 2501, 20), (5, 72, 0):
+        shapes = (tokens, hidden), (tokens, hidden), (tokens, blocks + 1, hidden), *[hidden] * 3
+        tensors = [torch.randn(shape, device="cuda").bfloat16() for shape in shapes]
+        _, delta, bank, norm_weight, query, gain = tensors
+        out = rooftop.attnres.attn_res(*tensors, blocks, blocks, 1e-5, 1e-5)
+        leaves = [x.requires_grad_() for x in (bank.transpose(0, 1), query, norm_weight, gain)]
+        mixed = rooftop.attnres.mix(*leaves)
+        assert torch.equal(mixed, out)
+        assert all(x.isfinite().all() for x in torch.autograd.grad(mixed, leaves, delta))
+
+
 if __name__ == "__main__":
-    passes = {"engine": engine, "linalg": linalg}
+    passes = {"engine": engine, "linalg": linalg, "attnres": attnres}
     for name in sys.argv[1:] or passes:
         passes[name]()
         print(name, "ran", flush=True)

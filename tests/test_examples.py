@@ -38,6 +38,14 @@ def test_train_moe(monkeypatch, capsys):
     assert ours == pytest.approx(stock, rel=0.03)
 
 
+def test_train_attnres(monkeypatch, capsys):
+    out = run_example("train_attnres.py", monkeypatch, capsys, 20)
+    curves = re.findall(r"sum ([\d.]+) +attnres ([\d.]+)", out)
+    plain, ours = ([float(pair[i]) for pair in curves] for i in range(2))
+    assert ours[-1] < 0.75 * ours[0]
+    assert ours == pytest.approx(plain, rel=0.1)
+
+
 @pytest.mark.gpu
 def test_time_a_kernel(monkeypatch, capsys):
     out = run_example("time_a_kernel.py", monkeypatch, capsys)

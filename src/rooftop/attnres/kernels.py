@@ -13,6 +13,7 @@ from . import plan
 from .reference import Gradients, Weights
 
 FINISH_THREADS, FINISH_SHARED = 512, 512 * 8
+MOST_ARGUMENT_BYTES = 8 * 17 + 16 * (plan.MOST_BLOCKS + 1)  # the backward's, with a full table
 
 
 def attn_res(
@@ -101,4 +102,5 @@ def _arguments(
     counts = hidden, len(sources) // 2, tokens, wave
     floats = 1 / hidden, weights.eps, weights.output_norm_eps
     layout = f"{len(head)}q 3q 4i 12x 3f {len(sources)}q"
-    return struct.pack(layout, *head, *_addresses(weights), *counts, *floats, *sources)
+    packed = struct.pack(layout, *head, *_addresses(weights), *counts, *floats, *sources)
+    return packed.ljust(MOST_ARGUMENT_BYTES, b"\0")  # the driver reads all that a kernel declares

@@ -1,5 +1,6 @@
 """Attention Residuals for a whole model: the parameters, and which block each call reads."""
 
+import abc
 import math
 
 import torch
@@ -64,7 +65,7 @@ class AttnRes(nn.Module):
         return (_Training if torch.is_grad_enabled() else _Inference)(self, embeddings)
 
 
-class Stream:
+class Stream(abc.ABC):
     """The state of one forward pass. Reads and adds take turns, and no argument is changed."""
 
     def __init__(self, module: AttnRes, embeddings: Tensor) -> None:
@@ -100,11 +101,11 @@ class Stream:
         """Whether the next sublayer does. The prefix then becomes a finished block."""
         return self._adds % self._period == 0 and self._adds < self._sublayers
 
-    def _read(self, query: Tensor, norm_weight: Tensor, gain: Tensor | None) -> Tensor:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _read(self, query: Tensor, norm_weight: Tensor, gain: Tensor | None) -> Tensor: ...
 
-    def _add(self, output: Tensor) -> None:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _add(self, output: Tensor) -> None: ...
 
 
 class _Training(Stream):

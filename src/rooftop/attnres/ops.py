@@ -183,7 +183,7 @@ class _EagerMix(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        inputs = arguments[6:], *arguments[:6]
+        inputs: tuple[Any, ...] = arguments[6:], *arguments[:6]
         _save(ctx, inputs)
         return _mix(*inputs)
 

@@ -80,9 +80,10 @@ def _forward(group: str, name: str, step: Step, copy: float, baselines: bool) ->
     measure = _time if tokens == TOKENS else _time_in_a_graph
     seconds, spread = measure(ours)
     check_forward(step, out)
-    expected = step.prefix + step.delta
+    step.prefix.copy_(their_prefix)  # so many adds have left it large enough to hide the rest
     ours()
-    if not torch.equal(step.prefix, expected):
+    check_forward(step, out)
+    if not torch.equal(step.prefix, their_prefix + step.delta):
         raise RuntimeError("the timed attn_res is wrong: it did not add the delta")
     return Case(
         group=group,

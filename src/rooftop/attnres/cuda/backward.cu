@@ -14,6 +14,8 @@ struct Arguments {
   __device__ float* partials_of(i64 block) const { return partials + block * (inputs.output_norm_weight ? 2 : 1) * WIDTH; }
 };
 
+static_assert(sizeof(Arguments) == 8 * 17 + 16 * MOST_SOURCES, "as kernels.py packs them");
+
 struct Shared {
   Tables tables;
   Score scores[96];      // of every source, and room for lanes that have none

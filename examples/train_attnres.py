@@ -1,0 +1,79 @@
+"""Trains a tiny transformer twice from the same start: with the residual sum, and with AttnRes.
+
+The text is the bytes of Python's argparse module. Usage: python train_attnres.py [STEPS]
+"""
+
+import argparse
+import statistics
+import sys
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from rooftop.attnres import AttnRes
+
+HIDDEN, HEADS, LAYERS, CONTEXT = 64, 4, 4, 64
+steps = int(sys.argv[1]) if len(sys.argv) > 1 else 300
+device = "cuda" if torch.cuda.is_available() else "cpu"
+windows = torch.tensor(list(Path(argparse.__file__).read_bytes())).unfold(0, CONTEXT + 1, 1)
+
+
+class Attention(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.qkv, self.out = nn.Linear(HIDDEN, 3 * HIDDEN), nn.Linear(HIDDEN, HIDDEN)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        heads = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return self.out(heads.transpose(1, 2).flatten(2))
+
+
+def mlp() -> nn.Module:
+    return nn.Sequential(nn.Linear(HIDDEN, 4 * HIDDEN), nn.GELU(), nn.Linear(4 * HIDDEN, HIDDEN))
+
+
+class Model(nn.Module):
+    def __init__(self, attends: bool) -> None:
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(256, HIDDEN), nn.Embedding(CONTEXT, HIDDEN)
+        self.sublayers = nn.ModuleList(make() for make in (Attention, mlp) * LAYERS)
+        self.norms = nn.ModuleList(nn.RMSNorm(HIDDEN, 1e-5) for _ in self.sublayers)
+        self.head = nn.Sequential(nn.RMSNorm(HIDDEN, 1e-5), nn.Linear(HIDDEN, 256))
+        self.residuals = AttnRes(HIDDEN, LAYERS, block_size=2) if attends else None
+
+    def forward(self, ids: Tensor) -> Tensor:
+        x = self.tokens(ids) + self.positions.weight
+        if self.residuals is None:
+            for norm, sublayer in zip(self.norms, self.sublayers, strict=True):
+                x = x + sublayer(norm(x))
+            return self.head(x)
+
+        stream = self.residuals(x)
+        for norm, sublayer in zip(self.norms, self.sublayers, strict=True):
+            stream.add(sublayer(stream.read(norm.weight)))  # the norm is fused into the read
+        return self.head(stream.read())
+
+
+def train(attends: bool) -> list[float]:
+    torch.manual_seed(0)
+    model = Model(attends).to(device)
+    optimiser = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    losses = []
+    for _ in range(steps):
+        batch = windows[torch.randint(len(windows), [8])].to(device)
+        loss = F.cross_entropy(model(batch[:, :-1]).mT, batch[:, 1:])
+        loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+curves = {"sum": train(False), "attnres": train(True)}
+span = max(steps // 10, 1)
+for start in range(0, steps, span):
+    means = (f"{name} {statistics.mean(c[start : start + span]):.3f}" for name, c in curves.items())
+    print(f"step {start:4}:", *means, sep="  ")
