@@ -29,13 +29,11 @@ __device__ inline void step(const Arguments& args, u32 token, Sums& row_sums) {
   else if (EARLY_QUERY) issue_before_use(in.zeros[0], delta, query, group.rows);
   else issue_before_use(in.zeros[0], delta, group.rows);
 
-  // Without a branch, so that whichever source arrives first is scored first.
   Row& prefix = group.rows[0];
-  EACH(r, RUNS) {
+  if (args.delta.data) EACH(r, RUNS) {
     float sum[RUN];
     EACH(e, RUN) sum[e] = prefix[r][e] + delta[r][e];
-    const Values updated = Values::rounded(sum);
-    EACH(w, Values::WORDS) prefix[r].words[w] = args.delta.data ? updated.words[w] : prefix[r].words[w];
+    prefix[r] = Values::rounded(sum);
   }
 
   if (!EARLY_QUERY) EACH(r, RUNS) query[r] = Query::load(in, r);
