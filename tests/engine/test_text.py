@@ -1,4 +1,6 @@
 import functools
+import subprocess
+import sys
 
 import pytest
 import transformers
@@ -134,8 +136,14 @@ def test_the_tokenizers_class_is_remembered_until_a_file_changes(folder, tmp_pat
     text = "Grüße, 世界  1234\n"
     expected = transformers.AutoTokenizer.from_pretrained(folder).encode(text)
     assert load_tokenizer(folder).encode(text) == expected
+    again = f"""
+import pathlib, sys
+from rooftop.engine.tokenizer import load_tokenizer
+assert load_tokenizer(pathlib.Path(sys.argv[1])).encode({text!a}) == {expected}
+assert "transformers.models.auto.auto_factory" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", again, folder], check=True)
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *_, **__: 1 / 0)
-    assert load_tokenizer(folder).encode(text) == expected
     with (folder / "tokenizer_config.json").open("a") as file:
         file.write("\n")
     with pytest.raises(ValueError, match="division by zero"):

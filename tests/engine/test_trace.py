@@ -2,8 +2,9 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
-from rooftop import Sampling
+from rooftop import Launch, Sampling
 from rooftop.engine.program import Kind, Phase
 from rooftop.engine.trace import Line, Trace, record
 
@@ -44,3 +45,13 @@ def test_the_kernel_stamps_every_phase_that_it_runs(where):
     assert 2 * sum(line.seconds for line in lines.values()) == pytest.approx(elapsed)
     events = json.loads(json.dumps(trace.perfetto()))["traceEvents"]
     assert all(event["dur"] >= 0 for event in events if event["ph"] == "X")
+
+
+@pytest.mark.gpu
+def test_a_launch_set_up_behind_a_busy_stream_is_not_overwritten():
+    with engine_on("gpu", model_of("llama3")) as engine:
+        expected = engine.generate([1, 2, 3], max_tokens=900, ignore_eos=True).token_ids
+        for cycles in (10**5, 10**6, 10**7):
+            torch.cuda._sleep(cycles)
+            executor_of(engine).configure(Launch())
+            assert engine.generate([1, 2, 3], max_tokens=900, ignore_eos=True).token_ids == expected

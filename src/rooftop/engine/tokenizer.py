@@ -113,7 +113,7 @@ def _open(folder: Path) -> Any:
     name = remembered("tokenizer", key, choose).decode()
     if opened:
         return opened[0]
-    kind = getattr(transformers, name, transformers.AutoTokenizer)
+    kind = getattr(transformers, name, None) or transformers.AutoTokenizer
     return kind.from_pretrained(folder, trust_remote_code=False)
 
 

@@ -11,7 +11,7 @@ constexpr int ACTIVE_THREADS = COMPUTE_THREADS + 64;
 constexpr int COMPUTE_REGISTERS = 224, OTHER_REGISTERS = 56;
 static_assert(THREADS == COMPUTE_THREADS + 128);
 
-enum { BLOCK_BARRIER, COMPUTE_BARRIER, OPEN_BARRIER, CLOSE_BARRIER };
+enum { START_BARRIER, STEP_BARRIER, PLAN_BARRIER, COMPUTE_BARRIER, OPEN_BARRIER, CLOSE_BARRIER };
 
 constexpr int SLAB = WARPS * STRIP;           // columns in one slot; each warp multiplies one strip
 constexpr int SLOT_BYTES = TILE * SLAB * 2;

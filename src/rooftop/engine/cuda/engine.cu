@@ -23,10 +23,10 @@ __device__ inline int first_planned(const Arguments& args) { return max(args.fir
 
 // Once block 0 has planned the step, every block takes a copy of the plan. False if there is nothing more to do.
 __device__ inline bool begin_step(const Arguments& args) {
-  if (args.last == EMBED_PHASE || ptx::barrier_any<BLOCK_BARRIER, ACTIVE_THREADS>(shared().is_late)) return false;
+  if (args.last == EMBED_PHASE || ptx::barrier_any<STEP_BARRIER, ACTIVE_THREADS>(shared().is_late)) return false;
   if (threadIdx.x < sizeof(Step) / 8)
     reinterpret_cast<u64*>(&shared().step)[threadIdx.x] = __ldcg(reinterpret_cast<const u64*>(args.step) + threadIdx.x);
-  ptx::barrier<BLOCK_BARRIER, ACTIVE_THREADS>();
+  ptx::barrier<PLAN_BARRIER, ACTIVE_THREADS>();
   return shared().step.rows > 0;
 }
 
@@ -100,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) engine(const __grid_con
     init_ring();
     shared().is_late = false;
   }
-  ptx::barrier<BLOCK_BARRIER, THREADS>();
+  ptx::barrier<START_BARRIER, THREADS>();
   const int role = __shfl_sync(ALL_LANES, warp_id(), 0);  // tells the compiler that no warp diverges here
   if (role < WARPS) {
     ptx::take_registers<COMPUTE_REGISTERS>();

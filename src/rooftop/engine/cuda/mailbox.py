@@ -28,7 +28,8 @@ class Mailbox:
         self._staged = card.host_memory(size)
         self._words = self._staged.numpy().view(np.int32)
         self.control = Control.from_address(self._staged.data_ptr())
-        self.uploaded = torch.zeros(size, dtype=torch.uint8, device=card.device)
+        with card.current():  # work on another stream could land after the first upload
+            self.uploaded = torch.zeros(size, dtype=torch.uint8, device=card.device)
 
         self.stop = card.host_memory(4)
         self.journal = card.host_memory(8 * ROWS * steps)
