@@ -3,7 +3,7 @@ import torch
 
 from rooftop import linalg
 from rooftop.bench.matrices import FAMILIES, errors, matrices
-from rooftop.linalg import plan
+from rooftop.linalg import kernels, plan
 
 from ..emulator import EMULATED, KERNELS
 from .judge import (
@@ -71,6 +71,7 @@ def test_a_batch_that_is_updated_in_pieces(device, monkeypatch):
     whole = linalg.qr(a)
     monkeypatch.setattr(plan, "WORKSPACE_BYTES", 4 * plan.TILE_BYTES)
     monkeypatch.setattr(plan, "update", plan.update.__wrapped__)
+    monkeypatch.setattr(kernels, "qr", kernels.qr.__wrapped__)
     assert plan.update(3, 100, 26, True, False, 3).matrices == 2
     for piecewise, expected in zip(linalg.qr(a), whole, strict=True):
         assert_near(piecewise, expected)
@@ -80,9 +81,11 @@ def test_a_batch_that_is_updated_in_pieces(device, monkeypatch):
 @pytest.mark.parametrize("shape", [(2, 131, 70), (1, 70, 151)], ids=str)
 def test_padded_columns_give_the_same_bits(shape, device, monkeypatch):
     a = normal(*shape, device=device)
-    unpadded = linalg.geqrf(a)
+    unpadded = *linalg.geqrf(a), *linalg.qr(a)
+    for name in "geqrf", "qr":
+        monkeypatch.setattr(kernels, name, getattr(kernels, name).__wrapped__)
     monkeypatch.setattr(plan, "working_rows", lambda batch, rows, columns: rows + -rows % 4)
-    assert all(map(torch.equal, linalg.geqrf(a), unpadded))
+    assert all(map(torch.equal, (*linalg.geqrf(a), *linalg.qr(a)), unpadded))
 
 
 @pytest.mark.parametrize("where", KERNELS)
@@ -92,6 +95,7 @@ def test_columns_side_by_side_give_the_same_bits(shape, device, monkeypatch):
     singly = linalg.householder_product(stored, tau), linalg.ormqr(stored, tau, a)
     monkeypatch.setattr(plan, "ENOUGH_THREADS", 0)
     monkeypatch.setattr(plan, "direct", plan.direct.__wrapped__)
+    monkeypatch.setattr(kernels, "multiply", kernels.multiply.__wrapped__)
     assert torch.equal(linalg.householder_product(stored, tau), singly[0])
     assert torch.equal(linalg.ormqr(stored, tau, a), singly[1])
 

@@ -138,6 +138,5 @@ def test_opcheck(place):
     a, c = normal(2, 9, 5, device=place), normal(2, 9, 3, device=place)
     stored, tau = ops.geqrf(a, False)
     calls = {ops.geqrf: [a], ops.orgqr: [stored, tau, 9], ops.ormqr: [stored, tau, c, True]}
-    calls = {op: (*arguments, False) for op, arguments in calls.items()} | {ops.upper: (a, 5)}
-    for op, arguments in calls.items():
-        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+    for op, arguments in (calls | {ops.qr: [a, 5, 5]}).items():
+        assert set(torch.library.opcheck(op, (*arguments, False)).values()) == {"SUCCESS"}

@@ -56,7 +56,7 @@ def widened(tensor: Tensor) -> Tensor:
 def deliver(results: Sequence[Tensor], like: Tensor, out: Sequence[Tensor] | None) -> list[Tensor]:
     """In the dtype of `like`, and in the tensors of `out` if there are any."""
     if out is None:
-        return [x.to(like.dtype) if like.dtype in HALVES else x for x in results]
+        return [x.to(like.dtype) for x in results] if like.dtype in HALVES else list(results)
     if not isinstance(out, tuple | list) or len(out) != len(results):
         raise TypeError(f"out must be a tuple of {len(results)} tensors")
     for target, result in zip(out, results, strict=True):

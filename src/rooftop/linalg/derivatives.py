@@ -31,8 +31,7 @@ class _Geqrf(torch.autograd.Function):
 
     @staticmethod
     def forward(a: Tensor, only_r: bool, tf32: bool) -> Any:
-        factored, tau = ops.geqrf(a, tf32)
-        return ops.upper(factored, tau.shape[-1]) if only_r else (factored, tau)
+        return ops.qr(a, 0, min(a.shape[-2:]), tf32)[1] if only_r else ops.geqrf(a, tf32)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -51,10 +50,8 @@ class _Qr(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(a: Tensor, columns: int, tf32: bool) -> tuple[Tensor, Tensor]:
-        factored, tau = ops.geqrf(a, tf32)
-        # Formed in TF32, Q would lose the orthogonality that it is wanted for.
-        return ops.orgqr(factored, tau, columns, False), ops.upper(factored, columns)
+    def forward(a: Tensor, columns: int, tf32: bool) -> Any:
+        return ops.qr(a, columns, columns, tf32)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -178,9 +175,10 @@ def _callable(function: Any) -> Callable[..., Any]:
     two_way: Any = type(function.__name__, (function,), {"jvp": staticmethod(function.tangents)})
 
     def call(*arguments: Any) -> Any:
-        recorded = torch.is_grad_enabled() and any(
-            isinstance(x, Tensor) and x.requires_grad for x in arguments
-        )
+        recorded = False
+        for x in arguments:
+            recorded = recorded or (isinstance(x, Tensor) and x.requires_grad)
+        recorded = recorded and torch.is_grad_enabled()
         if torch.compiler.is_compiling():
             return function.apply(*arguments) if recorded else function.forward(*arguments)
         if (

@@ -1,176 +1,234 @@
-"""The blocked algorithm of `reference.py`, as launches.
+"""The blocked algorithm of `reference.py`, as scripts of launches.
 
-Tensors here are float32 and have one batch dimension, and no size is zero. Results are
-column-major. Nothing waits for the GPU.
+Tensors here are float32, one stride steps through their batch, and no size is zero. Results are
+fresh and column-major. Nothing waits for the GPU.
 """
 
-from struct import Struct
-from typing import NamedTuple
-
-import torch
-from torch import Tensor
+import functools
+import math
 
 from ..runtime.card import Card
 from . import plan
+from .plan import ceil_div
+from .script import NOWHERE, SCRATCH, Launch, Layout, Script, View
 
 LARGEST_COUNT = 1 << 30  # of matrices, rows or columns, which the kernels count in 32 bits
 PROJECT_SHARED = 4 * 2 * 64 * 36 * 4
 SUBTRACT_SHARED = 2 * 2 * 64 * 68 * 4
 TRANSPOSE_SHARED = 64 * 65 * 4
+IDENTITY = View(NOWHERE)
+
+remembered = functools.lru_cache(maxsize=256)
 
 
-class View(NamedTuple):
-    """The kernels' `Matrices`. Slicing a tensor would cost more than the launch."""
-
-    address: int
-    matrix_stride: int
-    row_stride: int
-    column_stride: int = 0
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "View":
-        return cls(tensor.data_ptr(), *tensor.stride())
-
-    def at(self, row: int, column: int = 0, matrix: int = 0) -> "View":
-        address, matrices, rows, columns = self
-        offset = matrix * matrices + row * rows + column * columns
-        return View(address + 4 * offset, matrices, rows, columns)
-
-    def is_aligned(self, rows: int) -> bool:
-        """Whether every column is made of whole 16-byte runs."""
-        steps = self.address // 4 | self.matrix_stride | self.column_stride | rows
-        return self.row_stride == 1 and steps % 4 == 0
+@remembered
+def geqrf(card: Card, a: Layout, tf32: bool) -> Script:
+    """For the tensors (a, factored, tau). `a` may be `factored` itself."""
+    writer, (m, n) = _Writer(card, a), a[0][-2:]
+    factored, rows = View.dense(1, m, n), plan.working_rows(writer.batch, m, n)
+    work = factored if rows == m else writer.scratch(rows, n)
+    writer.factor(View.of(0, a), work, View.dense(2, min(m, n)), m, n, tf32)
+    if work != factored:
+        writer.pack(work, factored, m, n)
+    return writer.script()
 
 
-# Each kernel's `Arguments`: its views, a pointer if it has one, and its integers.
-_PANEL, _UPDATE, _DIRECT, _COPY = (
-    Struct(layout + "0q").pack for layout in ("12qq7i", "12qq8i", "16q5i", "8q4i")
-)
-_IDENTITY = View(0, 0, 0)
+@remembered
+def qr(card: Card, a: Layout, columns: int, rows: int, tf32: bool) -> Script:
+    """For the tensors (a, q, r), where q has `columns` and r has `rows`. `a` may lie in either."""
+    writer, (m, n) = _Writer(card, a), a[0][-2:]
+    q, r, k = View.dense(1, m, columns), View.dense(2, rows, n), min(m, n)
+    working_rows = plan.working_rows(writer.batch, m, n)
+    if working_rows == rows:
+        work, tau = r, writer.scratch(k, 1)
+    else:  # r is written last, so it can hold tau until then
+        work, tau = writer.scratch(working_rows, n), View.dense(2, k)
+    writer.factor(View.of(0, a), work, tau, m, n, tf32)
+    if columns:  # never in TF32, which would cost Q the orthogonality that it is wanted for
+        writer.multiply(work, tau, IDENTITY, q, (m, k, columns), False, False)
+    writer.pack(work, r, rows, n, only_upper=True)
+    return writer.script()
 
 
-def factor(card: Card, a: Tensor, factored: Tensor, tau: Tensor, tf32: bool) -> None:
-    """Fills `factored` and `tau`. `a` may be `factored` itself."""
-    batch, m, n = shape = a.shape
-    taus, width = View.of(tau), plan.panel_width(m, card.multiprocessors)
-    if n <= width:
-        _Launcher(card, shape, tf32).panel(View.of(a), View.of(factored), taus, m, n)
-        return
-
-    working = factored
-    if padding := plan.working_rows(batch, m, n) - m:
-        padded = a.new_empty(batch, n, m + padding).mT
-        padded[:, m:] = 0
-        working = padded[:, :m]
-    copy(card, a, working)
-    work, launcher = View.of(working), _Launcher(card, shape, tf32, padding)
-    for j in range(0, min(m, n), width):
-        corner, factors, count = work.at(j, j), taus.at(j), min(width, m - j)
-        launcher.panel(corner, corner, factors, m - j, min(width, n - j))
-        if (later := n - j - width) > 0:
-            launcher.update(corner, factors, work.at(j, j + width), m - j, count, later, True)
-    if padding:
-        pack(card, working, factored, only_upper=False)
-
-
+@remembered
 def multiply(
-    card: Card, v: Tensor, tau: Tensor, c: Tensor | None, out: Tensor, transpose: bool, tf32: bool
-) -> None:
-    """out = Qc or Q'c. Without c, it is Q's leading columns. v has its rows 1 apart."""
-    (_, m, n), k = out.shape, tau.shape[1]
-    launcher = _Launcher(card, out.shape, tf32)
-    vectors, taus, result = View.of(v), View.of(tau), View.of(out)
-    source = _IDENTITY if c is None else View.of(c)
-    if launcher.direct(vectors, taus, source, result, m, k, n, transpose):
-        return
-    if c is None:
-        out.zero_().diagonal(dim1=1, dim2=2).fill_(1)
-    else:
-        copy(card, c, out)
-    starts = range(0, k, plan.BLOCK)
-    for j in starts if transpose else reversed(starts):
-        left = j if c is None else 0  # the identity's earlier columns are zero from row j down
-        count, target = min(plan.BLOCK, k - j), result.at(j, left)
-        launcher.update(vectors.at(j, j), taus.at(j), target, m - j, count, n - left, transpose)
+    card: Card, v: Layout, tau: Layout, c: Layout | None, columns: int, transpose: bool, tf32: bool
+) -> Script:
+    """For the tensors (v, tau, out, c): out = Qc or Q'c, or without c the leading columns of Q.
+
+    v has its rows 1 apart. c may be `out` itself.
+    """
+    writer, m, k = _Writer(card, v, columns), v[0][-2], tau[0][-1]
+    source, out = IDENTITY if c is None else View.of(3, c), View.dense(2, m, columns)
+    writer.multiply(
+        View.of(0, v), View.of(1, tau, 1), source, out, (m, k, columns), transpose, tf32
+    )
+    return writer.script()
 
 
-def copy(card: Card, source: Tensor, target: Tensor) -> None:
-    batch, m, n = source.shape
-    if source.stride(2) >= source.stride(1) or min(m, n) < 16:
-        target.copy_(source)  # at the roof already
-        return
-    blocks = batch * plan.ceil_div(m, 64) * plan.ceil_div(n, 64)
-    arguments = _COPY(*View.of(source), *View.of(target), batch, m, n, False)
-    card.kernel(plan.COPY, "transpose").launch(blocks, 256, arguments, shared=TRANSPOSE_SHARED)
+class _Writer:
+    """Collects the launches of one call, and lays out the scratch memory that they share."""
 
+    def __init__(self, card: Card, layout: Layout, columns: int = 0) -> None:
+        *batch, m, n = layout[0]
+        self.batch = math.prod(batch)
+        if max(self.batch, m, n, columns) > LARGEST_COUNT:
+            sizes = f"{self.batch} x {m} x {max(n, columns)}"
+            raise ValueError(f"each size may be at most 2**30, and they are {sizes}")
+        self._card, self._launches = card, list[Launch]()
+        self._entries = 0  # of scratch memory that lasts for the whole call
+        self._tile_entries = 0  # after those, for one update at a time
 
-def pack(card: Card, source: Tensor, target: Tensor, only_upper: bool) -> None:
-    """As many of the leading rows as the dense `target` has. `source` has its rows 1 apart."""
-    arguments = _COPY(*View.of(source), *View.of(target), *target.shape, only_upper)
-    card.kernel(plan.COPY, "pack").launch(plan.ceil_div(target.numel(), 2048), 256, arguments)
+    def script(self) -> Script:
+        return Script(self._launches, self._entries + self._tile_entries)
 
+    def scratch(self, rows: int, columns: int, batch: int | None = None) -> View:
+        assert not self._tile_entries
+        view = View(SCRATCH, self._entries, rows * columns, 1, rows)
+        self._entries += ceil_div((batch or self.batch) * rows * columns, 64) * 64
+        return view
 
-class _Launcher:
-    """The launches of one call, and the scratch memory that they share."""
+    def factor(self, a: View, work: View, tau: View, m: int, n: int, tf32: bool) -> None:
+        """`work` is dense. If its columns are longer than m, their ends are kept at zero."""
+        width, padding = plan.panel_width(m, self._card.multiprocessors), work.column_stride - m
+        starts = range(0, min(m, n), width)
+        panels = [
+            plan.panel(self.batch, m - j, min(width, n - j), self._card.multiprocessors)
+            for j in starts
+        ]
+        mailboxes, exchanges = View(NOWHERE), 0
+        if entries := 2 * max(panel.mailbox_words for panel in panels):
+            mailboxes = self.scratch(entries, 1, batch=1)
+            self.pack(IDENTITY, mailboxes, entries, 1, source_rows=0, batch=1)
+        if n > width:
+            self._copy(a, work, m, n)
+            a = work
 
-    def __init__(self, card: Card, shape: torch.Size, tf32: bool, padding: int = 0) -> None:
-        """Every column is followed by `padding` zeros, which the kernels may read and write."""
-        batch, m, n = shape
-        if max(shape) > LARGEST_COUNT:
-            raise ValueError(f"each size may be at most 2**30, and they are {batch} x {m} x {n}")
-        self._card, self._batch, self._tf32 = card, batch, tf32 and m >= plan.FEWEST_TF32_ROWS
-        self._padding = padding
-        self._tiles: Tensor | None = None
-        self._mailboxes: Tensor | None = None
-        self._exchanges = 0
+        for j, panel in zip(starts, panels, strict=True):
+            source, corner, rows, columns = a.at(j, j), work.at(j, j), m - j, min(width, n - j)
+            aligned = source.is_aligned(rows + padding), corner.is_aligned(rows + padding)
+            integers = self.batch, rows, columns, panel.team_size, *aligned, exchanges
+            kernel, views = (
+                self._card.kernel(panel.source, "panel"),
+                (source, corner, tau.at(j), mailboxes),
+            )
+            is_teamed = panel.mailbox_words > 0
+            self._launches.append(
+                Launch(
+                    kernel, panel.blocks, panel.threads, views, integers, panel.shared, is_teamed
+                )
+            )
+            exchanges += panel.exchanges * is_teamed
+            if (later := n - j - width) > 0:
+                sizes, c = (rows, min(width, rows), later), work.at(j, j + width)
+                self._update(corner, tau.at(j), c, sizes, True, _rounds(m, tf32), padding)
 
-    def panel(self, source: View, target: View, tau: View, rows: int, columns: int) -> None:
-        shape = plan.panel(self._batch, rows, columns, self._card.multiprocessors)
-        mailboxes = self._mailboxes_of(shape.mailbox_words) if shape.mailbox_words else 0
-        aligned = source.is_aligned(rows + self._padding), target.is_aligned(rows + self._padding)
-        sizes = self._batch, rows, columns, shape.team_size
-        arguments = _PANEL(*source, *target, *tau, mailboxes, *sizes, *aligned, self._exchanges)
-        self._card.kernel(shape.source, "panel").launch(
-            shape.blocks, shape.threads, arguments, shared=shape.shared, cooperative=bool(mailboxes)
+    def multiply(
+        self,
+        v: View,
+        tau: View,
+        c: View,
+        out: View,
+        sizes: tuple[int, int, int],
+        transpose: bool,
+        tf32: bool,
+    ) -> None:
+        """`sizes` are the rows, the reflectors and the columns."""
+        if self._direct(v, tau, c, out, sizes, transpose):
+            return
+        m, k, n = sizes
+        self._copy(c, out, m, n)
+        starts = range(0, k, plan.BLOCK)
+        for j in starts if transpose else reversed(starts):
+            left = j if c == IDENTITY else 0  # its earlier columns are zero from row j down
+            block = m - j, min(plan.BLOCK, k - j), n - left
+            self._update(v.at(j, j), tau.at(j), out.at(j, left), block, transpose, _rounds(m, tf32))
+
+    def pack(
+        self,
+        source: View,
+        target: View,
+        rows: int,
+        columns: int,
+        *,
+        source_rows: int | None = None,
+        only_upper: bool = False,
+        batch: int | None = None,
+    ) -> None:
+        """Fills a dense target. Rows past `source_rows` become zero."""
+        batch, kept = batch or self.batch, rows if source_rows is None else source_rows
+        kernel, blocks = (
+            self._card.kernel(plan.COPY, "pack"),
+            ceil_div(batch * rows * columns, 2048),
         )
-        self._exchanges += shape.exchanges
+        integers = batch, rows, columns, kept, only_upper
+        self._launches.append(Launch(kernel, blocks, 256, (source, target), integers))
 
-    def direct(
-        self, v: View, tau: View, source: View, target: View, m: int, k: int, n: int, forward: bool
+    def _copy(self, source: View, target: View, m: int, n: int) -> None:
+        rows = target.column_stride
+        if source.column_stride >= source.row_stride or min(m, n) < 16:
+            self.pack(source, target, rows, n, source_rows=m)
+            return
+        kernel = self._card.kernel(plan.COPY, "transpose")
+        blocks, integers = (
+            self.batch * ceil_div(rows, 64) * ceil_div(n, 64),
+            (self.batch, rows, n, m, False),
+        )
+        self._launches.append(
+            Launch(kernel, blocks, 256, (source, target), integers, TRANSPOSE_SHARED)
+        )
+
+    def _direct(
+        self, v: View, tau: View, c: View, out: View, sizes: tuple[int, int, int], forward: bool
     ) -> bool:
         """Launches nothing, and says so, if the work is large enough for tiles."""
-        if shape := plan.direct(self._batch, m, k, n):
-            arguments = _DIRECT(*v, *source, *target, *tau, self._batch, m, k, n, forward)
-            self._card.kernel(shape.source, "direct").launch(shape.blocks, 128, arguments)
+        if shape := plan.direct(self.batch, *sizes):
+            kernel, integers = (
+                self._card.kernel(shape.source, "direct"),
+                (self.batch, *sizes, forward),
+            )
+            self._launches.append(Launch(kernel, shape.blocks, 128, (v, c, out, tau), integers))
         return shape is not None
 
-    def update(self, v: View, tau: View, c: View, m: int, k: int, n: int, forward: bool) -> None:
-        """Applies k reflectors, at most a block of them, to m x n entries in place."""
-        if self.direct(v, tau, c, c, m, k, n, forward):
+    def _update(
+        self,
+        v: View,
+        tau: View,
+        c: View,
+        sizes: tuple[int, int, int],
+        forward: bool,
+        tf32: bool,
+        padding: int = 0,
+    ) -> None:
+        """Applies at most a block of reflectors in place."""
+        if self._direct(v, tau, c, c, sizes, forward):
             return
-        aligned = v.is_aligned(m + self._padding) and c.is_aligned(m + self._padding)
-        shape = plan.update(self._batch, m, n, aligned, self._tf32, self._card.multiprocessors)
-        project = self._card.kernel(shape.source, "project")
-        weigh = self._card.kernel(shape.source, "weigh_forward" if forward else "weigh_backward")
-        subtract = self._card.kernel(shape.source, "subtract")
-        tiles, strips = self._tiles_of(shape.workspace_bytes), shape.strips
-        cuts = shape.parts, shape.part_rows, shape.ranges, shape.range_rows
-        for first in range(0, self._batch, shape.matrices):
-            count = min(shape.matrices, self._batch - first)
-            if first:
-                v, c, tau = (view.at(0, 0, shape.matrices) for view in (v, c, tau))
-            args = _UPDATE(*v, *c, *tau, tiles, m, k, n, strips, *cuts)
-            project.launch(count * (1 + strips) * shape.parts, 128, args, shared=PROJECT_SHARED)
-            weigh.launch(count * strips, 256, args, shared=plan.TILE_BYTES)
-            subtract.launch(count * strips * shape.ranges, 128, args, shared=SUBTRACT_SHARED)
+        m, _, n = sizes
+        aligned = v.is_aligned(m + padding) and c.is_aligned(m + padding)
+        shape = plan.update(self.batch, m, n, aligned, tf32, self._card.multiprocessors)
+        self._tile_entries = max(self._tile_entries, shape.workspace_bytes // 4)
+        integers = (
+            *sizes,
+            shape.strips,
+            shape.parts,
+            shape.part_rows,
+            shape.ranges,
+            shape.range_rows,
+        )
+        steps = (
+            ("project", (1 + shape.strips) * shape.parts, 128, PROJECT_SHARED),
+            ("weigh_forward" if forward else "weigh_backward", shape.strips, 256, plan.TILE_BYTES),
+            ("subtract", shape.strips * shape.ranges, 128, SUBTRACT_SHARED),
+        )
+        for first in range(0, self.batch, shape.matrices):
+            count = min(shape.matrices, self.batch - first)
+            views = *(view.at(0, 0, first) for view in (v, c, tau)), View(SCRATCH, self._entries)
+            for name, blocks, threads, shared in steps:
+                kernel = self._card.kernel(shape.source, name)
+                self._launches.append(
+                    Launch(kernel, count * blocks, threads, views, integers, shared)
+                )
 
-    def _tiles_of(self, size: int) -> int:
-        if self._tiles is None or self._tiles.numel() < size:
-            self._tiles = None  # first, so that the two never exist together
-            self._tiles = torch.empty(size, dtype=torch.uint8, device=self._card.device)
-        return self._tiles.data_ptr()
 
-    def _mailboxes_of(self, words: int) -> int:
-        if self._mailboxes is None or self._mailboxes.numel() < words:
-            self._mailboxes = torch.zeros(words, dtype=torch.int64, device=self._card.device)
-        return self._mailboxes.data_ptr()
+def _rounds(rows: int, tf32: bool) -> bool:
+    return tf32 and rows >= plan.FEWEST_TF32_ROWS

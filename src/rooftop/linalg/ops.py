@@ -4,7 +4,6 @@ They take checked arguments and have no derivatives. On a GPU they run the kerne
 run the reference, so that everything above them can be tested there.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from ..runtime.card import Card, shared_card
 from . import kernels, reference
+from .script import batch_stride, layout_of
 
 Function = Callable[..., Any]
 
@@ -32,13 +32,14 @@ def full_precision(like: Tensor) -> torch.autocast:
     return torch.autocast(like.device.type, enabled=False)
 
 
-def _empty_upper(a: Tensor, rows: int) -> Tensor:
-    return column_major(a, rows, a.shape[-1])
-
-
 def _empty_geqrf(a: Tensor, tf32: bool) -> tuple[Tensor, Tensor]:
     *batch, m, n = a.shape
     return column_major(a, m, n), a.new_empty((*batch, torch.sym_min(m, n)))
+
+
+def _empty_qr(a: Tensor, columns: int, rows: int, tf32: bool) -> tuple[Tensor, Tensor]:
+    *_, m, n = a.shape
+    return column_major(a, m, columns), column_major(a, rows, n)
 
 
 def _empty_orgqr(a: Tensor, tau: Tensor, columns: int, tf32: bool) -> Tensor:
@@ -54,6 +55,12 @@ def _reference_geqrf(a: Tensor, tf32: bool) -> tuple[Tensor, Tensor]:
     return column_major(a, *a.shape[-2:]).copy_(factored), tau
 
 
+def _reference_qr(a: Tensor, columns: int, rows: int, tf32: bool) -> tuple[Tensor, Tensor]:
+    factored, tau = reference.geqrf(a)
+    r = column_major(a, rows, a.shape[-1]).copy_(factored[..., :rows, :].triu())
+    return _reference_orgqr(factored, tau, columns, tf32), r
+
+
 def _reference_orgqr(a: Tensor, tau: Tensor, columns: int, tf32: bool) -> Tensor:
     return _reference_ormqr(a, tau, reference.identity(a, columns), False, tf32)
 
@@ -62,25 +69,24 @@ def _reference_ormqr(a: Tensor, tau: Tensor, c: Tensor, transpose: bool, tf32: b
     return column_major(c, *c.shape[-2:]).copy_(reference.ormqr(a, tau, c, transpose))
 
 
-def _reference_upper(a: Tensor, rows: int) -> Tensor:
-    return _empty_upper(a, rows).copy_(a[..., :rows, :].triu())
-
-
-def upper_on(card: Card, a: Tensor, rows: int) -> Tensor:
-    r = _empty_upper(a, rows)
-    if r.numel():
-        source = a if a.stride(-2) == 1 and _flattens(a) else r.copy_(a[..., :rows, :])
-        kernels.pack(card, _flat(source), _flat(r), only_upper=True)
-    return r
-
-
 def geqrf_on(card: Card, a: Tensor, tf32: bool) -> tuple[Tensor, Tensor]:
     *batch, m, n = a.shape
     factored, tau = column_major(a, m, n), a.new_empty((*batch, min(m, n)))
     if a.numel():
-        source = _flat(a if _flattens(a) else factored.copy_(a))
-        kernels.factor(card, source, _flat(factored), _flat(tau, 1), tf32)
+        a = a if _flattens(a) else factored.copy_(a)
+        kernels.geqrf(card, layout_of(a), tf32).run(a, factored, tau)
     return factored, tau
+
+
+def qr_on(card: Card, a: Tensor, columns: int, rows: int, tf32: bool) -> tuple[Tensor, Tensor]:
+    q, r = _empty_qr(a, columns, rows, tf32)
+    if not a.numel():
+        return q.copy_(reference.identity(q, columns)), r
+    if not _flattens(a):  # then a result of its shape, if there is one, holds the copy
+        fitting = [result for result in (q, r) if result.shape == a.shape]
+        a = fitting[0].copy_(a) if fitting else a.contiguous()
+    kernels.qr(card, layout_of(a), columns, rows, tf32).run(a, q, r)
+    return q, r
 
 
 def orgqr_on(card: Card, a: Tensor, tau: Tensor, columns: int, tf32: bool) -> Tensor:
@@ -98,22 +104,17 @@ def _multiplied(
         return out.copy_(reference.identity(out, out.shape[-1]) if c is None else c)
     if a.stride(-2) != 1 or not _flattens(a):
         a = column_major(a, a.shape[-2], tau.shape[-1]).copy_(a[..., : tau.shape[-1]])
-    if c is not None:
-        c = _flat(c if _flattens(c) else out.copy_(c))
-    kernels.multiply(card, _flat(a), _flat(tau, 1), c, _flat(out), transpose, tf32)
+    tau = tau if _flattens(tau, 1) else tau.contiguous()
+    given = [] if c is None else [c if _flattens(c) else out.copy_(c)]
+    layouts = layout_of(a), layout_of(tau), layout_of(given[0]) if given else None
+    kernels.multiply(card, *layouts, out.shape[-1], transpose, tf32).run(a, tau, out, *given)
     return out
 
 
-def _flattens(matrices: Tensor) -> bool:
-    """Whether one stride steps through all the batch dimensions."""
-    if matrices.ndim <= 3:
+def _flattens(tensor: Tensor, dimensions: int = 2) -> bool:
+    if tensor.ndim <= dimensions + 1:
         return True
-    sizes, strides = matrices.shape[:-2], matrices.stride()[:-2]
-    return all(strides[i] == strides[-1] * math.prod(sizes[i + 1 :]) for i in range(len(sizes) - 1))
-
-
-def _flat(tensor: Tensor, kept: int = 2) -> Tensor:
-    return tensor if tensor.ndim == kept + 1 else tensor.reshape(-1, *tensor.shape[-kept:])
+    return batch_stride(tensor.shape[:-dimensions], tensor.stride()[:-dimensions]) is not None
 
 
 def _on_cpu(function: Function) -> Function:
@@ -173,6 +174,9 @@ ormqr = _define(
     _on_cpu(_reference_ormqr),
     _on_gpu(ormqr_on),
 )
-upper = _define(
-    "upper(Tensor a, SymInt rows) -> Tensor", _empty_upper, _reference_upper, _on_gpu(upper_on)
+qr = _define(
+    "qr(Tensor a, SymInt columns, SymInt rows, bool tf32) -> (Tensor, Tensor)",
+    _empty_qr,
+    _on_cpu(_reference_qr),
+    _on_gpu(qr_on),
 )

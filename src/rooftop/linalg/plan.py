@@ -45,8 +45,8 @@ def panel_width(rows: int, multiprocessors: int) -> int:
 def working_rows(batch: int, rows: int, columns: int) -> int:
     """Columns of whole 16-byte runs are updated faster, by more than one more copy costs."""
     padding = -rows % 4
-    pays = min(rows, columns) > 6 * BLOCK and 4 * batch * padding * columns <= PADDING_BYTES
-    return rows + padding * pays
+    fits = columns < 1 << 17 and 4 * batch * padding * columns <= PADDING_BYTES
+    return rows + padding if fits and min(rows, columns) > 6 * BLOCK else rows
 
 
 @dataclass(frozen=True)

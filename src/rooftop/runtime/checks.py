@@ -20,7 +20,7 @@ def integer(name: str, value: object, low: int, high: float = math.inf, multiple
 
 
 def one_of(name: str, value: T, choices: Collection[T]) -> T:
-    if not any(type(value) is type(choice) and value == choice for choice in choices):
-        listed = ", ".join(map(repr, choices))
-        raise ValueError(f"{name} must be one of {listed}, not {value!r:.40}")
-    return value
+    for choice in choices:
+        if type(value) is type(choice) and value == choice:
+            return value
+    raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r:.40}")

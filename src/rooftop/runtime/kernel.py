@@ -39,7 +39,11 @@ class Kernel:
         An int fills a parameter of any integer type, and a float one of float32. A cooperative
         launch has all its blocks resident at once, or the driver refuses it.
         """
-        values = (ctypes.c_char_p * len(arguments))(*map(_as_bytes, arguments))
+        values: ctypes.c_char_p | ctypes.Array[ctypes.c_char_p]
+        if len(arguments) == 1:
+            values = ctypes.c_char_p(_as_bytes(arguments[0]))
+        else:
+            values = (ctypes.c_char_p * len(arguments))(*map(_as_bytes, arguments))
         stream = torch._C._cuda_getCurrentRawStream(self._device)
         common = self._function, blocks, 1, 1, threads, 1, 1, shared, stream
         api = driver.api()  # called directly, since small operators are bound by this function

@@ -4,7 +4,8 @@
 struct Arguments {
   Matrices source, target;
   int batch, rows, columns;
-  int only_upper;  // pack writes zeros below the diagonal
+  int source_rows;  // the target's later ones become zero
+  int only_upper;   // pack also writes zeros below the diagonal
 };
 
 // From row-major matrices.
@@ -18,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(256) transpose(const __grid_constan
   const float* const source = args.source.at(matrix, top + slow, left + fast);
   float entries[16];
 #pragma unroll
-  for (int i = 0; i < 16; ++i) entries[i] = slow + 4 * i < rows && fast < columns ? source[4 * i * args.source.row_stride] : 0;
+  for (int i = 0; i < 16; ++i) entries[i] = top + slow + 4 * i < args.source_rows && fast < columns ? source[4 * i * args.source.row_stride] : 0;
 #pragma unroll
   for (int i = 0; i < 16; ++i) tile[slow + 4 * i][fast] = entries[i];
   __syncthreads();
@@ -30,7 +31,8 @@ extern "C" __global__ void __launch_bounds__(256) transpose(const __grid_constan
   }
 }
 
-// From matrices whose rows are 1 apart, to dense ones. A block takes 2048 entries, of however many matrices.
+// From any matrices, or from the identity if there are none, to dense ones.
+// A block takes 2048 entries, of however many matrices.
 extern "C" __global__ void __launch_bounds__(256) pack(const __grid_constant__ Arguments args) {
   const u32 rows = args.rows, columns = args.columns;
   const u64 start = u64(blockIdx.x) * 2048, earlier_columns = start / rows;
@@ -41,8 +43,8 @@ extern "C" __global__ void __launch_bounds__(256) pack(const __grid_constant__ A
   for (int i = 0; i < 8; ++i) {
     const u32 down = first_row + 256 * i + threadIdx.x, across = first_column + down / rows;
     const u32 row = down % rows, column = across % columns, matrix = first_matrix + across / columns;
-    const bool is_kept = matrix < args.batch && !(args.only_upper && row > column);
-    entries[i] = is_kept ? args.source.at(matrix, 0, column)[row] : 0;
+    const bool is_kept = matrix < args.batch && row < args.source_rows && !(args.only_upper && row > column);
+    entries[i] = !is_kept ? 0 : args.source.data ? *args.source.at(matrix, row, column) : row == column;
   }
 #pragma unroll
   for (int i = 0; i < 8; ++i) {

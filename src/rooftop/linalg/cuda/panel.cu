@@ -16,7 +16,7 @@ static_assert(TEAMED || !STREAMED);
 struct Arguments {
   Matrices source, target;  // which may be the same
   Vectors tau;
-  u64* mailboxes;
+  Vectors mailboxes;
   int batch, rows, columns, team_size;
   int source_aligned, target_aligned;
   u32 first_number;  // above any that an earlier launch left in the mailboxes
@@ -204,7 +204,7 @@ struct Panel {
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_AT_ONCE) panel(const __grid_constant__ Arguments args) {
   const int size = TEAMED ? args.team_size : 1, index = blockIdx.x / size;
-  u64* const mailbox = args.mailboxes + index * 2 * (size + 1) * COLUMNS;
+  u64* const mailbox = reinterpret_cast<u64*>(args.mailboxes.data) + index * 2 * (size + 1) * COLUMNS;
   Panel panel = {args, shared_as<Shared>(), {mailbox, size, int(blockIdx.x % size), args.first_number, false}, index};
   do {
     panel.factor();

@@ -12,14 +12,14 @@
 struct Arguments {
   Matrices v, c;
   Vectors tau;
-  float* tiles;  // [matrix][strip][part][column][reflector]. Strip 0 is G; W replaces each other strip's part 0.
+  Vectors tiles;  // [matrix][strip][part][column][reflector]. Strip 0 is G; W replaces each other strip's part 0.
   int rows, reflectors, columns;
   int strips;               // of 64 columns of C
   int parts, part_rows;     // project's ranges of rows
   int ranges, range_rows;  // subtract's
 
   __device__ float* tile(int matrix, int strip, int part) const {
-    return tiles + ((i64(matrix) * (1 + strips) + strip) * parts + part) * (64 * 64);
+    return tiles.data + ((i64(matrix) * (1 + strips) + strip) * parts + part) * (64 * 64);
   }
 };
 

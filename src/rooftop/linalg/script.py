@@ -1,0 +1,97 @@
+"""A call's launches, worked out once for each layout of its tensors and then replayed.
+
+Planning them takes longer than a small factorisation runs. A script holds no address and no data.
+"""
+
+import math
+import struct
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ..runtime.kernel import Kernel
+
+# A view lies in one of these, or in the call's n-th tensor, counted from FIRST_TENSOR.
+NOWHERE, SCRATCH, FIRST_TENSOR = range(3)
+
+Layout = tuple[tuple[int, ...], tuple[int, ...], int]  # sizes, strides, bytes past a multiple of 16
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    return tensor.shape, tensor.stride(), tensor.data_ptr() % 16
+
+
+def batch_stride(sizes: tuple[int, ...], strides: tuple[int, ...]) -> int | None:
+    """The one stride that steps through all these dimensions, if there is one."""
+    real = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size > 1]
+    last = real[-1][1] if real else 0
+    spans = (math.prod(size for size, _ in real[i + 1 :]) for i in range(len(real)))
+    return last if all(s == last * n for (_, s), n in zip(real, spans, strict=True)) else None
+
+
+class View(NamedTuple):
+    """The kernels' `Matrices`, of float32."""
+
+    place: int
+    offset: int = 0  # from a multiple of 16 bytes
+    matrix_stride: int = 0
+    row_stride: int = 0
+    column_stride: int = 0
+
+    @classmethod
+    def of(cls, tensor: int, layout: Layout, dimensions: int = 2) -> "View":
+        sizes, strides, misalignment = layout
+        stride = batch_stride(sizes[:-dimensions], strides[:-dimensions])
+        assert stride is not None
+        return cls(FIRST_TENSOR + tensor, misalignment // 4, stride, *strides[-dimensions:])
+
+    @classmethod
+    def dense(cls, tensor: int, rows: int, columns: int = 1) -> "View":
+        """A fresh, column-major result."""
+        return cls(FIRST_TENSOR + tensor, 0, rows * columns, 1, rows)
+
+    def at(self, row: int, column: int = 0, matrix: int = 0) -> "View":
+        step = matrix * self.matrix_stride + row * self.row_stride + column * self.column_stride
+        return self._replace(offset=self.offset + step)
+
+    def is_aligned(self, rows: int) -> bool:
+        """Whether every column is made of whole 16-byte runs."""
+        steps = self.offset | self.matrix_stride | self.column_stride | rows
+        return self.row_stride == 1 and steps % 4 == 0
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    blocks: int
+    threads: int
+    views: tuple[View, ...]  # the kernel's `Arguments` are these, and then the integers
+    integers: tuple[int, ...]
+    shared: int = 0
+    cooperative: bool = False
+
+
+class Script:
+    def __init__(self, launches: list[Launch], scratch_entries: int) -> None:
+        self._scratch_entries = scratch_entries
+        self._launches = []
+        arguments, places = bytearray(), []
+        for kernel, blocks, threads, views, integers, shared, cooperative in launches:
+            start = len(arguments)
+            for place, offset, *strides in views:
+                arguments += struct.pack("4q", 4 * offset, *strides)
+                places += [place, NOWHERE, NOWHERE, NOWHERE]
+            arguments += struct.pack(f"{len(integers)}i0q", *integers)
+            places += [NOWHERE] * (len(arguments) // 8 - len(places))
+            span = slice(start, len(arguments))
+            self._launches.append((kernel.launch, blocks, threads, span, shared, cooperative))
+        self._words, self._places = np.frombuffer(arguments, np.int64), np.array(places)
+
+    def run(self, *tensors: Tensor) -> None:
+        """On the current stream. The tensors have the layouts that it was written for."""
+        scratch = tensors[0].new_empty(self._scratch_entries) if self._scratch_entries else None
+        addresses = [0, 0 if scratch is None else scratch.data_ptr()]
+        addresses += [tensor.data_ptr() & ~15 for tensor in tensors]
+        arguments = (self._words + np.array(addresses)[self._places]).tobytes()
+        for launch, blocks, threads, span, shared, cooperative in self._launches:
+            launch(blocks, threads, arguments[span], shared=shared, cooperative=cooperative)
