@@ -79,7 +79,7 @@ class EmulatedCard:
 
     def encode(self, description):
         address, sizes, strides, box_rows = description
-        return struct.pack("7q", address, *sizes, *strides, box_rows)
+        return struct.pack("9q", address, *sizes, *strides, box_rows)
 
     def is_idle(self):
         return True

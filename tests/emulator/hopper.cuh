@@ -7,7 +7,7 @@
 #define __cluster_dims__(...)
 
 struct alignas(64) TensorMap {
-  i64 address, sizes[3], strides[2], box_rows, unused[9];
+  i64 address, sizes[4], strides[3], box_rows, unused[7];
 };
 
 namespace machine {
@@ -39,12 +39,12 @@ inline u16& swizzled_element(u32 address) {
   return reinterpret_cast<u16*>(shared_at(address & ~15, 16))[address % 16 / 2];
 }
 
-inline void move_box(const TensorMap& map, i64 x, i64 y, i64 z, u32 box, bool stores) {
-  REQUIRE(box % 1024 == 0 && (map.address | map.strides[0] | map.strides[1] | 2 * x) % 16 == 0);
+inline void move_box(const TensorMap& map, i64 x, i64 y, u64 z, u64 w, u32 box, bool stores) {
+  REQUIRE(box % 1024 == 0 && (map.address | map.strides[0] | map.strides[1] | map.strides[2] | 2 * x) % 16 == 0);
   for (int i = 0; i < 64 * map.box_rows; ++i) {
     const u64 column = x + i % 64, row = y + i / 64;
-    const bool inside = column < map.sizes[0] && row < map.sizes[1] && u64(z) < map.sizes[2];
-    u16 &near = swizzled_element(box + 2 * i), *far = reinterpret_cast<u16*>(map.address + row * map.strides[0] + z * map.strides[1]) + column;
+    const bool inside = column < map.sizes[0] && row < map.sizes[1] && z < map.sizes[2] && w < map.sizes[3];
+    u16 &near = swizzled_element(box + 2 * i), *far = reinterpret_cast<u16*>(map.address + row * map.strides[0] + z * map.strides[1] + w * map.strides[2]) + column;
     if (!stores) near = inside ? *far : 0;
     else if (inside) *far = near;
   }
@@ -55,7 +55,7 @@ inline void move_box(const TensorMap& map, i64 x, i64 y, i64 z, u32 box, bool st
 namespace ptx {
 
 struct Corner {
-  int x, y, z;
+  int x, y, z, w;
 };
 
 inline void cluster_barrier() { machine::meet(machine::cluster, machine::blocks.size() * machine::block().threads); }
@@ -88,7 +88,7 @@ inline void mbarrier_wait_or_trap(u32 barrier, u32 parity) {
 inline void load_box(u32 target, const TensorMap& map, Corner at, u32 barrier) {
   auto& pending = machine::transactions[{machine::self->block, barrier}];
   std::memset(machine::shared_at(target, 128 * map.box_rows), 0xff, 128 * map.box_rows);
-  pending.copies.push_back([=, &pending] { machine::move_box(map, at.x, at.y, at.z, target, false), pending.bytes -= 128 * map.box_rows; });
+  pending.copies.push_back([=, &pending] { machine::move_box(map, at.x, at.y, at.z, at.w, target, false), pending.bytes -= 128 * map.box_rows; });
 }
 
 inline void load_box_for_pair(u32 target, const TensorMap& map, Corner at, u32 barrier) {
@@ -96,7 +96,7 @@ inline void load_box_for_pair(u32 target, const TensorMap& map, Corner at, u32 b
 }
 
 inline void store_box(const TensorMap& map, Corner at, u32 source) {
-  machine::stores[machine::self].push_back({[=] { machine::move_box(map, at.x, at.y, at.z, source, true); }});
+  machine::stores[machine::self].push_back({[=] { machine::move_box(map, at.x, at.y, at.z, at.w, source, true); }});
 }
 
 template <int STILL_READING>

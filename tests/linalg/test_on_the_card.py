@@ -44,7 +44,16 @@ def test_a_graph_replays_on_new_data(shape):
 
 
 @pytest.mark.parametrize(
-    "shape", [(640, 512, 512), (20_000, 65, 65), (1, 65, 1_000_000), (1, 4096, 4096), (640, 513, 513), (10**7, 4, 3)], ids=str
+    "shape",
+    [
+        (640, 512, 512),
+        (20_000, 65, 65),
+        (1, 65, 1_000_000),
+        (1, 4096, 4096),
+        (640, 513, 513),
+        (10**7, 4, 3),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("function", [linalg.geqrf, linalg.qr])
 def test_memory(function, shape):

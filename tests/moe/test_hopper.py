@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from rooftop.moe import ClampedSwiGLU, gemm, hopper, reference
+from rooftop.moe.plan import Operand, shared_operand
 from rooftop.runtime.compiler import cubin
 
 from ..emulator import KERNELS, EmulatedCard
@@ -45,10 +46,13 @@ def groups(device, is_gathered):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "along_k", "is_gathered"),
-    [(BF16, True, False), (FP16, False, False), (BF16, False, True)],
+    ("dtype", "along_k", "is_gathered", "shared"),
+    [(BF16, True, False, "A"), (FP16, False, False, "NEITHER"), (BF16, False, True, "B")],
 )
-def test_products_are_exact_and_stay_in_their_rows(device, dtype, along_k, is_gathered):
+def test_products_are_exact_and_stay_in_their_rows(
+    device, dtype, along_k, is_gathered, shared, monkeypatch
+):
+    monkeypatch.setattr(hopper, "shared_operand", lambda *_, **__: Operand[shared])
     spans, offsets, sources = groups(device, is_gathered)
     a, out = whole_numbers(device, dtype, 406, 136), whole_numbers(device, dtype, 406, 264)
     b = whole_numbers(device, dtype, 4, *((264, 136) if along_k else (136, 264)))
@@ -61,9 +65,13 @@ def test_products_are_exact_and_stay_in_their_rows(device, dtype, along_k, is_ga
 
 
 @pytest.mark.parametrize(
-    ("by_columns", "is_gathered"), [(False, False), (False, True), (True, True)]
+    ("by_columns", "is_gathered", "shared"),
+    [(False, False, "B"), (False, True, "A"), (True, True, "NEITHER")],
 )
-def test_transposed_products_are_exact_and_keep_nan_in_its_group(device, by_columns, is_gathered):
+def test_transposed_products_are_exact_and_keep_nan_in_its_group(
+    device, by_columns, is_gathered, shared, monkeypatch
+):
+    monkeypatch.setattr(hopper, "shared_operand", lambda *_, **__: Operand[shared])
     spans, offsets, sources = groups(device, is_gathered)
     a, b = whole_numbers(device, BF16, 406, 136), whole_numbers(device, BF16, 406, 264)
     a[401:] = b[401:] = a[70] = torch.nan
@@ -103,14 +111,32 @@ def test_it_takes_only_what_the_copy_engine_can_address(monkeypatch):
         assert not hopper.takes(200, [x], stacks)
 
 
+def test_two_blocks_share_an_operand_only_where_both_have_work():
+    assert shared_operand(Operand.NEITHER, 2048, 2048, is_mean=False) is Operand.B
+    assert shared_operand(Operand.NEITHER, 2048, 2048, is_mean=True) is Operand.A
+    assert shared_operand(Operand.NEITHER, 2048, 768, is_mean=True) is Operand.B
+    assert shared_operand(Operand.B, 2048, 2048, is_mean=False) is Operand.A
+    assert shared_operand(Operand.A, 200, 2048, is_mean=True) is Operand.NEITHER
+
+
+@pytest.mark.gpu
+def test_operands_that_start_their_allocations():
+    """The copy engine touches a map's address, even where no box reaches it."""
+    torch.cuda.empty_cache()
+    a, out = (torch.ones(2**16, 512, dtype=BF16, device="cuda") for _ in range(2))
+    b = torch.ones(2, 512, 512, dtype=BF16, device="cuda")
+    gemm.multiply(a, b, torch.tensor([0, 1, 2**16], dtype=torch.int32).cuda(), None, None, out)
+    assert (out == 512).all()
+
+
 @needs_compiler
 @pytest.mark.parametrize(
     "variant",
     [
         hopper.Variant(True, b_along_k=True),
-        hopper.Variant(True, transposed=True, gathered=hopper.Operand.B),
+        hopper.Variant(True, transposed=True, gathered=Operand.B),
         hopper.Variant(
-            False, gathered=hopper.Operand.A, biased=True, parts=2, activation=2, keeps_pre=True
+            False, gathered=Operand.A, biased=True, parts=2, activation=2, keeps_pre=True
         ),
     ],
 )

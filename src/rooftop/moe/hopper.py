@@ -1,6 +1,5 @@
 """Three of the GEMMs of `gemm`, on Hopper's copy engine and warpgroup products."""
 
-import enum
 from collections.abc import Sequence
 from pathlib import Path
 from struct import Struct
@@ -14,22 +13,16 @@ from ..runtime.card import Card, shared_card
 from ..runtime.compiler import Source
 from ..runtime.tensor_map import TensorMap
 from .activations import NAMES, Activation
-from .plan import SOME_ROWS
+from .plan import SOME_ROWS, Operand, shared_operand
 
 KERNEL = Source(Path(__file__).with_name("cuda") / "grouped.cu")
 THREADS = 384
 LOADED_ROWS, STORED_ROWS = 64, 16  # of a box
+MAP_ROWS = 1 << 30
 ACTIVATIONS = ("identity", *NAMES, "clamped_swiglu")
 IDENTITY = Activation("identity")
-TUNE: dict[str, int] = {}
 
 _ARGUMENTS = Struct(f"{tensor_map.SIZE}s" * 6 + "8q3i2f44x")
-
-
-class Operand(enum.IntEnum):
-    NEITHER = 0
-    A = 1
-    B = 2
 
 
 class Variant(NamedTuple):
@@ -51,8 +44,7 @@ class Variant(NamedTuple):
             **{name.upper(): number for number, name in enumerate(ACTIVATIONS)},
             SHARED_BYTES=shared_bytes,
             ARGUMENTS_BYTES=_ARGUMENTS.size,
-            BAND_ROWS=TUNE.get("band", 2048),
-            FENCE=TUNE.get("fence", 1),
+            MAP_ROWS=MAP_ROWS,
         )
 
 
@@ -77,8 +69,8 @@ def takes(sorted_rows: int, by_rows: Sequence[Tensor], stacks: Sequence[Tensor])
 def _has_aligned_rows(tensor: Tensor) -> bool:
     *outer, inner = tensor.stride()
     multiples = tensor.data_ptr() // 2, tensor.shape[-1], *outer
-    is_plain = inner == 1 and tensor.numel() > 0 and min(outer) > 0 and max(tensor.shape) < 2**30
-    return is_plain and not any(n % 8 for n in multiples)
+    is_plain = inner == 1 and tensor.numel() > 0 and max(tensor.shape) < MAP_ROWS
+    return is_plain and all(0 < n < 2**33 for n in outer) and not any(n % 8 for n in multiples)
 
 
 def multiply(
@@ -111,11 +103,13 @@ def _project(
     activation: Activation,
     outs: list[Tensor],
 ) -> None:
-    along_k = parts[0].stride(1) == 1
+    along_k, (rows, width) = parts[0].stride(1) == 1, outs[0].shape
+    gathered = Operand.NEITHER if sources is None else Operand.A
     variant = Variant(
         a.dtype == torch.bfloat16,
         b_along_k=along_k,
-        gathered=Operand.NEITHER if sources is None else Operand.A,
+        gathered=gathered,
+        shared=shared_operand(gathered, rows // len(parts[0]), len(parts) * width, is_mean=True),
         biased=bias is not None,
         parts=len(parts),
         activation=ACTIVATIONS.index(activation.name),
@@ -123,35 +117,34 @@ def _project(
     )
     weights = [_stack(part.mT if along_k else part, LOADED_ROWS) for part in parts]
     maps = [_rows(a, LOADED_ROWS), weights[0], weights[-1], *(_rows(o, STORED_ROWS) for o in outs)]
-    _launch(variant, maps, offsets, sources, a, (a.shape[1], outs[0].shape[1]), bias, activation)
+    _launch(variant, maps, offsets, sources, a, (a.shape[1], width), bias, activation)
 
 
 def multiply_transposed(
     a: Tensor, b: Tensor, offsets: Tensor, sources: Tensor | None, out: Tensor
 ) -> None:
-    gathered, which = b, Operand.B
+    source, gathered = b, Operand.B
     if out.stride(1) == 1:
-        a, b, out, which = b, a, out.mT, Operand.A
-    variant = Variant(
-        a.dtype == torch.bfloat16,
-        transposed=True,
-        gathered=Operand.NEITHER if sources is None else which,
-    )
+        a, b, out, gathered = b, a, out.mT, Operand.A
+    gathered = Operand.NEITHER if sources is None else gathered
+    shared = shared_operand(gathered, a.shape[1], b.shape[1], is_mean=False)
+    variant = Variant(a.dtype == torch.bfloat16, transposed=True, gathered=gathered, shared=shared)
     maps = [_rows(a, LOADED_ROWS), *[_rows(b, LOADED_ROWS)] * 2, _stack(out, STORED_ROWS)]
-    _launch(variant, maps, offsets, sources, gathered, (a.shape[1], b.shape[1]), None, IDENTITY)
+    _launch(variant, maps, offsets, sources, source, (a.shape[1], b.shape[1]), None, IDENTITY)
 
 
 def _stack(matrices: Tensor, box_rows: int) -> TensorMap:
     (groups, rows, columns), (group_stride, row_stride, _) = matrices.shape, matrices.stride()
-    strides = 2 * row_stride, 2 * group_stride
-    return TensorMap(matrices.data_ptr(), (columns, rows, groups), strides, box_rows)
+    strides = 2 * row_stride, 2 * group_stride, 2 * group_stride
+    return TensorMap(matrices.data_ptr(), (columns, rows, groups, 1), strides, box_rows)
 
 
 def _rows(matrix: Tensor, box_rows: int) -> TensorMap:
-    """As `clipped` in tiles.cuh reads it. Nothing before the matrix is ever addressed."""
+    """As `clipped` in tiles.cuh reads it. Triton's ragged descriptors showed the way."""
     (rows, columns), stride = matrix.shape, 2 * matrix.stride(0)
-    address = matrix.data_ptr() - box_rows * stride
-    return TensorMap(address, (columns, box_rows, rows + 1), (stride, stride), box_rows)
+    sizes = columns, MAP_ROWS, rows + 1, MAP_ROWS + 1
+    strides = stride, stride, 2**64 // MAP_ROWS - stride
+    return TensorMap(matrix.data_ptr(), sizes, strides, box_rows)
 
 
 def _launch(
@@ -166,8 +159,6 @@ def _launch(
 ) -> None:
     card = card_of(gathered)
     assert card
-    if (shared := Operand(TUNE.get("shared", 0))) != variant.gathered:
-        variant = variant._replace(shared=shared)
     values = (
         offsets.data_ptr(),
         0 if sources is None else sources.data_ptr(),

@@ -1,5 +1,6 @@
 """Which tiles a grouped GEMM runs with: a pure function of its shape and the GPU."""
 
+import enum
 import functools
 from typing import Literal, NamedTuple
 
@@ -44,18 +45,40 @@ def plan(shape: Shape, gpu: Gpu) -> Tiles:
     groups_in_use = min(shape.rows, shape.groups)
     if shape.kind != "transposed" and shape.rows <= FEW_ROWS * groups_in_use:
         # The time is that of reading the weights, so every multiprocessor must take part.
-        is_enough = groups_in_use * shape.columns >= 64 * gpu.multiprocessors
-        return Tiles(16, 64 if is_enough else 32, 128, warps=4, stages=4)
+        share = groups_in_use * shape.columns / gpu.multiprocessors
+        if share >= 120 and gpu.capability[0] == 9:
+            return Tiles(16, 128, 128, warps=4, stages=4)
+        return Tiles(16, 64 if share >= 60 else 32, 128, warps=4, stages=4)
     if shape.rows <= SOME_ROWS * groups_in_use:
         return Tiles(64, 128, 64, warps=8, stages=4)
-    if gpu.capability[0] == 9 and shape.kind != "activation_backward":
+    if gpu.capability[0] == 9:
         return Tiles(128, 256, 64, warps=8, stages=4)
     if shape.kind == "transposed":  # every step has new addresses, which take registers
         return Tiles(128, 128, 32, warps=8, stages=5)
-    # Fits 99 KB of shared memory, and leaves registers for the backward's long epilogue.
-    return Tiles(128, 128, 64, warps=8, stages=3)
+    return Tiles(128, 128, 64, warps=8, stages=3)  # fits 99 KB of shared memory
 
 
 def most_row_tiles(rows: int, groups: int, height: int) -> int:
     """However the rows fall into groups, which the host does not know."""
     return (rows + min(rows, groups) * (height - 1)) // height
+
+
+class Operand(enum.IntEnum):
+    NEITHER = 0
+    A = 1
+    B = 2
+
+
+def shared_operand(gathered: Operand, height: int, width: int, is_mean: bool) -> Operand:
+    """What two blocks of the Hopper kernel load together, for results of this size in each group.
+
+    They need tiles side by side, or one above the other, and one of them idles where the count is
+    odd. That must cost less than the tenth that sharing gains. A mean height is odd half the time.
+    """
+    down, across = -(-height // 128), -(-width // 256)
+    idle = {
+        Operand.B: (0.5 if is_mean else down % 2) / down,
+        Operand.A: across % 2 / across,
+        Operand.NEITHER: 0.1,
+    }
+    return min((o for o in idle if o is Operand.NEITHER or o is not gathered), key=idle.__getitem__)

@@ -11,9 +11,9 @@ _UINT16, _NOT_INTERLEAVED, _SWIZZLE_128, _FETCH_256_BYTES, _FILL_WITH_ZEROS = 1,
 class TensorMap(NamedTuple):
     """Of 16-bit elements. A box is `box_rows` rows of 64, swizzled in shared memory."""
 
-    address: int
-    sizes: tuple[int, int, int]  # the contiguous dimension first
-    strides: tuple[int, int]  # of the other two, in bytes: multiples of 16
+    address: int  # must be mapped, even if no box reaches it
+    sizes: tuple[int, int, int, int]  # the contiguous dimension first
+    strides: tuple[int, int, int]  # of the others, in bytes: multiples of 16
     box_rows: int
 
 
@@ -30,12 +30,12 @@ def encode(description: TensorMap) -> bytes:
     status = _driver().cuTensorMapEncodeTiled(
         ctypes.c_void_p(aligned),
         _UINT16,
-        3,
+        4,
         ctypes.c_void_p(description.address),
-        (ctypes.c_uint64 * 3)(*description.sizes),
-        (ctypes.c_uint64 * 2)(*description.strides),
-        (ctypes.c_uint32 * 3)(64, description.box_rows, 1),
-        (ctypes.c_uint32 * 3)(1, 1, 1),
+        (ctypes.c_uint64 * 4)(*description.sizes),
+        (ctypes.c_uint64 * 3)(*description.strides),
+        (ctypes.c_uint32 * 4)(64, description.box_rows, 1, 1),
+        (ctypes.c_uint32 * 4)(1, 1, 1, 1),
         _NOT_INTERLEAVED,
         _SWIZZLE_128,
         _FETCH_256_BYTES,

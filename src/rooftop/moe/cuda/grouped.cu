@@ -40,7 +40,7 @@ class Writer {
       ptx::fence_shared_for_async();
       __syncwarp();
       const int left = tile.left + BOX * piece;
-      if (lane_id() == 0) ptx::store_box(map, TRANSPOSED ? ptx::Corner{left, top, tile.group} : clipped<16>(left, top, tile.end), buffer);
+      if (lane_id() == 0) ptx::store_box(map, TRANSPOSED ? ptx::Corner{left, top, tile.group} : clipped(left, top, tile.end), buffer);
     }
   }
 };
@@ -63,7 +63,7 @@ __device__ inline void multiply(int half, int steps, Stage& stage, float (&sums)
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ++stage.count) {
     stage.wait_until_filled();
-    if constexpr (GATHERED != NEITHER && FENCE) ptx::fence_shared_for_async();
+    if constexpr (GATHERED != NEITHER) ptx::fence_shared_for_async();
     const u64 a = ptx::describe_operand(stage.box(half), BOX_BYTES), b = ptx::describe_operand(stage.box(2), BOX_BYTES);
     ptx::begin_products();
 #pragma unroll

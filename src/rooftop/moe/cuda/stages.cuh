@@ -58,13 +58,13 @@ __device__ inline void load_boxes(const Arguments& args, const Tile& tile, int s
 #pragma unroll
   for (int i = 0; i < (GATHERED == A ? 0 : 2); ++i) {
     const int m = tile.top + i * BOX;
-    load_box<A>(stage, i, args.a, TRANSPOSED ? clipped<BOX>(m, tile.first + k, tile.end) : clipped<BOX>(k, m, tile.end));
+    load_box<A>(stage, i, args.a, TRANSPOSED ? clipped(m, tile.first + k, tile.end) : clipped(k, m, tile.end));
   }
 #pragma unroll
   for (int i = 0; i < (GATHERED == B ? 0 : 4); ++i) {
     const int n = tile.left + i * BOX % TILE_WIDTH;
     const ptx::Corner in_weights = {B_ALONG_K ? k : n, B_ALONG_K ? n : k, tile.group};
-    load_box<B>(stage, 2 + i, args.b[i * BOX / TILE_WIDTH], TRANSPOSED ? clipped<BOX>(n, tile.first + k, tile.end) : in_weights);
+    load_box<B>(stage, 2 + i, args.b[i * BOX / TILE_WIDTH], TRANSPOSED ? clipped(n, tile.first + k, tile.end) : in_weights);
   }
 }
 

@@ -10,7 +10,7 @@ constexpr int BOX = 64;  // every copy moves rows of 64 elements
 constexpr int BLOCKS = SHARED == NEITHER ? 1 : 2;  // of a cluster
 constexpr int TILE_HEIGHT = 2 * BOX, TILE_WIDTH = 4 * BOX / PARTS;
 constexpr int CLUSTER_HEIGHT = TILE_HEIGHT * (SHARED == B ? 2 : 1), CLUSTER_WIDTH = TILE_WIDTH * (SHARED == A ? 2 : 1);
-constexpr int BAND = BAND_ROWS / CLUSTER_HEIGHT;
+constexpr int BAND = 2048 / CLUSTER_HEIGHT;
 
 struct Arguments {
   TensorMap a, b[2];    // gate and up, or b and nothing
@@ -27,13 +27,9 @@ struct Arguments {
 };
 static_assert(sizeof(Arguments) == ARGUMENTS_BYTES);
 
-// A map of sorted rows has a third dimension that says where the rows end, so that the copy engine
-// itself keeps a box inside its group. Its row y at z is row z - HEIGHT + y of the matrix.
-template <int HEIGHT>
-__device__ inline ptx::Corner clipped(int column, int row, int end) {
-  const int rows = min(end - row, HEIGHT);
-  return {column, HEIGHT - rows, row + rows};
-}
+// A map of sorted rows lets the copy engine itself keep a box inside its group. It has MAP_ROWS rows, and
+// z moves the last of them to the group's end. That takes an offset of -MAP_ROWS rows, which w wraps around to.
+__device__ inline ptx::Corner clipped(int column, int row, int end) { return {column, MAP_ROWS - (end - row), end, MAP_ROWS}; }
 
 struct Tile {
   int group, first, end;  // and its sorted rows

@@ -2,7 +2,7 @@
 #pragma once
 #include <ptx.cuh>
 
-// Three dimensions, the first of them contiguous. The driver encodes it: see tensor_map.py.
+// Four dimensions, the first of them contiguous. The driver encodes it: see tensor_map.py.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
@@ -46,26 +46,26 @@ __device__ inline void mbarrier_wait_or_trap(u32 barrier, u32 parity) {
 // Copies of a map's box. What lies outside the tensor is loaded as zero, and is not stored.
 
 struct Corner {
-  int x, y, z;
+  int x, y, z, w;
 };
 
 // Orders this thread's ordinary accesses to shared memory before later tensor copies and warpgroup products.
 __device__ inline void fence_shared_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 __device__ inline void load_box(u32 target, const TensorMap& map, Corner at, u32 barrier) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
-               ::"r"(target), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier) : "memory");
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+               ::"r"(target), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier) : "memory");
 }
 
 // To the same place, and the same barrier, in both blocks of a cluster of two.
 __device__ inline void load_box_for_pair(u32 target, const TensorMap& map, Corner at, u32 barrier) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;"
-               ::"r"(target), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "h"(u16(3)) : "memory");
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+               ::"r"(target), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "h"(u16(3)) : "memory");
 }
 
 __device__ inline void store_box(const TensorMap& map, Corner at, u32 source) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4]; cp.async.bulk.commit_group;"
-               ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(source) : "memory");
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5]; cp.async.bulk.commit_group;"
+               ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(source) : "memory");
 }
 
 template <int STILL_READING>
