@@ -7,7 +7,7 @@ from torch import Tensor
 from ..activations import Activation
 from ..plan import Tiles, most_row_tiles
 from .activating import activate, activate_gated
-from .launching import blocks, launch, strided
+from .launching import blocks, early, launch, strided, take_turn
 from .tiling import accumulate, choose_tiles, find_tile, row_starts, tile_options
 
 VALUES_AT_ONCE = 16  # in a thread's epilogue; all of a large tile's would not fit its registers
@@ -37,9 +37,10 @@ def activate_kernel(
     bias, bias_group_stride, bias_part_stride, bias_column_stride,
     pre, hidden, offsets, sources, groups, depth, width, alpha, limit,
     NAME: tl.constexpr, PARTS: tl.constexpr, PAIRED: tl.constexpr, PIECES: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """If PAIRED, `gate` has twice the width, and its odd columns are those of up."""
+    take_turn(EARLY)
     group, first, end, column_tile = find_tile(offsets, groups, width, BLOCK_M, BLOCK_N)
     if first == end:
         return
@@ -107,7 +108,7 @@ def multiply_and_activate(
         activate_kernel, most_row_tiles(rows, groups, tiles.m) * blocks(width, tiles.n),
         *strided(x), *strided(gate), *strided(up, 3), *strided(bias, 3),
         pre, hidden, offsets, sources, groups, depth, width, activation.alpha, activation.limit,
-        activation.name, parts, is_paired, _pieces(tiles), **tile_options(tiles),
+        activation.name, parts, is_paired, _pieces(tiles), **tile_options(tiles), **early(x),
     )  # fmt: skip
 
 

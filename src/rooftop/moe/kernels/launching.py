@@ -3,7 +3,12 @@
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
+from triton.language.extra import cuda
+
+from .. import plan
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
@@ -11,6 +16,19 @@ def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
     if programs:
         with torch.cuda.device_of(arguments[0]):
             kernel[(programs,)](*arguments, **options)
+
+
+def early(tensor: Tensor) -> dict[str, bool]:
+    """Options that let a kernel start before the one ahead ends, if it begins with `take_turn`."""
+    is_possible = not tensor.is_cpu and plan.gpu_of(tensor.device).capability >= (9, 0)
+    return {"EARLY": is_possible, "launch_pdl": is_possible}
+
+
+@triton.jit
+def take_turn(EARLY: tl.constexpr):
+    if EARLY:
+        cuda.gdc_launch_dependents()
+        cuda.gdc_wait()
 
 
 def strided(tensor: Tensor | None, dimensions: int = 0) -> tuple[object, ...]:

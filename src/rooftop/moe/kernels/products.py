@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..plan import most_row_tiles
-from .launching import blocks, launch, strided
+from .launching import blocks, early, launch, strided, take_turn
 from .tiling import accumulate, banded, choose_tiles, find_tile, row_starts, tile_options
 
 
@@ -16,8 +16,9 @@ def multiply_kernel(
     bias, bias_group_stride, bias_column_stride,
     out, out_row_stride, out_column_stride,
     offsets, sources, groups, depth, width,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    take_turn(EARLY)
     group, first, end, column_tile = find_tile(offsets, groups, width, BLOCK_M, BLOCK_N)
     if first == end:
         return
@@ -46,7 +47,7 @@ def multiply(
     launch(
         multiply_kernel, most_row_tiles(rows, groups, tiles.m) * blocks(width, tiles.n),
         *strided(a), *strided(b), *strided(bias, 2), *strided(out),
-        offsets, sources, groups, depth, width, **tile_options(tiles),
+        offsets, sources, groups, depth, width, **tile_options(tiles), **early(a),
     )  # fmt: skip
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launching import blocks, launch, strided
+from .launching import blocks, early, launch, strided, take_turn
 
 BLOCK = 1024
 
@@ -15,8 +15,9 @@ def combine_kernel(
     positions, position_stride, position_k_stride,
     weights, weight_stride, weight_k_stride,
     out, row_count, top_k, width,
-    CHOICES: tl.constexpr, BLOCK: tl.constexpr,
+    CHOICES: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    take_turn(EARLY)
     per_token = tl.cdiv(width, BLOCK)
     token = (tl.program_id(0) // per_token).to(tl.int64)
     column = tl.program_id(0) % per_token * BLOCK + tl.arange(0, BLOCK)
@@ -40,7 +41,7 @@ def combine(rows: Tensor, positions: Tensor, weights: Tensor | None, out: Tensor
     launch(
         combine_kernel, tokens * blocks(width, BLOCK),
         *strided(rows), *strided(positions), *strided(weights, 2), out, len(rows), top_k, width,
-        CHOICES=2 if top_k <= 2 else 8, BLOCK=BLOCK,
+        CHOICES=2 if top_k <= 2 else 8, BLOCK=BLOCK, **early(rows),
     )  # fmt: skip
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..routing import Routing, empty_routing, routing_of_sorted, sort_keys
 from .bins import cumsum, local_bins
-from .launching import blocks, launch, strided
+from .launching import blocks, early, launch, strided, take_turn
 
 SHORT = 1024  # ranking compares every pair of keys
 RANKED_BY_A_WARP = 4
@@ -40,9 +40,10 @@ def place(order, tokens, positions, slot, row, is_skipped, length, top_k):
 def rank_kernel(
     keys, key_stride, length, last, shift, mask, flip,
     order, tokens, positions, offsets, counts, top_k,
-    OWN: tl.constexpr, CHUNK: tl.constexpr,
+    OWN: tl.constexpr, CHUNK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """A program answers for the slots with its numbers, and for the bins with those numbers."""
+    take_turn(EARLY)
     own = tl.program_id(0) * OWN + tl.arange(0, OWN)
     own_bin = load_bins(keys, key_stride, own, length, last, shift, mask, flip)
     before_slot = tl.zeros([OWN, CHUNK], tl.int32)
@@ -111,7 +112,7 @@ def _counting_sort(
     if length <= SHORT:
         programs = blocks(max(length, last + 1), RANKED_BY_A_WARP)
         sizes = {"OWN": RANKED_BY_A_WARP, "CHUNK": 64, "num_warps": 1}
-        launch(rank_kernel, programs, *digits, *routing, top_k, **sizes)
+        launch(rank_kernel, programs, *digits, *routing, top_k, **sizes, **early(keys))
         return routing
     programs, bins = blocks(length, BLOCK), local_bins(last)
     table = keys.new_empty(last + 1, programs, dtype=torch.int32)
