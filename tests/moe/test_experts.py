@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from rooftop.moe import ClampedSwiGLU, experts, layer
@@ -227,11 +228,26 @@ def test_the_backward_keeps_only_the_pre_activation_and_the_routing():
     assert [tuple(tensor.shape) for tensor in new] == [(42, 2, 80)]
 
 
-def test_a_second_derivative_is_refused():
+@PATHS
+def test_a_second_derivative_and_forward_mode_are_refused(activation):
     case = random_case("cpu", torch.float32)
     x = case["x"].requires_grad_()
     with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(experts(**case).sum(), x, create_graph=True)
+        torch.autograd.grad(experts(**case, activation=activation).sum(), x, create_graph=True)
+    with forward_ad.dual_level():
+        case["x"] = forward_ad.make_dual(x.detach(), torch.ones_like(x))
+        with pytest.raises(NotImplementedError, match="jvp"):
+            experts(**case, activation=activation)
+
+
+@PATHS
+def test_a_nan_stays_with_its_token_and_its_expert(target, activation):
+    case = random_case(target.device, target.half, T=6, H=16, F=32, E=3, K=1)
+    case["ids"][:, 0] = torch.arange(6) % 3
+    case["x"][4, 0] = torch.nan
+    for name, result in results(experts, case, activation=activation).items():
+        spoiled = result.isnan().flatten(1).any(1).nonzero().flatten().tolist()
+        assert spoiled == ([1] if name in ("gate_up", "down") else [4]), name
 
 
 @pytest.mark.parametrize(
@@ -246,6 +262,8 @@ def test_a_second_derivative_is_refused():
         ({"weights": torch.zeros(21, 3)}, r"weights must have the shape \[21, 2\]"),
         ({"weights": torch.zeros(21, 2, device="meta")}, "weights must be on cpu"),
         ({"down": torch.zeros(5, 80, 48)}, r"down must have the shape \[experts, 48, width\]"),
+        ({"down": torch.zeros(0, 48, 80)}, "down must have no dimension of size 0"),
+        ({"down": torch.zeros(5, 48, 0)}, "down must have no dimension of size 0"),
         ({"gated": False}, r"gate_up must have the shape \[5, 80, 48\]"),
         ({"gate_up": (torch.zeros(5, 80, 48), torch.zeros(5, 81, 48))}, r"gate_up\[1\] must have"),
         ({"gate_up": (torch.zeros(5, 80, 48),)}, "gate_up must be one tensor, or"),
@@ -269,9 +287,11 @@ def test_errors_of_type_and_of_the_gates_numbers():
         ClampedSwiGLU(limit=-1)
 
 
-def test_importing_loads_no_compiler_and_no_transformers():
+def test_importing_and_training_on_the_cpu_load_no_compiler_and_no_transformers():
     script = (
-        "import sys, torch, rooftop; rooftop.moe.experts; "
-        "print({'triton', 'transformers'} & set(sys.modules), torch.cuda.is_initialized())"
+        "import sys, torch, rooftop; x = torch.ones(1, 2, 2, requires_grad=True); "
+        "rooftop.moe.experts(x[0], x, x, x[0].long(), x[0], gated=False).sum().backward(); "
+        "heavy = {'triton', 'transformers', 'torch._dynamo'}; "
+        "print(heavy & set(sys.modules), torch.cuda.is_initialized())"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set() False\n"

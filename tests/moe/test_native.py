@@ -264,6 +264,85 @@ def test_schemas_mark_the_outputs_and_nothing_else():
         assert written == {a.name for a in arguments} & {"out", "x_out", "iota_out", "c"}
 
 
+OUTPUTS = {name: "out" for name in native.__all__ if name != "histogram"}
+OUTPUTS |= {"sort": "x_out", "gmm": "c"}
+
+
+@pytest.mark.parametrize(("name", "output"), OUTPUTS.items())
+def test_the_output_is_returned_and_autograd_learns_of_the_write(target, name, output):
+    arguments = good_arguments(target.device)[name]
+    out, version = arguments[output], arguments[output]._version
+    assert getattr(native, name)(**arguments) is out
+    assert out._version > version
+    with torch.inference_mode():
+        arguments[output] = torch.zeros_like(out)
+        assert torch.equal(getattr(native, name)(*arguments.values()), out)
+
+
+def test_a_product_of_parameters_joins_no_graph():
+    arguments = good_arguments()["gmm"]
+    arguments["b"].requires_grad_()
+    assert not native.gmm(**arguments).requires_grad
+
+
+def test_writers_compile_as_one_graph():
+    def run(ids):
+        values = native.sort(ids, 2, torch.empty_like(ids), iota_out=torch.empty_like(ids))
+        return native.inclusive_cumsum(values[None], 1, out=torch.empty_like(ids)[None])
+
+    compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
+    assert compiled(torch.tensor([3, 1, 2])).tolist() == [[1, 3, 6]]
+
+
+@pytest.mark.parametrize(("name", "output"), [*OUTPUTS.items(), ("sort", "iota_out")])
+def test_an_output_that_overlaps_anything_is_refused(name, output):
+    good = good_arguments()[name]
+    out = good[output]
+    with pytest.raises(RuntimeError, match=f"{output} must not have elements that share memory"):
+        getattr(native, name)(**good | {output: out[..., :1].expand_as(out)})
+    for other in good.keys() - {output, "batch_sizes", "iota_out"}:
+        if isinstance(tensor := good[other], torch.Tensor):
+            memory = torch.zeros(256, dtype=torch.uint8)
+            views = {
+                other: memory[: tensor.nbytes].view(tensor.dtype).view_as(tensor).copy_(tensor),
+                output: memory[4 : 4 + out.nbytes].view(out.dtype).view_as(out),
+            }
+            with pytest.raises(RuntimeError, match=f"{output} must not share memory with {other}"):
+                getattr(native, name)(**good | views)
+
+
+def test_sums_in_place_and_outputs_between_the_inputs(target):
+    x = target.tensor([[2, 0, 3, 1]], torch.int32)
+    assert native.exclusive_cumsum(x, 1, x).tolist() == [[0, 2, 2, 5]]
+    memory = target.tensor([[1, 2, 0, 0], [3, 4, 0, 0]], target.half)
+    b = memory.new_ones(1, 2, 2)
+    native.gmm(memory[:, :2], b, memory[:, 2:], torch.tensor([2]), False, False)
+    assert memory.tolist() == [[1, 2, 3, 3], [3, 4, 7, 7]]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("sizes", "depth", "width"), [([2, 1], 0, 3), ([2], 3, 0), ([0], 2, 3)])
+def test_gmm_of_nothing(target, mode, sizes, depth, width):
+    check_gmm(target.device, target.half, mode, sizes, depth, width)
+
+
+def test_empty_integers(target):
+    none, some = target.tensor([[]], torch.int32), target.tensor([1], torch.int32)
+    assert native.histogram(none, 2).tolist() == [[0, 0]]
+    assert native.histogram(some, 0).tolist() == []
+    assert native.inclusive_cumsum(none, 1, none.clone()).tolist() == [[]]
+    assert native.replicate_forward(none, none[0], some[None]).tolist() == [[1]]
+
+
+@pytest.mark.gpu
+def test_sizes_on_the_cpu_are_refused_in_a_graph():
+    arguments = good_arguments("cuda")["gmm"]
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        arguments["c"].zero_()  # an empty graph warns
+        with pytest.raises(RuntimeError, match="batch_sizes must be on the GPU"):
+            native.gmm(**arguments)
+
+
 LONG = torch.zeros(32769, dtype=torch.int16)
 
 
@@ -275,11 +354,14 @@ LONG = torch.zeros(32769, dtype=torch.int16)
         ("exclusive_cumsum", {"out": torch.zeros(2, 4).int()}, r"out must have the shape \[2, 5\]"),
         ("histogram", {"x": torch.zeros(1, 1, 1).int()}, "x must have the shape"),
         ("histogram", {"num_bins": -1}, "num_bins must be from 0"),
+        ("histogram", {"x": LONG[:1].expand(2**31)}, "the length of x must be from 0"),
         ("sort", {"end_bit": 33}, "end_bit must be from 0 to 32"),
         ("sort", {"iota_out": torch.zeros(5).long()}, "iota_out must be torch.int32"),
         ("sort", {"x": LONG, "x_out": LONG + 0, "iota_out": LONG + 0}, "length of x.* 32768"),
         ("indices", {"output_block_rows": 6}, r"out must have the shape \[12\]"),
         ("indices", {"block_size": 0}, "block_size must be from 1"),
+        ("indices", {"padded_bins": torch.tensor([2, 6]).int()}, "padded_bins end at 6, but"),
+        ("indices", {"padded_bins": torch.tensor([-1, 5]).int()}, "padded_bins must be running"),
         ("replicate_forward", {"out": torch.zeros(2, 4)}, "bins end at 5, but out has 4"),
         ("replicate_backward", {"bins": torch.tensor([3, 2, 5]).int()}, "bins must be running"),
         ("gmm", {"trans_a": True, "trans_b": True}, "trans_a and trans_b"),

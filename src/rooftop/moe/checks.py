@@ -33,6 +33,23 @@ def check_tensor(
         raise error(f"{name} must be on {device} with the other tensors, not on {value.device}")
 
 
+def check_bins(
+    name: str, bins: Tensor, end: int, holder: str, error: type[Exception] = ValueError
+) -> None:
+    """Running totals up to `end`. Those on the GPU pass, since reading them means waiting."""
+    if bins.is_cpu and len(bins) and not torch.compiler.is_compiling():
+        if bins[0] < 0 or (bins[1:] < bins[:-1]).any():
+            raise error(f"{name} must be running totals, which never fall or go below 0")
+        if int(bins[-1]) > end:
+            raise error(f"{name} end at {int(bins[-1])}, but {holder} {end}")
+
+
+def refuse_second_derivative(name: str) -> None:
+    """For the start of a backward, whose steps autograd would take for constants."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(f"{name} has no second derivative, so create_graph must be False")
+
+
 def autocast(tensor: Tensor) -> Tensor:
     """Casts as autocast casts the inputs of a matrix product."""
     if isinstance(tensor, Tensor) and tensor.dtype in FLOATS:

@@ -1,11 +1,17 @@
-"""How a call reaches its code: through `torch.ops.rooftop`, then to a kernel or the reference."""
+"""How a call reaches its code: through `torch.ops.rooftop`, then to a kernel or the reference.
+
+Operators are defined on a Library: `custom_op` adds Python layers to every call, and imports the
+compiler in the first.
+"""
 
 import functools
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable
 from types import ModuleType
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch import Tensor
 
 from . import reference
 
@@ -14,26 +20,29 @@ R = TypeVar("R")
 
 KERNEL_DEVICES = ("cuda",)
 
+_library = torch.library.Library("rooftop", "FRAGMENT")
 
-def implementation(tensor: torch.Tensor) -> ModuleType:
+
+def implementation(tensor: Tensor) -> ModuleType:
     """`kernels` or `reference`: they have the same functions, with the same signatures."""
-    if tensor.device.type not in KERNEL_DEVICES:
-        return reference
+    return _kernels() if tensor.device.type in KERNEL_DEVICES else reference
+
+
+@functools.cache
+def _kernels() -> ModuleType:
     from . import kernels  # loads Triton
 
     return kernels
 
 
 def operator(
-    *, mutates: Sequence[str] = (), fake: Callable[..., object] | None = None, prefix: str = ""
+    *, fake: Callable[..., object], prefix: str = ""
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Makes a function one opaque step for torch.compile. `fake` allocates its results."""
 
     def register(function: Callable[P, R]) -> Callable[P, R]:
-        name = f"rooftop::{prefix}{function.__name__}"
-        registered = torch.library.custom_op(name, function, mutates_args=mutates)
-        if fake is not None:
-            registered.register_fake(fake)
+        schema = torch.library.infer_schema(function, mutates_args=())
+        registered = _define(prefix + function.__name__ + schema, function, fake)
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -43,3 +52,40 @@ def operator(
         return call
 
     return register
+
+
+def writer(*outputs: str) -> Callable[[Callable[P, Tensor]], Callable[P, Tensor]]:
+    """An `operator` that writes into the arguments named `outputs`, and returns the first.
+
+    Under `torch.ops` it returns nothing, since torch.compile refuses a result that is an argument.
+    """
+
+    def register(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
+        places = [list(inspect.signature(function).parameters).index(name) for name in outputs]
+
+        def write(*args: Any) -> None:
+            # Kernels write behind the back of autograd, which may have saved the old values.
+            torch.autograd.graph.increment_version([args[place] for place in places])
+            with torch.no_grad():
+                function(*args)  # type: ignore[call-arg]
+
+        parameters, _ = torch.library.infer_schema(function, mutates_args=outputs).rsplit("->", 1)
+        registered = _define(f"{function.__name__}{parameters}-> ()", write, lambda *_: None)
+
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+            registered(*args, **kwargs)
+            first: Any = args[places[0]] if places[0] < len(args) else kwargs[outputs[0]]
+            return first  # type: ignore[no-any-return]
+
+        return call
+
+    return register
+
+
+def _define(schema: str, function: Callable[..., object], fake: Callable[..., object]) -> Any:
+    name = _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    registered = getattr(torch.ops.rooftop, name).default
+    _library.impl(name, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(registered, fake, lib=_library)
+    return registered

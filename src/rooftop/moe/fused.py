@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import steps
 from .activations import Activation
+from .checks import refuse_second_derivative
 from .routing import Routing
 
 
@@ -34,7 +36,8 @@ class Gating(NamedTuple):
 
 def fused_experts(inputs: Inputs, ids: Tensor, gating: Gating) -> Tensor:
     wanted = any(tensor is not None and tensor.requires_grad for tensor in inputs)
-    if wanted and torch.is_grad_enabled():
+    # In forward mode the Function refuses a tangent, which the bare steps would drop.
+    if (wanted and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
         y: Tensor = FusedExperts.apply(ids, gating, *inputs)
         return y
     return _forward(inputs, ids, gating, keep_pre=False)[0]
@@ -83,8 +86,7 @@ class FusedExperts(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("experts has no second derivative, so create_graph must be False")
+        refuse_second_derivative("experts")
         ids, pre, order, tokens, positions, offsets, *tensors = ctx.saved_tensors
         x, weights, gate_up, separate_up, down, _, down_bias = tensors
         wanted = Inputs(*ctx.needs_input_grad[2:])

@@ -92,6 +92,8 @@ def checked_inputs(
 
     down = checked("down", down, "experts", hidden, "width")
     count, _, width = down.shape
+    if down.numel() == 0:
+        raise ValueError(f"down must have no dimension of size 0, not the shape {list(down.shape)}")
     if isinstance(gate_up, tuple | list):
         if len(gate_up) != 2 or parts != 2:
             raise ValueError("gate_up must be one tensor, or with gated=True a pair (gate, up)")

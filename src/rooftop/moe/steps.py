@@ -29,6 +29,9 @@ def offsets_of_sizes(batch_sizes: Tensor, a: Tensor) -> Tensor:
     device = None if batch_sizes.is_cpu else a.device
     check_tensor("batch_sizes", batch_sizes, ("groups",), INTEGERS, device, RuntimeError)
     if batch_sizes.is_cpu:
+        if a.is_cuda and torch.cuda.is_current_stream_capturing():
+            # A replay would copy from host memory that has long been freed.
+            raise RuntimeError("batch_sizes must be on the GPU while a CUDA graph is captured")
         sizes = batch_sizes.tolist()
         if min(sizes, default=0) < 0:
             raise RuntimeError(f"batch_sizes must not be negative, but one is {min(sizes)}")

@@ -53,13 +53,15 @@ def _gating(module: Any) -> tuple[ActivationLike, bool, bool]:
     `_apply_gate` defines the gate, whatever the module's flags say, so only a known one is fused.
     """
     from transformers.integrations.moe import _default_apply_gate
-    from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
     if not module.has_gate:
         return _activation(module.act_fn), False, False
     gate = None if "_apply_gate" in module.__dict__ else type(module)._apply_gate
     if gate is _default_apply_gate:
         return _activation(module.act_fn), True, False
+
+    from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+
     if gate is GptOssExperts._apply_gate:
         return ClampedSwiGLU(module.alpha, module.limit), True, True
     return module._apply_gate, False, False

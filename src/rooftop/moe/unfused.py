@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import steps
+from .checks import refuse_second_derivative
 from .fused import Inputs
 from .routing import Routing
 
@@ -96,6 +97,7 @@ class GroupedLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("a grouped product")
         x, weight, offsets, tokens, positions = ctx.saved_tensors
         dy = dy.contiguous()
         dx = d_weight = d_bias = None
@@ -122,6 +124,7 @@ class Combine(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("a gather or scatter")
         rows, weights, positions, readers = ctx.saved_tensors
         d_rows = d_weights = None
         if ctx.needs_input_grad[0]:
