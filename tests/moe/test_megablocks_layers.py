@@ -6,7 +6,7 @@ import torch
 
 from rooftop.moe import layer as layer_module
 from rooftop.moe.megablocks import Arguments, MoE, dMoE, ops
-from rooftop.moe.megablocks.layers import arguments, moe, router
+from rooftop.moe.megablocks.layers import arguments, common, moe, mpu, router
 
 from .judge import loop
 
@@ -48,6 +48,7 @@ def expected_from(state, x, capacity=None):
         (dMoE, {"mlp_type": "glu", "mlp_impl": "sparse"}, None),
         (MoE, {}, 8),
         (MoE, {"moe_capacity_factor": 0}, None),
+        (MoE, {"moe_capacity_factor": 2**32}, None),
     ],
 )
 def test_layers_are_fused_and_right(native_target, monkeypatch, cls, changes, capacity):
@@ -89,10 +90,82 @@ def test_defaults_dtypes_and_initialisers():
     assert [(w.shape, w.dtype) for w in seen] == [((E, F, H), torch.bfloat16)]
     assert (layer.experts.mlp.w2 == 3).all()
     assert layer.experts.mlp.w1.expert_model_parallel is False
-    with pytest.raises(ValueError, match="mlp_type must be one of"):
-        settings(mlp_type="swiglu")
-    with pytest.raises(ValueError, match="moe_top_k must be from 1 to 5"):
-        dMoE(settings(moe_top_k=6))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("mlp_type", "swiglu"),
+        ("moe_top_k", 6),
+        ("hidden_size", 0),
+        ("ffn_hidden_size", -8),
+        ("moe_capacity_factor", -1),
+        ("moe_capacity_factor", None),
+        ("moe_loss_weight", torch.nan),
+        ("moe_jitter_eps", -0.1),
+        ("activation_fn", "gelu"),
+    ],
+)
+def test_a_bad_field_is_named_even_if_set_later(name, value):
+    args = settings()
+    setattr(args, name, value)
+    with pytest.raises((ValueError, TypeError), match=f"{name} must be"):
+        MoE(args)
+
+
+@pytest.mark.parametrize("cls", [dMoE, MoE])
+def test_no_tokens_give_losses_of_zero_and_a_wrong_width_is_named(cls):
+    args = settings(moe_zloss_weight=1)
+    assert cls(args)(torch.zeros(0, 2, H)).shape == (0, 2, H)
+    assert moe.batched_load_balancing_loss(args) == router.batched_router_zloss(args) == 0
+    with pytest.raises(ValueError, match="x must end in hidden_size=48"):
+        cls(args)(torch.zeros(2, F))
+
+
+@pytest.mark.parametrize("change", ["hook", "subclass", "wrapper"])
+@pytest.mark.parametrize(("cls", "factor"), [(dMoE, None), (MoE, 1), (MoE, 0)])
+def test_a_changed_mlp_is_called(cls, factor, change):
+    layer = cls(settings(mlp_type="glu", moe_capacity_factor=factor))
+    x, mlp = torch.randn(7, 3, H, requires_grad=True), layer.experts.mlp
+    leaves, expected = [x, *layer.parameters()], 2 * layer(x)
+
+    def doubled(*inputs, forward=mlp.forward):
+        return 2 * forward(*inputs)
+
+    if change == "hook":
+        mlp.register_forward_hook(lambda module, inputs, output: 2 * output)
+    elif change == "subclass":
+        mlp.__class__ = type("Doubled", (type(mlp),), {"forward": staticmethod(doubled)})
+    else:
+        mlp.forward = doubled
+    found = [[y, *torch.autograd.grad(y.sin().sum(), leaves)] for y in (layer(x), expected)]
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("cls", [dMoE, MoE])
+def test_a_layer_compiles_as_one_graph(cls, monkeypatch):
+    monkeypatch.delattr(layer_module, "unfused_experts")
+    torch.compiler.reset()
+    layer = cls(settings())
+    compiled = torch.compile(layer, fullgraph=True, backend="eager")
+    for x in (torch.randn(7, 3, H), torch.randn(5, 3, H)):
+        assert torch.equal(compiled(x), layer(x))
+    assert len(moe.get_load_balancing_loss()) == 4
+
+
+def test_the_helpers_of_common_and_mpu():
+    layer, args = dMoE(settings()), settings(bf16=True)
+    assert common.dtype(args) == torch.bfloat16
+    with torch.autocast("cpu", torch.bfloat16):
+        assert common.cast_if_autocast_enabled(torch.ones(1)).dtype == torch.bfloat16
+    marked = [name for name, p in layer.named_parameters() if mpu.is_moe_param(p)]
+    assert marked == ["experts.mlp.w1", "experts.mlp.w2"]
+    source, copy = layer.router.layer.weight, torch.ones(1)
+    mpu.set_expert_model_parallel_attributes(source, True)
+    mpu.copy_expert_model_parallel_attributes(copy, source)
+    assert mpu.param_is_expert_model_parallel(copy)
+    assert not mpu.param_is_expert_model_parallel(layer.experts.mlp.w1)
+    assert (mpu.get_expert_parallel_rank(args), mpu.experts_per_rank(args)) == (0, E)
 
 
 def test_the_bias_is_returned_or_added():

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from rooftop.moe.megablocks import grouped_gemm_util as gg
 from rooftop.moe.megablocks import ops
 
 from .judge import poisoned
@@ -98,7 +99,7 @@ def test_replicate_is_differentiable():
 @pytest.mark.parametrize("trans_b", [False, True])
 def test_gmm_is_differentiable(trans_b):
     a, b = torch.randn(7, 3, requires_grad=True), torch.randn(3, 3, 5, requires_grad=True)
-    ours = ops.gmm(a, b.mT if trans_b else b, torch.tensor([2, 0, 5]), trans_b)
+    ours = gg.ops.gmm(a, b.mT if trans_b else b, torch.tensor([2, 0, 5]), trans_b)
     stock = torch.cat([a[:2] @ b[0], a[2:] @ b[2]])
     found = [[c, *torch.autograd.grad(c.square().sum(), [a, b])] for c in (ours, stock)]
     torch.testing.assert_close(*found)
@@ -116,3 +117,47 @@ def test_autocast_and_wrong_lengths():
         ops.gather(x, indices, bins, bins, 2)
     with pytest.raises(ValueError, match=r"weights must have the shape \[6\]"):
         ops.scatter(x.repeat(2, 1), indices, indices * 0, torch.ones(3, 2), bins, 2)
+
+
+def test_the_backends_gmm_allocates_or_fills():
+    a, b, sizes = torch.randn(8, 3), torch.randn(3, 3, 5), torch.tensor([2, 0, 5])
+    expected = torch.cat([a[:2] @ b[0], a[2:7] @ b[2], torch.zeros(1, 5)])
+    with poisoned():
+        torch.testing.assert_close(gg.backend.gmm(a, b, sizes), expected)
+        torch.testing.assert_close(gg.backend.gmm(a, b.mT, sizes, trans_b=True), expected)
+        torch.testing.assert_close(gg.backend.gmm(a, a, sizes, True)[2], a[2:7].T @ a[2:7])
+    assert gg.backend.gmm(a, b, sizes, c=expected) is expected
+    assert gg.grouped_gemm_is_available()
+    with pytest.raises(RuntimeError, match="b must have the shape"):
+        gg.backend.gmm(a, b[0], sizes)
+
+
+def test_second_derivatives_are_refused():
+    x, bins = torch.ones(2, 2, requires_grad=True), torch.tensor([1, 2], dtype=torch.int32)
+    for y in (
+        ops.replicate(x, bins, bins[-1]),
+        ops.gather(x, bins - 1, bins - 1, bins, 1),
+        gg.ops.gmm(x, x[None], bins[1:]),
+    ):
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.grad(y.square().sum(), x, create_graph=True)
+
+
+def test_sizes_that_cannot_be_right_are_named():
+    x, order, bins = torch.ones(3, 1), torch.arange(3), torch.tensor([2, 3], dtype=torch.int32)
+    tall = x[:1].expand(2**31, 1)
+    calls = {
+        "bins end at 4, but indices has 3": (ops.gather, x, order, order, bins + 1, 1),
+        "bins must be running totals": (ops.binned_gather, x, order, bins.flip(0), 2, 1),
+        "bins must have an expert": (ops.padded_gather, x, order, order, bins[:0], bins[:0], 1),
+        "padded_bins - bins must": (ops.padded_gather, x, order, order, bins, bins - 1, 1),
+        "end at 6, but x has 3": (ops.padded_scatter, x, order, order, None, bins, 2 * bins, 1),
+        "bin_size must be at least 0": (ops.binned_gather, x, order, bins, -1, 1),
+        "num_outputs must be at least 0": (ops.replicate, x[:2].T, bins, -1),
+        "output_block_rows must be at least 0": (ops.topology, bins, 1, -3, 2),
+        "x must be torch.int16 or": (ops.round_up, x, 128),
+        "a must have .* rows at most": (gg.ops.gmm, tall, x[None, :1], bins[:1]),
+    }
+    for message, (function, *arguments) in calls.items():
+        with pytest.raises(ValueError, match=message):
+            function(*arguments)

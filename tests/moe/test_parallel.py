@@ -10,6 +10,7 @@ from torch import distributed, multiprocessing
 
 from rooftop.moe import experts
 from rooftop.moe.megablocks import Arguments, MoE, dMoE
+from rooftop.moe.megablocks.layers import mpu
 
 from .judge import random_case
 
@@ -62,6 +63,16 @@ def check_drop_in(rank, ranks, cls, count, capacity_factor=0.0):
     x = torch.randn(ranks, 10, 12, requires_grad=True)
     expected, y = layers[0](x), layers[1](x[rank, None])
     assert_close(y[0], expected[rank])
+    split = layers[1].experts.args
+    assert mpu.get_expert_parallel_rank(split) == rank
+    assert mpu.get_expert_parallel_world_size(split) == ranks
+    assert mpu.expert_sharding_degree(split) * slices == ranks
+    assert mpu.features_per_rank(split) * slices == 16
+    for unknown in (-1, count):
+        ids = torch.full((10, top_k), unknown)
+        assert not layers[1].experts(x[rank], None, torch.ones(10, top_k), ids).any()
+    with layers[1].experts.mlp.register_forward_hook(lambda module, inputs, output: 2 * output):
+        assert_close(layers[1](x[rank, None]), 2 * y)
 
     whole, local = (dict(layer.named_parameters(), x=x) for layer in layers)
     wanted, found = gradients(expected, whole), gradients(y, local)
@@ -95,9 +106,7 @@ def run_rank(rank, ranks, meeting_place):
 
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_ranks_give_the_outputs_and_gradients_of_one_process(ranks, tmp_path):
-    multiprocessing.set_forkserver_preload(
-        ["torch._dynamo", __name__]
-    )  # imported once, not by each
+    multiprocessing.set_forkserver_preload([__name__])  # imported once, not by each
     arguments = ranks, (tmp_path / "store").as_uri()
     multiprocessing.start_processes(run_rank, arguments, ranks, start_method="forkserver")
 

@@ -153,7 +153,9 @@ def replicate_backward(grad: Tensor, bins: Tensor, out: Tensor) -> Tensor:
 
 
 @writer("c")
-def gmm(a: Tensor, b: Tensor, c: Tensor, batch_sizes: Tensor, trans_a: bool, trans_b: bool) -> Tensor:
+def gmm(
+    a: Tensor, b: Tensor, c: Tensor, batch_sizes: Tensor, trans_a: bool, trans_b: bool
+) -> Tensor:
     """A matrix product for each group of `batch_sizes[g]` consecutive rows of `a`.
 
     `c_g = a_g @ b[g]`; with `trans_b`, `c_g = a_g @ b[g].T`; with `trans_a`, `c[g] = a_g.T @ b_g`.

@@ -1,6 +1,6 @@
 """MegaBlocks' layers and operations under their own names, with its state-dict keys."""
 
-from . import layers, ops
+from . import grouped_gemm_util, layers, ops
 from .layers.arguments import Arguments
 from .layers.dmoe import ParallelDroplessMLP, dMoE
 from .layers.mlp import MLP
@@ -14,6 +14,7 @@ __all__ = [
     "ParallelMLP",
     "dMoE",
     "get_load_balancing_loss",
+    "grouped_gemm_util",
     "layers",
     "ops",
 ]

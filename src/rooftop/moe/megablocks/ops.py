@@ -1,25 +1,24 @@
-"""`megablocks.ops`, and the differentiable `gmm` of `grouped_gemm.ops`.
+"""`megablocks.ops`.
 
 `indices` gives the slot at each sorted position, `bin_ids` its expert, and `bins` where each
 expert's positions end. `weights` are in the order of the slots.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...runtime.checks import integer
-from .. import native, steps, unfused
-from ..checks import FLOATS, INTEGERS, autocast, check_tensor
+from .. import native, unfused
+from ..checks import FLOATS, INTEGERS, autocast, check_bins, check_tensor, refuse_second_derivative
 
 __all__ = [
     "binned_gather",
     "binned_scatter",
     "exclusive_cumsum",
     "gather",
-    "gmm",
     "histogram",
     "inclusive_cumsum",
     "padded_gather",
@@ -52,24 +51,28 @@ def exclusive_cumsum(x: Tensor, dim: int) -> Tensor:
     return _cumsum(native.exclusive_cumsum, x, dim)
 
 
-def _cumsum(operation: Any, x: Tensor, dim: int) -> Tensor:
+def _cumsum(operation: Callable[[Tensor, int, Tensor], Tensor], x: Tensor, dim: int) -> Tensor:
     if x.dim() == 1:
         return _cumsum(operation, x[None], 1).squeeze()
-    out = torch.empty_like(x)
-    operation(x, dim, out)
-    return out
+    return operation(x, dim, torch.empty_like(x))
 
 
 def topology(
     padded_bins: Tensor, block_size: int, output_block_rows: int, output_block_columns: int
 ) -> Tensor:
-    out = padded_bins.new_zeros(output_block_rows * output_block_columns, dtype=torch.int16)
-    native.indices(padded_bins, block_size, output_block_rows, output_block_columns, out)
-    return out
+    rows = integer("output_block_rows", _number(output_block_rows), 0)
+    columns = integer("output_block_columns", _number(output_block_columns), 0)
+    out = padded_bins.new_zeros(rows * columns, dtype=torch.int16)
+    return native.indices(padded_bins, block_size, rows, columns, out)
+
+
+def _number(size: int | Tensor) -> object:
+    """Callers take sizes from bins and counts, and often leave them as tensors."""
+    return size.item() if isinstance(size, Tensor) and size.numel() == 1 else size
 
 
 def replicate(x: Tensor, bins: Tensor, num_outputs: int) -> Tensor:
-    out: Tensor = _Replicate.apply(x, bins, num_outputs)
+    out: Tensor = _Replicate.apply(x, bins, integer("num_outputs", _number(num_outputs), 0))
     return out
 
 
@@ -77,19 +80,18 @@ class _Replicate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bins: Tensor, num_outputs: int) -> Tensor:
         ctx.save_for_backward(bins)
-        out = x.new_zeros(len(x), num_outputs)
-        native.replicate_forward(x, bins, out)
-        return out
+        return native.replicate_forward(x, bins, x.new_zeros(len(x), num_outputs))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("replicate")
         (bins,) = ctx.saved_tensors
         out = grad.new_empty(len(grad), len(bins))
-        native.replicate_backward(grad, bins, out)
-        return out, None, None
+        return native.replicate_backward(grad, bins, out), None, None
 
 
 def round_up(x: Tensor, value: int) -> Tensor:
+    check_tensor("x", x, x.shape, INTEGERS)
     value = integer("value", value, 1)
     return torch.div(x + (value - 1), value, rounding_mode="trunc") * value
 
@@ -100,15 +102,6 @@ def repeat(x: Tensor, tiling: Sequence[int]) -> Tensor:
 
 def sum(x: Tensor, dim: int = 0) -> Tensor:
     return x.squeeze(dim) if x.shape[dim] == 1 else x.sum(dim)
-
-
-def gmm(a: Tensor, b: Tensor, batch_sizes: Tensor, trans_b: bool = False) -> Tensor:
-    a, b = autocast(a), autocast(b)
-    check_tensor("a", a, ("rows", "depth"), FLOATS)
-    offsets = steps.offsets_of_sizes(batch_sizes, a.detach())
-    matrix = ("width", a.shape[1]) if trans_b else (a.shape[1], "width")
-    check_tensor("b", b, (len(batch_sizes), *matrix), [a.dtype], a.device)
-    return unfused.grouped_linear(a, b if trans_b else b.mT, None, offsets)
 
 
 def gather(x: Tensor, indices: Tensor, bin_ids: Tensor, bins: Tensor, top_k: int) -> Tensor:
@@ -127,7 +120,8 @@ def padded_gather(
     x: Tensor, indices: Tensor, bin_ids: Tensor, bins: Tensor, padded_bins: Tensor, top_k: int
 ) -> Tensor:
     rows = _padded_rows(x, indices, bin_ids, bins, padded_bins)
-    return _gather(x, indices, rows, int(padded_bins[-1]), top_k)
+    row_count = integer("the end of padded_bins", int(padded_bins[-1]), 0)
+    return _gather(x, indices, rows, row_count, top_k)
 
 
 def padded_scatter(
@@ -140,11 +134,14 @@ def padded_scatter(
     top_k: int,
 ) -> Tensor:
     rows = _padded_rows(x, indices, bin_ids, bins, padded_bins)
+    check_tensor("x", x, ("rows", "hidden"), FLOATS)
+    check_bins("padded_bins", padded_bins, x.shape[0], "x has")
     return _scatter(x, indices, rows, weights, top_k)
 
 
 def binned_gather(x: Tensor, indices: Tensor, bins: Tensor, bin_size: int, top_k: int) -> Tensor:
-    rows = _binned_rows(x, indices, bins, integer("bin_size", bin_size, 0))
+    bin_size = integer("bin_size", _number(bin_size), 0)
+    rows = _binned_rows(x, indices, bins, bin_size)
     gathered = _gather(x, indices, rows, len(bins) * bin_size, top_k)
     return gathered.view(len(bins), bin_size, x.shape[1])
 
@@ -161,6 +158,9 @@ def _rows(x: Tensor, indices: Tensor, bin_ids: Tensor | None, bins: Tensor) -> T
     """The row of each sorted position. The three layouts differ in nothing else."""
     check_tensor("indices", indices, ("slots",), INTEGERS, x.device)
     check_tensor("bins", bins, ("experts",), INTEGERS, x.device)
+    if len(bins) == 0:
+        raise ValueError("bins must have an expert at least")
+    check_bins("bins", bins, len(indices), "indices has")
     if bin_ids is not None:
         check_tensor("bin_ids", bin_ids, indices.shape, INTEGERS, x.device)
     return torch.arange(len(indices), device=x.device)
@@ -172,7 +172,9 @@ def _padded_rows(
     position = _rows(x, indices, bin_ids, bins)
     check_tensor("padded_bins", padded_bins, bins.shape, INTEGERS, x.device)
     expert = torch.searchsorted(bins.long().contiguous(), position, right=True)
-    return position + _starts(padded_bins - bins)[expert]
+    padding = padded_bins - bins
+    check_bins("padded_bins - bins", padding, torch.iinfo(padding.dtype).max, "the dtype holds")
+    return position + _starts(padding)[expert]
 
 
 def _binned_rows(x: Tensor, indices: Tensor, bins: Tensor, bin_size: int) -> Tensor:
@@ -195,7 +197,6 @@ def _gather(x: Tensor, indices: Tensor, rows: Tensor, row_count: int, top_k: int
 def _scatter(
     x: Tensor, indices: Tensor, rows: Tensor, weights: Tensor | None, top_k: int
 ) -> Tensor:
-    check_tensor("x", x, ("rows", "hidden"), FLOATS)
     positions, slots = _maps(indices, rows, len(x), top_k)
     if weights is not None:
         check_tensor("weights", weights, indices.shape, FLOATS, x.device)

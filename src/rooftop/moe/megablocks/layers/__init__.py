@@ -1,5 +1,5 @@
 """`megablocks.layers`."""
 
-from . import arguments, dmoe, glu, mlp, moe, router
+from . import arguments, common, dmoe, glu, mlp, moe, mpu, router
 
-__all__ = ["arguments", "dmoe", "glu", "mlp", "moe", "router"]
+__all__ = ["arguments", "common", "dmoe", "glu", "mlp", "moe", "mpu", "router"]

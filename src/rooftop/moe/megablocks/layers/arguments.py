@@ -1,6 +1,8 @@
 """The settings of a layer, with MegaBlocks' names, order and defaults."""
 
 import dataclasses
+import math
+import numbers
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....runtime.checks import one_of
+from ....runtime.checks import integer, one_of
 
 InitFn = Callable[[Tensor], object]
 DEFAULT_ACTIVATION_FN = partial(torch.nn.functional.gelu, approximate="tanh")
@@ -64,10 +66,26 @@ class Arguments:
     moe_zloss_in_fp32: bool = False
 
     def __post_init__(self) -> None:
-        one_of("mlp_type", self.mlp_type, ("mlp", "glu"))
-        one_of("mlp_impl", self.mlp_impl, ("grouped", "sparse"))
         if self.shared_expert_hidden_size is None:
             self.shared_expert_hidden_size = self.ffn_hidden_size
+
+
+def check_arguments(args: Arguments) -> None:
+    """When a layer is built, since fields are often set one by one after `from_megatron`."""
+    one_of("mlp_type", args.mlp_type, ("mlp", "glu"))
+    one_of("mlp_impl", args.mlp_impl, ("grouped", "sparse"))
+    for name in ("hidden_size", "ffn_hidden_size", "moe_num_experts"):
+        integer(name, getattr(args, name), 1)
+    integer("moe_top_k", args.moe_top_k, 1, args.moe_num_experts)
+    optional = ("moe_jitter_eps", "moe_capacity_factor")  # dMoE reads no capacity
+    for name in ("moe_loss_weight", "moe_zloss_weight", *optional):
+        value = getattr(args, name)
+        if value is None and name in optional:
+            continue
+        if not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
+            raise ValueError(f"{name} must be a finite number, at least 0, not {value!r:.40}")
+    if not callable(args.activation_fn):
+        raise TypeError(f"activation_fn must be callable, not {args.activation_fn!r:.40}")
 
 
 def from_megatron(megatron_args: object) -> Arguments:

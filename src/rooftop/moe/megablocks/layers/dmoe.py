@@ -1,5 +1,9 @@
 """`dMoE`, the dropless layer."""
 
+from torch import Tensor
+
+from ... import steps, unfused
+from ...routing import Routing
 from .arguments import Arguments
 from .glu import GroupedGLU
 from .mlp import GroupedMLP
@@ -12,6 +16,12 @@ class ParallelDroplessMLP(ParallelMLP):
 
     def _capacity(self, tokens: int) -> int:
         return 0
+
+    def _through_mlp(self, capacity: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        routing = Routing(*steps.route(ids, self.shard.expert_count))
+        slots = unfused.sorted_slots(routing)
+        rows = self.mlp(unfused.gather(x, routing.positions, slots), routing.counts)
+        return unfused.scatter(rows, routing.positions, slots, weights)
 
 
 class dMoE(MoE):

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .. import ops
+from ..grouped_gemm_util.ops import gmm
 from .arguments import Arguments
 from .mlp import GroupedMLP, SharedMLP
 
@@ -18,7 +18,7 @@ class GroupedGLU(GroupedMLP):
         return (self._by_expert(self.w1), self._by_expert(self.v1)), self._by_expert(self.w2).mT
 
     def _hidden(self, x: Tensor, tokens_per_expert: Tensor) -> Tensor:
-        up = ops.gmm(x, self._by_expert(self.v1), tokens_per_expert, True)
+        up = gmm(x, self._by_expert(self.v1), tokens_per_expert, True)
         return super()._hidden(x, tokens_per_expert) * up
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .. import ops
+from ..grouped_gemm_util.ops import gmm
 from .arguments import Arguments, InitFn
 from .sharding import expert_parameter, initial_weights, local_weights, shard_of
 
@@ -50,14 +50,12 @@ class GroupedMLP(nn.Module):
         return self._by_expert(self.w1), self._by_expert(self.w2).mT
 
     def _hidden(self, x: Tensor, tokens_per_expert: Tensor) -> Tensor:
-        return self.args.activation_fn(
-            ops.gmm(x, self._by_expert(self.w1), tokens_per_expert, True)
-        )
+        return self.args.activation_fn(gmm(x, self._by_expert(self.w1), tokens_per_expert, True))
 
     def forward(self, x: Tensor, tokens_per_expert: Tensor) -> Tensor:
         """For rows that are sorted by expert."""
         hidden = self._hidden(x, tokens_per_expert)
-        return ops.gmm(hidden, self._by_expert(self.w2), tokens_per_expert)
+        return gmm(hidden, self._by_expert(self.w2), tokens_per_expert)
 
 
 class SharedMLP(nn.Module):

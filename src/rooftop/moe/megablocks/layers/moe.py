@@ -10,10 +10,12 @@ from ...checks import autocast
 from ...layer import experts
 from ...parallel import run_on_owners
 from ...routing import Routing
+from .. import ops
 from .arguments import Arguments, parameter_dtype
-from .glu import SharedGLU
+from .glu import GroupedGLU, SharedGLU
 from .mlp import MLP, GroupedMLP, SharedMLP
 from .router import LearnedRouter
+from .sharding import shard_of
 
 _COUNTS_AND_SCORES: list[tuple[Tensor, Tensor]] = []
 
@@ -51,7 +53,15 @@ def batched_load_balancing_loss(args: Arguments) -> Tensor | float:
 def _imbalance(counts: Tensor, scores: Tensor, top_k: int) -> Tensor:
     """In float32: bfloat16 cannot count past 256, nor float16 past 65,504."""
     tokens, expert_count = scores.shape
-    return (counts * scores.mean(0, dtype=torch.float32)).sum() * (expert_count / (tokens * top_k))
+    scale = expert_count / (max(tokens, 1) ** 2 * top_k)  # a rank may have no tokens
+    return (counts * scores.sum(0, dtype=torch.float32)).sum() * scale
+
+
+def _is_stock(mlp: nn.Module) -> bool:
+    """Whether reading its weights is as good as calling it. FSDP gathers them in a hook."""
+    hooks = mlp._forward_pre_hooks, mlp._forward_hooks, mlp._backward_pre_hooks, mlp._backward_hooks
+    is_changed = any(len(each) for each in hooks) or "forward" in mlp.__dict__
+    return type(mlp) in (MLP, GroupedMLP, GroupedGLU) and not is_changed
 
 
 class ParallelMLP(nn.Module):
@@ -59,18 +69,20 @@ class ParallelMLP(nn.Module):
 
     def __init__(self, args: Arguments) -> None:
         super().__init__()
-        self.args = args
+        self.args, self.shard = args, shard_of(args)
         self.num_experts, self.top_k = args.moe_num_experts, args.moe_top_k
         self.mlp = self._new_mlp()
         zeros = torch.zeros(args.hidden_size, dtype=parameter_dtype(args), device=args.device)
         self.bias = nn.Parameter(zeros) if args.bias else None
 
     def _new_mlp(self) -> MLP | GroupedMLP:
+        if self.args.moe_capacity_factor is None:
+            raise ValueError("moe_capacity_factor must be a number for MoE; 0 drops nothing")
         return MLP(self.args)
 
     def _capacity(self, tokens: int) -> int:
         """Zero stands for no limit. Across ranks MegaBlocks counts slots as tokens, so K twice."""
-        shard = self.mlp.shard
+        shard = self.shard
         if self.args.moe_expert_model_parallelism:
             tokens *= self.top_k * shard.slices * shard.ranks
         return int(self.args.moe_capacity_factor * (self.top_k * tokens / self.num_experts))
@@ -87,7 +99,7 @@ class ParallelMLP(nn.Module):
     def forward(
         self, x: Tensor, scores: Tensor, expert_weights: Tensor, top_experts: Tensor
     ) -> Tensor | tuple[Tensor, Tensor]:
-        args, shard = self.args, self.mlp.shard
+        args, shard = self.args, self.shard
         rows = autocast(x.reshape(-1, x.shape[-1]))
         ids, weights = top_experts.reshape(-1, self.top_k), expert_weights.reshape(-1, self.top_k)
         if self.training and args.moe_loss_weight > 0:
@@ -96,7 +108,9 @@ class ParallelMLP(nn.Module):
         compute = partial(self._local_experts, self._capacity(rows.shape[0]))
         if args.moe_expert_model_parallelism:
             # A slice of an expert's width is one more expert, chosen with the same weight.
-            ids = torch.cat([ids + i * self.num_experts for i in range(shard.slices)], 1)
+            count, ids = self.num_experts, ids.long()
+            is_known = (ids >= 0) & (ids < count)
+            ids = torch.cat([(ids + i * count).where(is_known, -1) for i in range(shard.slices)], 1)
             weights, group = weights.repeat(1, shard.slices), args.expert_parallel_group
             y = run_on_owners(compute, rows, ids, weights, shard.expert_count, group)
         else:
@@ -107,13 +121,22 @@ class ParallelMLP(nn.Module):
         return (y, self.bias) if args.return_bias else y + self.bias
 
     def _local_experts(self, capacity: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        if not _is_stock(self.mlp):
+            return self._through_mlp(capacity, x, ids, weights)
         gate_up, down = self.mlp.matrices()
-        if capacity:
+        if 0 < capacity < ids.numel():
             routing = Routing(*steps.route(ids, down.shape[0]))
             rank = routing.positions - routing.offsets[ids.long().clamp(0, down.shape[0])]
             ids = ids.where(rank < capacity, -1)
         activation, gated = self.args.activation_fn, isinstance(gate_up, tuple)
         return experts(x, gate_up, down, ids, weights, activation=activation, gated=gated)
+
+    def _through_mlp(self, capacity: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """Calls `mlp` as MegaBlocks does. Without a capacity, this waits for the GPU."""
+        routing, top_k = Routing(*steps.route(ids, self.shard.expert_count)), ids.shape[1]
+        bins, size = routing.offsets[1:], capacity or int(routing.counts.max())
+        rows = self.mlp(ops.binned_gather(x, routing.order, bins, size, top_k))
+        return ops.binned_scatter(rows, routing.order, weights.reshape(-1), bins, top_k)
 
 
 class MoE(nn.Module):

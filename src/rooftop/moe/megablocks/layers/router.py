@@ -5,8 +5,7 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from ....runtime.checks import integer
-from .arguments import Arguments, parameter_dtype
+from .arguments import Arguments, check_arguments, parameter_dtype
 
 _LOGITS: list[Tensor] = []
 
@@ -22,7 +21,8 @@ def batched_router_zloss(args: Arguments) -> Tensor | int:
         return 0
     if not _LOGITS:
         raise ValueError("no router has run since the last clear_router_zloss()")
-    losses = torch.stack([logits.float().logsumexp(1).square().mean() for logits in _LOGITS])
+    squares = [logits.float().logsumexp(1).square() for logits in _LOGITS]
+    losses = torch.stack([each.sum() / max(len(each), 1) for each in squares])
     losses = args.moe_zloss_weight * losses
     return losses if args.moe_zloss_in_fp32 else losses.to(_LOGITS[0].dtype)
 
@@ -30,9 +30,8 @@ def batched_router_zloss(args: Arguments) -> Tensor | int:
 class LearnedRouter(nn.Module):
     def __init__(self, args: Arguments) -> None:
         super().__init__()
-        self.args = args
-        experts = integer("moe_num_experts", args.moe_num_experts, 1)
-        integer("moe_top_k", args.moe_top_k, 1, experts)
+        check_arguments(args)
+        self.args, experts = args, args.moe_num_experts
         self.layer = nn.Linear(
             args.hidden_size, experts, bias=False, dtype=parameter_dtype(args), device=args.device
         )
@@ -42,6 +41,10 @@ class LearnedRouter(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The scores [T, E], and the weights and ids [T, K] of the best."""
         args = self.args
+        if x.shape[-1:] != (args.hidden_size,):
+            raise ValueError(
+                f"x must end in hidden_size={args.hidden_size}, not have the shape {list(x.shape)}"
+            )
         if self.training and args.moe_jitter_eps is not None:
             x = x * torch.empty_like(x).uniform_(1 - args.moe_jitter_eps, 1 + args.moe_jitter_eps)
         logits = self.layer(x.reshape(-1, x.shape[-1]))

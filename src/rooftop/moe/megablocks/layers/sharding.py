@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, distributed, nn
 
-from .arguments import Arguments, InitFn, parameter_dtype
+from .arguments import Arguments, InitFn, check_arguments, parameter_dtype
 
 
 class Shard(NamedTuple):
@@ -22,6 +22,7 @@ class Shard(NamedTuple):
 
 
 def shard_of(args: Arguments) -> Shard:
+    check_arguments(args)
     experts, width, ranks, rank = args.moe_num_experts, args.ffn_hidden_size, 1, 0
     if args.moe_expert_model_parallelism:
         ranks = distributed.get_world_size(args.expert_parallel_group)
