@@ -8,7 +8,7 @@ from transformers.integrations.moe import use_experts_implementation
 import rooftop
 from rooftop.moe import layer
 
-from .judge import assert_right, random_case
+from .judge import assert_as_close, assert_right, random_case
 
 SIZES = {
     "vocab_size": 50,
@@ -58,6 +58,24 @@ def assert_follows_eager(model, device):
 def test_a_family_is_fused_and_follows_eager(native_target, family, monkeypatch):
     monkeypatch.delattr(layer, "unfused_experts")
     assert_follows_eager(model_of(family), native_target.device)
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("family", MODELS)
+def test_a_family_trains_under_autocast_and_checkpointing(family):
+    model, tokens = model_of(family).train(), torch.randint(50, (2, 11))
+
+    def step(autocast=True):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            loss = model(tokens, labels=tokens, use_cache=False).loss
+        return [loss, *torch.autograd.grad(loss, model.parameters())]
+
+    plain = step()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    torch.testing.assert_close(step(), plain, rtol=0, atol=0)
+    model.set_experts_implementation("eager")
+    for ours, stock, exact in zip(plain, step(), step(autocast=False), strict=True):
+        assert_as_close(ours, stock.bfloat16(), exact.double())
 
 
 @pytest.mark.parametrize("name", ["gelu", "gelu_new", "gelu_pytorch_tanh", "relu2", "quick_gelu"])
