@@ -3,6 +3,7 @@
 The interpreter must be chosen before Triton loads, so test_interpreter.py gives it a process.
 """
 
+import dataclasses
 import os
 from typing import NamedTuple
 
@@ -43,15 +44,37 @@ def target(request):
 
 
 def _hasten_the_interpreter(patch):
-    """It patches the language anew for every nested call, which takes most of its time."""
+    import numpy as np
     import triton.language as tl
     from triton.runtime import interpreter
 
+    # It patches the language anew for every nested call.
     def call(function, *args, **kwargs):
         return function.rewrite()(*args, **kwargs)
 
     interpreter._patch_lang(tl.sum.fn)
     patch.setattr(interpreter.InterpretedFunction, "__call__", call)
+
+    # It reduces by xor, of which tl.sort is made, one element at a time.
+    def reduce(self, inputs, slowly=interpreter.ReduceOps.generic_reduce):
+        if self.combine_fn is not tl.standard._xor_combine:
+            return slowly(self, inputs)
+        (x,) = inputs
+        found = np.bitwise_xor.reduce(x.handle.data, self.axis, keepdims=self.keep_dims)
+        return self.to_tensor(found, x.dtype)
+
+    patch.setattr(interpreter.ReduceOps, "generic_reduce", reduce)
+
+    # It repeats integer arithmetic in 64 bits, for assertions that it then leaves out.
+    builder = interpreter.interpreter_builder
+    patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+
+
+@pytest.fixture(autouse=True)
+def _few_ranking_programs(request, monkeypatch):
+    """The interpreter runs programs one by one, so only the routing tests keep the GPU's grid."""
+    if IS_INTERPRETED and request.path.name != "test_routing.py":
+        monkeypatch.setattr("rooftop.moe.kernels.sorting.RANKED_BY_A_WARP", 256)
 
 
 @pytest.fixture

@@ -32,9 +32,11 @@ def laid_out(case, layout, names=("gate_up", "down")):
     return case | {name: layout(case[name]) for name in names}
 
 
-@pytest.mark.parametrize("tokens", [21, 100, 270])
-def test_each_size_of_tile(target, tokens):
-    assert_right(random_case(target.device, target.half, T=tokens, H=144, F=160))
+@pytest.mark.parametrize("slots_per_expert", [8, 40, 108])
+def test_each_size_of_tile(target, slots_per_expert):
+    count = 3 if target.name == "interpreted" else 5
+    tokens = slots_per_expert * count // 2 + 1
+    assert_right(random_case(target.device, target.half, T=tokens, H=144, F=160, E=count))
 
 
 @pytest.mark.parametrize(
