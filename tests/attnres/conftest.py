@@ -2,17 +2,12 @@ import pytest
 
 from rooftop.attnres import kernels, ops
 
-from ..emulator import EmulatedCard, EmulatedKernel
+from ..emulator import EmulatedCard
 
 
 class CardWithClusters(EmulatedCard):
     capability = 9, 0
     multiprocessors = 8
-
-    def kernel(self, source, name):
-        kernel = EmulatedKernel(source, name)
-        kernel._cluster = dict(source.constants)["SPLIT"]
-        return kernel
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ def test_a_cluster_has_the_threads_and_groups_of_a_block(hidden, sources, dtype,
     assert split.threads * split.split == whole.threads
     assert split.threads % 32 == 0
     changed = dict(set(split.source.constants) - set(whole.source.constants))
-    assert set(changed) <= {"SPLIT", "PREFETCHED"}
+    assert set(changed) <= {"SPLIT"}
 
 
 @needs_compiler

@@ -28,8 +28,10 @@ HERE = Path(__file__).parent
 ONE_AT_A_TIME = threading.Lock()
 MAIN = """
 extern "C" __attribute__((visibility("default")))
-void launch_{name}(unsigned blocks, unsigned together, unsigned threads, unsigned shared_bytes,
+void launch_{name}(unsigned blocks, bool cooperative, unsigned threads, unsigned shared_bytes,
                    const Arguments* arguments) {{
+  const unsigned cluster = {cluster}, together = cooperative ? blocks : cluster;
+  REQUIRE(blocks % cluster == 0);
   gridDim.x = blocks;
   for (unsigned first = 0; first < blocks; first += together) {{
     machine::run(first, together, threads, shared_bytes, [=] {{ {name}(*arguments); }});
@@ -56,15 +58,14 @@ def build(text, headers):
 class EmulatedKernel:
     def __init__(self, source, name):
         text = source.path.read_text()
-        names = re.findall(r"__global__.* (\w+)\(const __grid_constant__", text)
-        text += "".join(MAIN.format(name=each) for each in names)
-        self._cluster = 2 if "__cluster_dims__" in text else 1
+        for attributes, each in re.findall(r"__global__(.*) (\w+)\(const __grid_constant__", text):
+            cluster = re.search(r"__cluster_dims__\((.+?), 1, 1\)", attributes)
+            text += MAIN.format(name=each, cluster=cluster[1] if cluster else 1)
         self._launch = build(text, tuple(source.headers().items()))[f"launch_{name}"]
 
     def launch(self, blocks, threads, arguments, shared=0, cooperative=False):
         with ONE_AT_A_TIME:
-            together = blocks if cooperative else self._cluster
-            self._launch(blocks, together, threads, shared, bytes(arguments))
+            self._launch(blocks, cooperative, threads, shared, bytes(arguments))
 
 
 class EmulatedCard:

@@ -141,4 +141,17 @@ inline void pin(float (&)[128]) {}
 template <int STILL_RUNNING>
 void wait_products() { machine::finish(machine::products[machine::self], STILL_RUNNING), __syncwarp(); }
 
+inline void cluster_arrive_relaxed() {}
+inline void cluster_wait() { cluster_barrier(); }
+
+// Words may land before they are expected, so only a balance of zero means that both have happened.
+inline void arrive_and_expect_words(u32 barrier, int words) {
+  static std::map<std::pair<unsigned, u32>, int> owed;
+  if (!(owed[{machine::self->block, barrier}] += words)) mbarrier_arrive(barrier, 1);
+}
+
+inline void send_word(u32 block, u32 target, u32 word, u32 barrier) {
+  machine::as_block(block, [=] { std::memcpy(machine::shared_at(target, 4), &word, 4), arrive_and_expect_words(barrier, -1); });
+}
+
 }  // namespace ptx

@@ -135,29 +135,6 @@ inline float exp2(float x) { return std::exp2(x); }
 inline float reciprocal(float x) { return 1 / x; }
 inline float reciprocal_root(float x) { return rsqrtf(x); }
 
-inline uint4 load_once(const uint4* source) { return __ldg(source); }
 inline void store_once(uint4* target, uint4 value) { REQUIRE(size_t(target) % 16 == 0); *target = value; }
-inline void prefetch_to_l2(const void* source) { *static_cast<const volatile char*>(source); }
-
-inline void cluster_arrive_relaxed() {}
-
-inline void cluster_wait() {
-  static machine::Meeting meeting;
-  machine::meet(meeting, machine::blocks.size() * machine::block().threads);
-}
-
-// Words may land before they are expected, so only a balance of zero means that both have happened.
-inline void owe_words(u32 barrier, int words) {
-  static std::map<std::pair<unsigned, u32>, int> owed;
-  if (!(owed[{machine::self->block, barrier}] += words)) mbarrier_arrive(barrier, 1);
-}
-
-inline void arrive_and_expect_words(u32 barrier, u32 words) { owe_words(barrier, words); }
-
-inline void send_word(u32 block, u32 target, u32 word, u32 barrier) {
-  std::swap(machine::self->block, block);
-  std::memcpy(machine::shared_at(target, 4), &word, 4), owe_words(barrier, -1);
-  std::swap(machine::self->block, block);
-}
 
 }  // namespace ptx

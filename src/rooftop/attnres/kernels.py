@@ -1,106 +1,168 @@
-"""The functions of `reference.py`, as launches. Arguments are checked, and nothing waits."""
+"""The functions of `reference.py`, as launches. Arguments are checked, and nothing waits.
+
+Each is prepared from the layouts of a call's tensors, and then takes only their addresses. The
+tensors start with the query, the scoring gain and the output gain.
+"""
 
 import functools
 import operator
 import struct
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..runtime.card import Card
+from ..runtime.kernel import Kernel
 from . import plan
-from .reference import Gradients, Weights
 
 FINISH_THREADS, FINISH_SHARED = 512, 512 * 8
 MOST_ARGUMENT_BYTES = 8 * 17 + 16 * (plan.MOST_BLOCKS + 1)  # the backward's, with a full table
+WEIGHTS = 3
+
+Tensors = Sequence[Tensor | None]
+
+
+class _Address(NamedTuple):
+    tensor: int  # its place among the call's tensors
+    offset: int = 0
+
+
+_Words = list[int | _Address]
+
+
+class _Arguments:
+    """A kernel's struct. `head` is its own part, which `Inputs` follows."""
+
+    def __init__(
+        self, head: _Words, sources: _Words, shape: Sequence[int], wave: int, eps: Sequence[float]
+    ) -> None:
+        tokens, hidden = shape
+        head = [*head, *map(_Address, range(WEIGHTS))]
+        fields = [*head, hidden, len(sources) // 2, tokens, wave, 1 / hidden, *eps, *sources]
+        layout = f"{len(head)}q 4i 12x 3f {len(sources)}q"
+        unused = MOST_ARGUMENT_BYTES - struct.calcsize(layout)  # the driver reads these too
+        self._pack = struct.Struct(f"{layout} {unused}x").pack
+        self._fields = fields
+        self._places = [(i, *x) for i, x in enumerate(fields) if isinstance(x, _Address)]
+        steps = (x.offset if isinstance(x, _Address) else x for x in head + sources)
+        self._steps = functools.reduce(operator.or_, steps)
+
+    def are_aligned(self, addresses: Sequence[int]) -> bool:
+        return functools.reduce(operator.or_, addresses, self._steps) % 16 == 0
+
+    def packed(self, addresses: Sequence[int]) -> bytes:
+        fields = self._fields.copy()
+        for place, tensor, offset in self._places:
+            fields[place] = addresses[tensor] + offset
+        return self._pack(*fields)
+
+
+class Forward:
+    def __init__(
+        self, card: Card, tensors: Tensors, head: _Words, sources: _Words, eps: Sequence[float]
+    ) -> None:
+        """The result is the last of the tensors."""
+        out = tensors[-1]
+        assert out is not None
+        self._card, self._tokens = card, len(out)
+        self._problem = _problem(tensors, out, sources)
+        self._arguments = _Arguments(_rows(out, -1) + head, sources, out.shape, 0, eps)
+        self._loaded: dict[bool, tuple[Kernel, plan.Launch]] = {}
+
+    def __call__(self, addresses: Sequence[int]) -> None:
+        aligned = self._problem.aligned and self._arguments.are_aligned(addresses)
+        kernel, launch = self._loaded.get(aligned) or self._load(aligned)
+        arguments = self._arguments.packed(addresses)
+        kernel.launch(self._tokens * launch.split, launch.threads, arguments, shared=launch.shared)
+
+    def _load(self, aligned: bool) -> tuple[Kernel, plan.Launch]:
+        card = self._card
+        idle = card.multiprocessors // self._tokens if card.capability == (9, 0) else 0
+        launch = plan.forward(self._problem._replace(aligned=aligned), idle)
+        return self._loaded.setdefault(aligned, (card.kernel(launch.source, "forward"), launch))
 
 
 def attn_res(
-    card: Card,
-    prefix: Tensor,
-    delta: Tensor | None,
-    blocks: Tensor,
-    weights: Weights,
-    num_blocks: int,
-    block_write_idx: int,
-    out: Tensor,
-) -> None:
-    slot = _ABSENT if block_write_idx < 0 else _slots(blocks, 1, [block_write_idx])
-    sources = _rows(prefix) + _slots(blocks, 1, range(num_blocks - 1, -1, -1))
-    _forward(card, out, _ABSENT if delta is None else _rows(delta), slot, sources, weights)
+    card: Card, tensors: Tensors, num_blocks: int, block_write_idx: int, eps: Sequence[float]
+) -> Forward:
+    """After the weights come the prefix, the delta, the bank and the result."""
+    prefix, delta, blocks = range(WEIGHTS, WEIGHTS + 3)
+    bank = tensors[blocks]
+    assert bank is not None
+    slot = _ABSENT if block_write_idx < 0 else _slots(bank, blocks, 1, [block_write_idx])
+    sources = _rows(tensors[prefix], prefix) + _slots(bank, blocks, 1, range(num_blocks)[::-1])
+    return Forward(card, tensors, _rows(tensors[delta], delta) + slot, sources, eps)
 
 
-def mix(card: Card, stacks: Sequence[Tensor], weights: Weights, out: Tensor) -> None:
-    _forward(card, out, _ABSENT, _ABSENT, _newest_first(stacks), weights)
+def mix(
+    card: Card, weights: Tensors, stacks: Sequence[Tensor], out: Tensor, eps: Sequence[float]
+) -> Forward:
+    return Forward(card, [*weights, *stacks, out], _ABSENT + _ABSENT, _newest_first(stacks), eps)
 
 
-def mix_backward(
-    card: Card, stacks: Sequence[Tensor], weights: Weights, d_out: Tensor, gradients: Gradients
-) -> None:
-    sources, d_sources = _newest_first(stacks), gradients.sources
-    step = -d_sources.stride(0) * d_sources.itemsize
-    rows = [*_rows(d_out), *_slots(d_sources, 0, [len(d_sources) - 1]), step]
-    normed = weights.output_norm_weight is not None
-    launch = plan.backward(_problem(d_out, rows, sources, weights), normed, card.shared_bytes)
+class Backward:
+    """After the weights come the stacks, `d_out` and the four contiguous gradients."""
 
-    blocks = min(len(d_out), card.multiprocessors * launch.resident)
-    partials = d_out.new_empty((blocks, 1 + normed, launch.width), dtype=torch.float32)
-    head = rows + [x.data_ptr() for x in (partials, *gradients[1:])]
-    arguments = _arguments(head, weights, d_out.shape, blocks, sources)
-    backward, finish = (card.kernel(launch.source, name) for name in ("backward", "finish"))
-    backward.launch(blocks, launch.threads, arguments, shared=launch.shared)
-    finish.launch(-(-d_out.shape[1] // 32), FINISH_THREADS, arguments, shared=FINISH_SHARED)
+    def __init__(
+        self,
+        card: Card,
+        weights: Tensors,
+        stacks: Sequence[Tensor],
+        d_out: Tensor,
+        eps: Sequence[float],
+    ) -> None:
+        sources = _newest_first(stacks)
+        self._card, self._normed = card, weights[2] is not None
+        self._problem = _problem(weights, d_out, sources)
+        launch = plan.backward(self._problem, self._normed, card.shared_bytes)
+        self._blocks = min(len(d_out), card.multiprocessors * launch.resident)
 
+        rows, d_sources, *d_weights, partials = range(-6, 0)
+        row = d_out.shape[1] * d_out.itemsize
+        step = len(d_out) * row
+        d_newest = _Address(d_sources, (self._problem.sources - 1) * step)
+        head = [*_rows(d_out, rows), d_newest, row, -step, *map(_Address, [partials, *d_weights])]
+        self._arguments = _Arguments(head, sources, d_out.shape, self._blocks, eps)
 
-def _forward(
-    card: Card, out: Tensor, delta: list[int], slot: list[int], sources: list[int], weights: Weights
-) -> None:
-    rows = _rows(out) + delta + slot
-    idle = card.multiprocessors // out.shape[0] if card.capability == (9, 0) else 0
-    launch = plan.forward(_problem(out, rows, sources, weights), idle)
-    wave = card.multiprocessors * launch.resident
-    arguments = _arguments(rows, weights, out.shape, wave, sources)
-    kernel = card.kernel(launch.source, "forward")
-    kernel.launch(out.shape[0] * launch.split, launch.threads, arguments, shared=launch.shared)
-
-
-# The kernels' `Rows` are an address and a stride in bytes. Slicing would cost more than a launch.
-_ABSENT = [0, 0]
-
-
-def _rows(matrix: Tensor) -> list[int]:
-    return [matrix.data_ptr(), matrix.stride(0) * matrix.itemsize]
-
-
-def _slots(stack: Tensor, dim: int, indices: Sequence[int]) -> list[int]:
-    start, strides, size = stack.data_ptr(), stack.stride(), stack.itemsize
-    step, stride = strides[dim] * size, strides[1 - dim] * size
-    return [word for index in indices for word in (start + index * step, stride)]
+    def __call__(self, addresses: Sequence[int]) -> None:
+        card, problem = self._card, self._problem
+        if not self._arguments.are_aligned(addresses):
+            problem = problem._replace(aligned=False)
+        launch = plan.backward(problem, self._normed, card.shared_bytes)
+        size = self._blocks * (1 + self._normed) * launch.width
+        partials = torch.empty(size, dtype=torch.float32, device=card.device)
+        arguments = self._arguments.packed([*addresses, partials.data_ptr()])
+        backward, finish = (card.kernel(launch.source, name) for name in ("backward", "finish"))
+        backward.launch(self._blocks, launch.threads, arguments, shared=launch.shared)
+        finish.launch(-(-problem.hidden // 32), FINISH_THREADS, arguments, shared=FINISH_SHARED)
 
 
-def _newest_first(stacks: Sequence[Tensor]) -> list[int]:
-    return [word for x in stacks[::-1] for word in _slots(x, 0, range(x.shape[0] - 1, -1, -1))]
+# The kernels' `Rows` are an address and a stride in bytes.
+_ABSENT: _Words = [0, 0]
 
 
-def _addresses(weights: Weights) -> list[int]:
-    return [0 if weight is None else weight.data_ptr() for weight in weights[:3]]
+def _rows(matrix: Tensor | None, place: int) -> _Words:
+    return _ABSENT if matrix is None else [_Address(place), matrix.stride(0) * matrix.itemsize]
 
 
-def _problem(like: Tensor, rows: list[int], sources: list[int], weights: Weights) -> plan.Problem:
-    hidden = like.shape[1]
-    offsets = functools.reduce(operator.or_, rows + sources + _addresses(weights))
-    aligned = (offsets | hidden * like.itemsize) % 16 == 0
-    return plan.Problem(hidden, len(sources) // 2, like.dtype, weights.query.dtype, aligned)
+def _slots(stack: Tensor, place: int, dim: int, indices: Sequence[int]) -> _Words:
+    step, stride = stack.stride(dim) * stack.itemsize, stack.stride(1 - dim) * stack.itemsize
+    words: _Words = []
+    for index in indices:
+        words += _Address(place, index * step), stride
+    return words
 
 
-def _arguments(
-    head: list[int], weights: Weights, shape: torch.Size, wave: int, sources: list[int]
-) -> bytes:
-    """`head` is a kernel's own part, which `Inputs` follows."""
-    tokens, hidden = shape
-    counts = hidden, len(sources) // 2, tokens, wave
-    floats = 1 / hidden, weights.eps, weights.output_norm_eps
-    layout = f"{len(head)}q 3q 4i 12x 3f {len(sources)}q"
-    packed = struct.pack(layout, *head, *_addresses(weights), *counts, *floats, *sources)
-    return packed.ljust(MOST_ARGUMENT_BYTES, b"\0")  # the driver reads all that a kernel declares
+def _newest_first(stacks: Sequence[Tensor]) -> _Words:
+    placed = reversed(list(enumerate(stacks, WEIGHTS)))
+    return [word for place, x in placed for word in _slots(x, place, 0, range(len(x))[::-1])]
+
+
+def _problem(weights: Tensors, rows: Tensor, sources: _Words) -> plan.Problem:
+    """Aligned as far as the hidden size decides it."""
+    query, hidden = weights[0], rows.shape[1]
+    assert query is not None
+    aligned = hidden * rows.itemsize % 16 == 0
+    return plan.Problem(hidden, len(sources) // 2, rows.dtype, query.dtype, aligned)

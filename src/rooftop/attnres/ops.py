@@ -1,43 +1,29 @@
-"""How a checked call reaches the kernels, or on a CPU the reference.
+"""The operators in `torch.ops.rooftop`, which traces record, and the derivative of `mix`.
 
-Under tracing it goes through `torch.ops.rooftop`. An eager call goes around the dispatcher, which
-takes longer than the kernel does for a few tokens.
+An eager call goes around the dispatcher, which takes longer than the kernel does for a few tokens.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from ..runtime.card import shared_card
-from . import kernels, reference
-from .overlap import check_writes
-from .reference import Gradients, Weights
+from . import eager
+
+PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
+_library = torch.library.Library("rooftop", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 
-def is_traced(tensor: Tensor) -> bool:
+def is_traced(tensors: Sequence[object]) -> bool:
     return (
         torch.compiler.is_compiling()
-        or type(tensor) not in (Tensor, torch.nn.Parameter)
-        or tensor.is_meta
+        or not PLAIN_TYPES.issuperset(map(type, tensors))
         or torch._C._len_torch_dispatch_stack() > 0
     )
 
 
-def run(function: str, device: torch.device, *arguments: Any) -> None:
-    """One of the functions that `kernels` and `reference` both have."""
-    if device.type == "cpu":
-        getattr(reference, function)(*arguments)
-        return
-    card = shared_card(device.index)
-    if card.capability < (8, 0):
-        raise RuntimeError(f"rooftop.attnres needs an Ampere or newer GPU, not {card.name}")
-    with torch.cuda.device(device.index):
-        getattr(kernels, function)(card, *arguments)
-
-
-def attn_res_eagerly(
+def _attn_res(
     prefix: Tensor,
     delta: Tensor | None,
     blocks: Tensor,
@@ -50,28 +36,8 @@ def attn_res_eagerly(
     eps: float,
     output_norm_eps: float,
 ) -> None:
-    """Strides and addresses are checked here, because a trace does not know them."""
-    if prefix.shape[0] == 0:
-        return
-    tensors = {
-        "prefix": prefix,
-        "delta": delta,
-        "blocks": blocks,
-        "norm_weight": norm_weight,
-        "qk_weight": qk_weight,
-        "output_norm_weight": output_norm_weight,
-        "out": out,
-    }
-    for name, x in tensors.items():
-        if x is not None and x.stride(-1) != 1 and x.shape[-1] > 1 and x.numel():
-            raise ValueError(f"{name} must have stride 1 in its last dimension, not {x.stride(-1)}")
-    check_writes(tensors, ["out"] if delta is None else ["out", "prefix"], block_write_idx)
-
-    weights = Weights(qk_weight, norm_weight, output_norm_weight, eps, output_norm_eps)
-    run("attn_res", out.device, prefix, delta, blocks, weights, num_blocks, block_write_idx, out)
-    # So that autograd refuses a backward which saved one of these.
-    written = [out] + [prefix] * (delta is not None) + [blocks] * (block_write_idx >= 0)
-    torch.autograd.graph.increment_version(written)
+    tensors = qk_weight, norm_weight, output_norm_weight, prefix, delta, blocks, out
+    eager.step(tensors, (num_blocks, block_write_idx, eps, output_norm_eps))(tensors)
 
 
 def _mix(
@@ -83,11 +49,8 @@ def _mix(
     eps: float,
     output_norm_eps: float,
 ) -> Tensor:
-    out = _empty_mix(sources, stacked)
-    if out.numel():
-        weights = _weights(query, norm_weight, output_norm_weight, eps, output_norm_eps)
-        run("mix", out.device, _stacks(sources, stacked), weights, out.view(-1, out.shape[-1]))
-    return out
+    tensors = query, norm_weight, output_norm_weight, *sources
+    return eager.mix(tensors, (stacked, eps, output_norm_eps))(tensors)
 
 
 def _mix_backward(
@@ -100,98 +63,70 @@ def _mix_backward(
     eps: float,
     output_norm_eps: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    results = _empty_gradients(d_out, sources, stacked, query, norm_weight, output_norm_weight)
-    if d_out.numel():
-        weights = _weights(query, norm_weight, output_norm_weight, eps, output_norm_eps)
-        gradients = Gradients(_stack(results[0], True), *results[1:])
-        rows = _stack(d_out, False)[0]
-        run("mix_backward", d_out.device, _stacks(sources, stacked), weights, rows, gradients)
-    else:
-        for result in results:
-            result.zero_()
-    return results
+    tensors = query, norm_weight, output_norm_weight, *sources, d_out
+    return eager.mix_backward(tensors, (stacked, eps, output_norm_eps))(tensors)
 
 
 def _empty_mix(sources: Sequence[Tensor], stacked: bool, *_: Any) -> Tensor:
     return sources[0].new_empty(sources[0].shape[stacked:])
 
 
-def _empty_gradients(
-    d_out: Tensor,
-    sources: Sequence[Tensor],
-    stacked: bool,
-    query: Tensor,
-    norm_weight: Tensor,
-    output_norm_weight: Tensor | None,
-    *_: Any,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    count, hidden = sources[0].shape[0] if stacked else len(sources), query.shape[0]
-    return (
-        d_out.new_empty((count, *d_out.shape)),
-        query.new_empty(hidden),
-        query.new_empty(hidden),
-        query.new_empty(0 if output_norm_weight is None else hidden),
-    )
+def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
+    d_out, sources, stacked, query, _, gain, *_ = arguments
+    return eager.empty_gradients(d_out, sources, stacked, query, gain)
 
 
-def _weights(query: Tensor, norm: Tensor, output_norm: Tensor | None, *eps: float) -> Weights:
-    gain = None if output_norm is None else output_norm.contiguous()
-    return Weights(query.contiguous(), norm.contiguous(), gain, *eps)
-
-
-def _stacks(sources: Sequence[Tensor], stacked: bool) -> list[Tensor]:
-    return [_stack(source, stacked) for source in sources]
-
-
-def _stack(rows: Tensor, stacked: bool) -> Tensor:
-    """As [sources, tokens, hidden]. It is a copy only if no such view has its rows in one piece."""
-    stack = rows.reshape(rows.shape[0] if stacked else 1, -1, rows.shape[-1])
-    return stack if stack.stride(2) == 1 else stack.contiguous()
-
-
-def _define(name: str, function: Any, fake: Any, mutates: Sequence[str] = ()) -> Any:
-    op = torch.library.custom_op(f"rooftop::{name}", function, mutates_args=mutates)
-    op.register_fake(fake)
+def _define(
+    name: str, function: Callable[..., Any], fake: Callable[..., Any], mutates: Sequence[str] = ()
+) -> Any:
+    schema = torch.library.infer_schema(function, mutates_args=mutates, op_name=name)
+    _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    _library.impl(name, function, "CompositeExplicitAutograd")
+    op = getattr(torch.ops.rooftop, name).default
+    torch.library.register_fake(op, fake, lib=_library)
     return op
 
 
-attn_res = _define("attn_res", attn_res_eagerly, lambda *_: None, ("prefix", "blocks", "out"))
+attn_res = _define("attn_res", _attn_res, lambda *_: None, ("prefix", "blocks", "out"))
 mix = _define("attn_res_mix", _mix, _empty_mix)
 mix_backward = _define("attn_res_mix_backward", _mix_backward, _empty_gradients)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> None:
-    sources, ctx.stacked, *weights, eps, output_norm_eps = inputs
-    ctx.eps = eps, output_norm_eps
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    sources, stacked, *weights, eps, output_norm_eps = inputs
+    ctx.numbers = stacked, eps, output_norm_eps
     ctx.save_for_backward(*weights, *sources)
 
 
 def _gradients(ctx: Any, d_out: Tensor) -> tuple[Any, ...]:
-    query, norm_weight, gain, *sources = ctx.saved_tensors
-    # The registered operator has no derivative, so a second one raises and does not come out zero.
-    step = mix_backward if torch.is_grad_enabled() or is_traced(d_out) else _mix_backward
-    stack, *weights, d_gain = step(d_out, sources, ctx.stacked, query, norm_weight, gain, *ctx.eps)
-    d_sources = [stack] if ctx.stacked else list(stack.unbind())
+    query, norm_weight, gain, *sources = saved = ctx.saved_tensors
+    stacked, *eps = ctx.numbers
+    # Through the registered operator a second derivative raises, and does not come out zero.
+    step = mix_backward if torch.is_grad_enabled() or is_traced((d_out, *saved)) else _mix_backward
+    stack, *weights, d_gain = step(d_out, sources, stacked, query, norm_weight, gain, *eps)
+    d_sources = [stack] if stacked else list(stack.unbind())
     return d_sources, None, *weights, None if gain is None else d_gain, None, None
 
 
-mix.register_autograd(_gradients, setup_context=_save)
+def _refuse(*_: Any) -> NoReturn:
+    raise RuntimeError("mix has no second derivative")
 
 
-class _EagerMix(torch.autograd.Function):
-    """Autograd does not look into lists, so the sources come last, one by one."""
+torch.library.register_autograd(mix, _gradients, setup_context=_save, lib=_library)
+torch.library.register_autograd(mix_backward, _refuse, lib=_library)
+
+
+class EagerMix(torch.autograd.Function):
+    """Autograd does not look into lists, so the tensors of `eager.Mix` come one by one."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        inputs: tuple[Any, ...] = arguments[6:], *arguments[:6]
-        _save(ctx, inputs)
-        return _mix(*inputs)
+    def forward(ctx: Any, numbers: tuple[Any, ...], *tensors: Any) -> Tensor:
+        result = eager.mix(tensors, numbers)(tensors)
+        ctx.numbers = numbers
+        ctx.save_for_backward(*tensors)
+        return result
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Any, ...]:
-        d_sources, *rest = _gradients(ctx, d_out)
-        return *rest, *d_sources
-
-
-def mix_eagerly(sources: Sequence[Tensor], *rest: Any) -> Any:
-    return _EagerMix.apply(*rest, *sources)
+        d_sources, _, *d_weights, _, _ = _gradients(ctx, d_out)
+        return None, *d_weights, *d_sources

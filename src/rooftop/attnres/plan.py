@@ -39,7 +39,6 @@ class Tiling(NamedTuple):
     elements: int  # of each row, for each thread
     group: int  # sources in registers at once
     resident: int  # blocks on a multiprocessor
-    prefetched: int  # sources of a later token that a block sends to L2
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ def forward(problem: Problem, idle: int = 0, tiling: Tiling | None = None) -> La
     if split == 1 or problem.sources < FEWEST_SPLIT_SOURCES:
         source = FORWARD.where(**_constants(problem, tiling))
         return Launch(source, 32 * warps, shared, tiling.resident, width)
-    constants = _constants(problem, tiling) | {"SPLIT": split, "PREFETCHED": 0}
+    constants = _constants(problem, tiling) | {"SPLIT": split}
     source = FORWARD_SPLIT.where(**constants)
     return Launch(source, 32 * warps // split, shared + BARRIERS_BYTES, 1, width, split)
 
@@ -100,7 +99,7 @@ def choose_tiling(problem: Problem, spare: int, elements: int | None = None) -> 
         group = largest_group(beside)
     needed = spare + beside + group * row
     resident = next((n for n in range(16, 1, -1) if _registers(n * warps) >= needed), 1)
-    return Tiling(elements, group, resident, min(group, 2) if resident == 1 else 0)
+    return Tiling(elements, group, resident)
 
 
 def _registers(warps: int) -> int:
@@ -130,5 +129,4 @@ def _constants(problem: Problem, tiling: Tiling) -> dict[str, int]:
         "GROUP": tiling.group,
         "ALL": tiling.group == problem.sources,
         "RESIDENT": tiling.resident,
-        "PREFETCHED": tiling.prefetched,
     }

@@ -13,7 +13,7 @@ struct Inputs {
   const char *query, *norm_weight, *output_norm_weight;
   int hidden, source_count;
   u32 tokens;
-  u32 wave;      // the blocks that run at once
+  u32 wave;      // the blocks of the backward
   u32 zeros[3];  // for `Run::again` and `issue_before_use`
   float inverse_hidden, eps, output_norm_eps;
   Rows sources[MOST_SOURCES];  // newest first
@@ -70,11 +70,6 @@ struct Softmax {
   __device__ float numerator(float score) const { return ptx::exp2((score - peak) * LOG2_E); }
 };
 
-// A block that fills a multiprocessor leaves it without loads while it computes. These keep memory busy meanwhile.
-__device__ inline void prefetch_next_wave(const Inputs& in, u32 token) {
-  if (token + in.wave < in.tokens) EACH(i, PREFETCHED) prefetch(in.sources[i][token + in.wave], in.hidden);
-}
-
 // `group` comes in as the first, and goes out as the last. `on_score` sees each group's scores.
 template <class Sums, class OnScore>
 __device__ inline Softmax attend(const Inputs& in, u32 token, const Query (&factors)[RUNS], Group& group, Sums& row_sums,
@@ -90,8 +85,6 @@ __device__ inline Softmax attend(const Inputs& in, u32 token, const Query (&fact
   Softmax softmax = {minus_infinity(), 0};
   while (true) {
     const Score mine = score(in, group, query, row_sums);
-    const bool is_last = ALL || group.first + GROUP >= in.count();
-    if (is_last) prefetch_next_wave(in, token);
     on_score(mine);
 
     const float earlier_peak = softmax.peak;
@@ -107,7 +100,7 @@ __device__ inline Softmax attend(const Inputs& in, u32 token, const Query (&fact
       softmax.total += weight;
       EACH(r, RUNS) EACH(e, RUN) mixed[r][e] = fmaf(weight, group.rows[i][r].again(e, in.zeros[0]), mixed[r][e]);
     }
-    if (is_last) break;
+    if (ALL || group.first + GROUP >= in.count()) break;
     group.fetch(in, token, group.first + GROUP);
     issue_before_use(in.zeros[0], group.rows);
   }

@@ -63,8 +63,8 @@ struct Run {
     else return __uint_as_float(__byte_perm(words[e / 2], zero, e % 2 ? 0x3254 : 0x1054));
   }
 
-  // Columns from `hidden` on are zero. A row that is REUSED by every token stays in L1.
-  template <bool REUSED>
+  // Columns from `hidden` on are zero. A row that is READ_ONLY is never written during the kernel.
+  template <bool READ_ONLY>
   __device__ static Run load(const char* row, int run, int hidden) {
     const int column = column_of(run);
     const Bits* const first = start_of(run, reinterpret_cast<const Bits*>(row));
@@ -74,7 +74,7 @@ struct Run {
     } else if (is_inside(column, hidden)) {
       EACH(i, WORDS / 4) {
         const uint4* const at = reinterpret_cast<const uint4*>(first) + i;
-        const uint4 v = REUSED ? __ldg(at) : ptx::load_once(at);
+        const uint4 v = READ_ONLY ? __ldg(at) : *at;
         u32* const w = loaded.words + 4 * i;
         w[0] = v.x, w[1] = v.y, w[2] = v.z, w[3] = v.w;
       }
@@ -104,10 +104,6 @@ using Floats = float[RUNS][RUN];
 __device__ inline Weights load_weights(const char* row, int run, int hidden) { return Weights::load<true>(row, run, hidden); }
 __device__ inline void load(Row& target, const char* row, int hidden) { EACH(r, RUNS) target[r] = Values::load<false>(row, r, hidden); }
 __device__ inline void store(char* row, const Row& source, int hidden) { EACH(r, RUNS) source[r].store(row, r, hidden); }
-
-__device__ inline void prefetch(const char* row, int hidden) {
-  EACH(r, RUNS) if (is_inside(column_of(r), hidden)) ptx::prefetch_to_l2(start_of(r, reinterpret_cast<const Values::Bits*>(row)));
-}
 
 // Left alone, the compiler issues some loads, uses them, and only then issues more: several trips to memory in a row.
 // This loop would change everything `loaded`, so all loads stay above it and all uses below. It never makes a turn.

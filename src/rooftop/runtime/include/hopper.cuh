@@ -134,4 +134,17 @@ __device__ inline void pin(float (&d)[128]) {
   for (float& sum : d) asm volatile("" : "+f"(sum)::"memory");
 }
 
+// Words sent between the blocks of a cluster. They need no fence: each counts on a barrier where it lands.
+
+__device__ inline void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+__device__ inline void arrive_and_expect_words(u32 barrier, u32 words) { mbarrier_arrive_and_expect(barrier, 4 * words); }
+
+__device__ inline void send_word(u32 block, u32 target, u32 word, u32 barrier) {
+  asm volatile("{.reg .b32 there, its; mapa.shared::cluster.u32 there, %1, %0; mapa.shared::cluster.u32 its, %3, %0;"
+               " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [there], %2, [its];}"
+               ::"r"(block), "r"(target), "r"(word), "r"(barrier) : "memory");
+}
+
 }  // namespace ptx

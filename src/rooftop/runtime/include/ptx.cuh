@@ -214,34 +214,9 @@ __device__ inline float reciprocal_root(float x) {
   return y;
 }
 
-// Data that passes through once, and leaves L1 to what is read again.
-
-__device__ inline uint4 load_once(const uint4* source) {
-  uint4 v;
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(source) : "memory");
-  return v;
-}
-
+// Goes around L1. Unlike a plain store it stays where it is written, so the values for later ones take no registers yet.
 __device__ inline void store_once(uint4* target, uint4 v) {
   asm volatile("st.global.L1::no_allocate.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(target), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
-}
-
-__device__ inline void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
-
-// Words sent between the blocks of a cluster, on sm_90. They need no fence: each counts on a barrier where it lands.
-
-__device__ inline void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-
-__device__ inline void arrive_and_expect_words(u32 barrier, u32 words) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(4 * words) : "memory");
-}
-
-__device__ inline void send_word(u32 block, u32 target, u32 word, u32 barrier) {
-  asm volatile("{.reg .b32 there, its; mapa.shared::cluster.u32 there, %1, %0; mapa.shared::cluster.u32 its, %3, %0;"
-               " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [there], %2, [its];}"
-               ::"r"(block), "r"(target), "r"(word), "r"(barrier) : "memory");
 }
 
 }  // namespace ptx
