@@ -97,13 +97,27 @@ def gradients(function, tensors, d_out, **eps):
     return torch.autograd.grad(function(*leaves, **eps), leaves, d_out)
 
 
+def floor_of_sources(exact, tensors, d_out, eps=1e-5, output_norm_eps=1e-5):
+    """What float32 may add to the error of the sources' gradient, which is `exact`."""
+    # A source's gradient is a sum of terms as large as those of the token's other sources.
+    floor = 2e-5 * rms(exact, (0, -1))
+    if len(tensors) < 4:
+        return floor
+    # The gradient of a score holds dot(d_mixed, mixed), which cancels under the output norm.
+    # One step of its terms is left, times d score / d source: query / sqrt(eps) for a zero source.
+    stack, query, norm_weight, _ = (x.double() for x in tensors)
+    terms = d_out * exact_mix(*tensors, eps, output_norm_eps)
+    slopes = query * norm_weight / (rms(stack) ** 2 + eps).sqrt()
+    shares = (stack * slopes).sum(-1, keepdim=True).softmax(0)
+    return floor + torch.finfo(F32).eps * terms.abs().sum(-1, keepdim=True) * shares * slopes.abs()
+
+
 def check_gradients(stack, weights, d_out, **eps):
     tensors = stack, *weights
     found = gradients(mix, tensors, d_out, **eps)
     exact = gradients(exact_mix, [x.double() for x in tensors], d_out.double(), **eps)
     assert [x.dtype for x in found] == [x.dtype for x in tensors]
-    # A source's gradient is a sum of terms as large as those of the token's other sources.
-    assert_within_a_step(found[0], exact[0], 2e-5 * rms(exact[0], (0, -1)))
+    assert_within_a_step(found[0], exact[0], floor_of_sources(exact[0], tensors, d_out, **eps))
     for ours, theirs in zip(found[1:], exact[1:], strict=True):
         assert_within_a_step(ours, theirs, 5e-5 * rms(theirs))
     return found
@@ -113,3 +127,8 @@ def padded(tensor, by):
     """The same values as a slice of wider rows, and those rows, whose padding is NaN."""
     wide = tensor.new_full((*tensor.shape[:-1], tensor.shape[-1] + by), torch.nan)
     return wide[..., by:].copy_(tensor), wide
+
+
+def shifted(tensor):
+    """The same values and strides, one element past an aligned address."""
+    return padded(tensor.flatten(), 1)[0].view(tensor.shape)
