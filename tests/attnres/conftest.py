@@ -1,7 +1,9 @@
 import pytest
 
-from rooftop.attnres import kernels, ops
+from rooftop.attnres import eager
+from rooftop.attnres.memo import Memo
 
+from .. import emulator
 from ..emulator import EmulatedCard
 
 
@@ -16,9 +18,11 @@ def device(where, monkeypatch):
     if where == "gpu":
         return "cuda"
     if where == "emulated":
-
-        def run(function, device, *arguments):
-            getattr(kernels, function)(CardWithClusters(), *arguments)
-
-        monkeypatch.setattr(ops, "run", run)
+        # These kernels take far longer to build than to run.
+        monkeypatch.setattr(emulator, "FLAGS", emulator.FLAGS + " -Og")
+        monkeypatch.setattr(eager, "card_of", lambda device: CardWithClusters())
+        # What is remembered for CPU tensors runs the reference.
+        monkeypatch.setattr(eager, "step", Memo(eager.Step))
+        monkeypatch.setattr(eager, "mix", Memo(eager.Mix))
+        monkeypatch.setattr(eager, "mix_backward", Memo(eager.MixBackward))
     return "cpu"

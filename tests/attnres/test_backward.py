@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.functional import rms_norm
 
 from rooftop.attnres import mix, plan
 
@@ -13,12 +14,15 @@ from .judge import (
     check_gradients,
     everywhere,
     exact_mix,
+    floor_of_sources,
     gradients,
     inputs,
     on_devices,
     on_kernels,
     padded,
+    rms,
     same_bits,
+    shifted,
     stack_of,
     weights_of,
 )
@@ -72,6 +76,28 @@ def test_zero_sources_and_a_zero_query(device):
 
 
 @everywhere
+def test_a_zero_source_is_as_accurate_as_under_float32_autograd(device):
+    """It also shows that the judge's allowance for this case is needed, and not much too wide."""
+
+    def autograd_mix(stack, query, norm_weight, gain):
+        scores = (rms_norm(stack, [HIDDEN], norm_weight, 1e-5) * query).sum(-1, keepdim=True)
+        return rms_norm((scores.softmax(0) * stack).sum(0), [HIDDEN], gain, 1e-5)
+
+    x = inputs(200, HIDDEN, 3, F32, device)
+    x.blocks[:, 1] = 0
+    tensors = stack_of(x), *weights_of(x)
+    exact = gradients(exact_mix, [t.double() for t in tensors], x.delta.double())[0]
+    floor = floor_of_sources(exact, tensors, x.delta)
+    ours, theirs = (
+        ((gradients(function, tensors, x.delta)[0] - exact).abs() / floor)[1].flatten()
+        for function in (mix, autograd_mix)
+    )
+    assert ours.max() <= 1
+    assert theirs.max() > 0.1
+    assert rms(ours) < 2 * rms(theirs)
+
+
+@everywhere
 def test_a_source_with_all_the_weight_takes_all_the_gradient(device):
     x = inputs(3, HIDDEN, 3, device=device)
     x.qk_weight[0], x.prefix[:, 0], x.blocks[:, :, 0] = 45, 32, -32  # scores near 1000 and -1000
@@ -86,6 +112,7 @@ LAYOUTS = {
     "token-major": lambda s: s.transpose(0, 1).contiguous().transpose(0, 1),
     "strided columns": lambda s: s.mT.contiguous().mT,
     "leading axes that do not merge": lambda s: s.transpose(1, 2).contiguous().transpose(1, 2),
+    "a source with strided columns": lambda s: [s[0].mT.contiguous().mT, *s[1:]],
     "unaligned": lambda s: [*s[:3], padded(s[3], 7)[0]],
 }
 
@@ -137,5 +164,22 @@ def test_a_second_derivative_is_refused():
     x = inputs(3, 16, 3, F32)
     stack = stack_of(x).requires_grad_()
     (first,) = torch.autograd.grad(mix(stack, *weights_of(x)), stack, x.delta, create_graph=True)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
+    with pytest.raises(RuntimeError, match="no second derivative"):
         (first.sum() + stack.sum()).backward()
+
+
+@everywhere
+def test_strided_weights_give_the_same_bits(device):
+    x = inputs(3, HIDDEN, 3, device=device)
+    strided = [weight.repeat_interleave(2)[::2] for weight in weights_of(x)]
+    found, expected = (check_gradients(stack_of(x), w, x.delta) for w in (strided, weights_of(x)))
+    assert all(map(same_bits, found, expected))
+    assert same_bits(mix(stack_of(x), *strided), mix(stack_of(x), *weights_of(x)))
+
+
+@everywhere
+def test_a_known_layout_at_an_odd_address(device):
+    x = inputs(3, HIDDEN, 3, device=device)
+    expected = check_gradients(stack_of(x), weights_of(x), x.delta)
+    for stack, d_out in (shifted(stack_of(x)), x.delta), (stack_of(x), shifted(x.delta)):
+        assert all(map(same_bits, check_gradients(stack, weights_of(x), d_out), expected))

@@ -19,6 +19,7 @@ from .judge import (
     on_kernels,
     padded,
     same_bits,
+    shifted,
     stack_of,
     weights_of,
 )
@@ -79,6 +80,23 @@ def test_a_slice_of_wider_rows_gives_the_same_bits(device, name, padding):
         view = check_step(x, 3, 3)
     assert same_bits(view, expected)
     assert wide[..., :padding].isnan().all()
+
+
+@everywhere
+def test_a_known_layout_at_an_odd_address(device):
+    expected = check_step(inputs(5, HIDDEN, 4, device=device), 3, 3)
+    for name in vars(inputs(1, 1, 1)):
+        x = inputs(5, HIDDEN, 4, device=device)
+        setattr(x, name, shifted(getattr(x, name)))
+        assert same_bits(check_step(x, 3, 3), expected)
+    out = shifted(torch.zeros_like(expected))
+    assert same_bits(check_step(inputs(5, HIDDEN, 4, device=device), 3, 3, out=out), expected)
+
+
+@everywhere
+def test_calls_that_differ_in_one_number(device):
+    for numbers in (3, 3, 1, 1), (3, 4, 1, 1), (3, 4, 2, 1), (3, 4, 2, 2):
+        check_step(inputs(2, HIDDEN, 5, device=device), *numbers)
 
 
 @everywhere

@@ -1,11 +1,13 @@
 """The registered operators, and `torch.compile`."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from rooftop.attnres import AttnRes, attn_res, mix, ops
 
-from .judge import F32, gradients, inputs, on_devices, same_bits, stack_of, weights_of
+from .judge import F32, call, gradients, inputs, on_devices, same_bits, stack_of, weights_of
 
 HIDDEN = 1000
 
@@ -77,3 +79,28 @@ def test_a_compiled_model(device, compiled, training):
 def test_meta_tensors():
     stack, weight = torch.empty(3, 5, 8, device="meta"), torch.empty(8, device="meta")
     assert mix(stack, weight, weight).shape == (5, 8)
+
+
+def test_export_with_any_number_of_tokens():
+    x = inputs(5, 16, 3)
+
+    class Model(torch.nn.Module):
+        def forward(self, stack):
+            return mix(stack, *weights_of(x))
+
+    free = [{1: torch.export.Dim("tokens")}]
+    exported = torch.export.export(Model(), (stack_of(x),), dynamic_shapes=free).module()
+    fewer = stack_of(x)[:, :2]
+    assert same_bits(exported(fewer), Model()(fewer))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize(
+    "transform", [torch.func.functionalize, lambda f: partial(torch.jit.trace, f)]
+)
+def test_transforms_that_would_miss_the_launch_are_refused(transform):
+    x = inputs(3, 16, 3)
+    with pytest.raises(RuntimeError, match=r"^mix works under"):
+        transform(lambda rows: mix([rows], *weights_of(x)))(x.prefix)
+    with pytest.raises(RuntimeError, match=r"^attn_res works under"):
+        transform(lambda rows: call(x, out=rows))(x.prefix.clone())

@@ -1,13 +1,103 @@
 """Checks of shapes, dtypes, devices and numbers, whose errors name the argument."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from .plan import DTYPES, MOST_HIDDEN, MOST_TOKENS
+from .plan import DTYPES, MOST_BLOCKS, MOST_HIDDEN, MOST_TOKENS
 
 LARGEST_EPS = torch.finfo(torch.float32).max
+STEP_TENSORS = "qk_weight", "norm_weight", "output_norm_weight", "prefix", "delta", "blocks", "out"
+
+
+def check_step(tensors: Sequence[Any], numbers: Sequence[Any]) -> None:
+    """Of `attn_res`: all that a trace knows."""
+    qk_weight, norm_weight, output_norm_weight, prefix, delta, blocks, out = tensors
+    num_blocks, block_write_idx, eps, output_norm_eps = numbers
+    check_is_tensor("prefix", prefix)
+    check_is_tensor("blocks", blocks)
+    shape = prefix.shape
+    if len(shape) != 2:
+        raise ValueError(f"prefix must have the shape [tokens, hidden], not {list(shape)}")
+    check_leader("prefix", prefix, shape)
+    if blocks.ndim != 3:
+        raise ValueError(
+            f"blocks must have the shape [tokens, slots, hidden], not {list(blocks.shape)}"
+        )
+    slots = blocks.shape[1]
+    check_like("blocks", blocks, (shape[0], slots, shape[1]), prefix)
+    if delta is not None:
+        check_like("delta", delta, shape, prefix)
+    if out is not None:
+        check_like("out", out, shape, prefix)
+    weights = {
+        "norm_weight": norm_weight,
+        "qk_weight": qk_weight,
+        "output_norm_weight": output_norm_weight,
+    }
+    check_weights(weights, prefix)
+
+    check_index("num_blocks", num_blocks, 0, min(slots, MOST_BLOCKS))
+    check_index("block_write_idx", block_write_idx, -1, slots - 1)
+    if 0 <= block_write_idx < num_blocks:
+        raise ValueError(
+            f"block_write_idx must not be one of the {num_blocks} slots that are read, "
+            f"but it is {block_write_idx}"
+        )
+    check_eps("eps", eps)
+    check_eps("output_norm_eps", output_norm_eps)
+
+
+def check_unit_strides(tensors: Sequence[Tensor | None]) -> None:
+    for name, x in zip(STEP_TENSORS, tensors, strict=True):
+        if x is not None and x.stride(-1) != 1 and x.shape[-1] > 1 and x.numel():
+            raise ValueError(f"{name} must have stride 1 in its last dimension, not {x.stride(-1)}")
+
+
+def check_no_derivative(tensors: Sequence[object]) -> None:
+    for name, x in zip(STEP_TENSORS, tensors, strict=True):
+        if not isinstance(x, Tensor):
+            continue
+        if x.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires a gradient, but attn_res has no backward: "
+                "call it under torch.no_grad(), or train with mix"
+            )
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
+            raise ValueError(f"{name} has a tangent, but attn_res has no derivative")
+
+
+def check_no_transform(name: str) -> None:
+    """These would not see a launch, and go on without it."""
+    if torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state():
+        raise RuntimeError(f"{name} works under torch.compile, but not torch.func or torch.jit")
+
+
+def check_mix(
+    tensors: Sequence[Any], stacked: bool, eps: Sequence[float], d_out: Tensor | None = None
+) -> None:
+    query, norm_weight, output_norm_weight, *sources = tensors
+    count, name = len(sources), "sources" if stacked else "sources[0]"
+    if sources:
+        check_is_tensor(name, sources[0])
+    if stacked:
+        count = sources[0].shape[0] if sources[0].ndim else 0
+    if not 1 <= count <= MOST_BLOCKS + 1:
+        raise ValueError(f"sources must hold 1 to {MOST_BLOCKS + 1} sources, not {count}")
+    first = sources[0]
+    shape = first.shape[1:] if stacked else first.shape
+    check_leader(name, first, shape)
+    for index in range(1, len(sources)):
+        check_like(f"sources[{index}]", sources[index], first.shape, first)
+    if d_out is not None:
+        check_like("d_out", d_out, shape, first)
+    weights = {"query": query, "norm_weight": norm_weight, "output_norm_weight": output_norm_weight}
+    check_weights(weights, first)
+    check_eps("eps", eps[0])
+    check_eps("output_norm_eps", eps[1])
 
 
 def check_leader(name: str, rows: Tensor, shape: Sequence[int]) -> None:
@@ -24,13 +114,15 @@ def check_leader(name: str, rows: Tensor, shape: Sequence[int]) -> None:
     tokens = 1
     for size in shape[:-1]:
         tokens *= size
-    if tokens > MOST_TOKENS:
+    if isinstance(tokens, int) and tokens > MOST_TOKENS:  # a symbol is checked when it is run
         raise ValueError(f"{name} must have fewer than 2**31 tokens, not {tokens}")
 
 
 def check_is_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, not {value!r:.40}")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
 
 
 def check_like(

@@ -1,20 +1,14 @@
-"""The two public functions, which check their arguments and pass them on to `ops`."""
+"""The two public functions, which send a traced call to `ops` and any other to `eager`."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from . import ops
-from .arguments import (
-    check_eps,
-    check_index,
-    check_is_tensor,
-    check_leader,
-    check_like,
-    check_weights,
-)
-from .plan import MOST_BLOCKS
+from . import eager, ops
+from .arguments import check_mix, check_no_derivative, check_no_transform, check_step
 
 
 def attn_res(
@@ -36,52 +30,18 @@ def attn_res(
     Adds `delta` to `prefix` [T, H] in place, copies `prefix` to slot `block_write_idx` of `blocks`
     [T, C, H] unless that is -1, and returns the `mix` of the first `num_blocks` slots and `prefix`.
     """
-    check_is_tensor("prefix", prefix)
-    check_is_tensor("blocks", blocks)
-    shape = prefix.shape
-    if len(shape) != 2:
-        raise ValueError(f"prefix must have the shape [tokens, hidden], not {list(shape)}")
-    check_leader("prefix", prefix, shape)
-    if blocks.ndim != 3:
-        raise ValueError(
-            f"blocks must have the shape [tokens, slots, hidden], not {list(blocks.shape)}"
-        )
-    slots = blocks.shape[1]
-    check_like("blocks", blocks, (shape[0], slots, shape[1]), prefix)
-    if delta is not None:
-        check_like("delta", delta, shape, prefix)
-    if out is not None:
-        check_like("out", out, shape, prefix)
-    weights = {
-        "norm_weight": norm_weight,
-        "qk_weight": qk_weight,
-        "output_norm_weight": output_norm_weight,
-    }
-    check_weights(weights, prefix)
-
-    check_index("num_blocks", num_blocks, 0, min(slots, MOST_BLOCKS))
-    check_index("block_write_idx", block_write_idx, -1, slots - 1)
-    if 0 <= block_write_idx < num_blocks:
-        raise ValueError(
-            f"block_write_idx must not be one of the {num_blocks} slots that are read, "
-            f"but it is {block_write_idx}"
-        )
-    check_eps("eps", eps)
-    check_eps("output_norm_eps", output_norm_eps)
-    if torch.is_grad_enabled():
-        rows = {"prefix": prefix, "delta": delta, "blocks": blocks, "out": out}
-        for name, tensor in (rows | weights).items():
-            if tensor is not None and tensor.requires_grad:
-                raise ValueError(
-                    f"{name} requires a gradient, but attn_res has no backward: "
-                    "call it under torch.no_grad(), or train with mix"
-                )
-
+    tensors = qk_weight, norm_weight, output_norm_weight, prefix, delta, blocks, out
+    numbers = num_blocks, block_write_idx, eps, output_norm_eps
+    if not ops.is_traced(tensors):
+        check_no_transform("attn_res")
+        if _needs_autograd(tensors):
+            check_no_derivative(tensors)
+        return eager.step(tensors, numbers)(tensors)
+    check_step(tensors, numbers)
+    check_no_derivative(tensors)
     if out is None:
-        out = prefix.new_empty(shape)
-    step = ops.attn_res if ops.is_traced(prefix) else ops.attn_res_eagerly
-    tensors = prefix, delta, blocks, norm_weight, qk_weight, output_norm_weight, out
-    step(*tensors, num_blocks, block_write_idx, eps, output_norm_eps)
+        out = prefix.new_empty(prefix.shape)
+    ops.attn_res(prefix, delta, blocks, norm_weight, qk_weight, output_norm_weight, out, *numbers)
     return out
 
 
@@ -98,29 +58,22 @@ def mix(
     `sources` is a list of tensors [..., H], or a stack of them along the first axis. With
     `output_norm_weight` the sum goes through an RMSNorm. It is differentiable, once.
     """
-    if isinstance(sources, Tensor):
-        tensors, count = [sources], sources.shape[0] if sources.ndim else 0
-    elif isinstance(sources, (list, tuple)):
-        tensors, count = list(sources), len(sources)
-    else:
+    if not isinstance(sources, (Tensor, list, tuple)):
         raise TypeError(f"sources must be a tensor or a list of tensors, not {sources!r:.40}")
-    if not 1 <= count <= MOST_BLOCKS + 1:
-        raise ValueError(f"sources must hold 1 to {MOST_BLOCKS + 1} sources, not {count}")
-    first, stacked = tensors[0], isinstance(sources, Tensor)
-    if stacked:
-        check_leader("sources", first, first.shape[1:])
-    else:
-        check_is_tensor("sources[0]", first)
-        check_leader("sources[0]", first, first.shape)
-    for index in range(1, len(tensors)):
-        check_like(f"sources[{index}]", tensors[index], first.shape, first)
-    weights = {"query": query, "norm_weight": norm_weight, "output_norm_weight": output_norm_weight}
-    check_weights(weights, first)
-    check_eps("eps", eps)
-    check_eps("output_norm_eps", output_norm_eps)
+    stacked, listed = (True, [sources]) if isinstance(sources, Tensor) else (False, list(sources))
+    weights, numbers = (query, norm_weight, output_norm_weight), (stacked, eps, output_norm_eps)
+    tensors = *weights, *listed
+    if ops.is_traced(tensors):
+        check_mix(tensors, stacked, (eps, output_norm_eps))
+        return cast(Tensor, ops.mix(listed, stacked, *weights, eps, output_norm_eps))
+    check_no_transform("mix")
+    if _needs_autograd(tensors):
+        return cast(Tensor, ops.EagerMix.apply(numbers, *tensors))
+    return eager.mix(tensors, numbers)(tensors)
 
-    step = ops.mix if ops.is_traced(first) else ops.mix_eagerly
-    result: Tensor = step(
-        tensors, stacked, query, norm_weight, output_norm_weight, eps, output_norm_eps
+
+def _needs_autograd(tensors: Sequence[Tensor | None]) -> bool:
+    """A tangent shows in no flag of its tensor, and must be refused, not dropped."""
+    return forward_ad._current_level >= 0 or (
+        torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
     )
-    return result

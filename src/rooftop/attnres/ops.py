@@ -12,7 +12,7 @@ from torch import Tensor
 from . import eager
 
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
-_library = torch.library.Library("rooftop", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("rooftop", "FRAGMENT")
 
 
 def is_traced(tensors: Sequence[object]) -> bool:

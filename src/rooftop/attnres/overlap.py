@@ -1,25 +1,33 @@
 """Whether a tensor that is to be written shares bytes with another, exactly."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy
 from torch import Tensor
 
+from .arguments import STEP_TENSORS
 
-def check_writes(tensors: Mapping[str, Tensor | None], written: list[str], slot: int) -> None:
-    """Whole tensors are written if named in `written`, and `blocks` only in `slot`, if not -1."""
-    spans = {name: _span(x) for name, x in tensors.items() if x is not None and x.numel()}
-    for name in [*written, "blocks"] if slot >= 0 else written:
-        target, (start, end) = tensors[name], spans[name]
-        assert target is not None
-        if not target.is_contiguous():
-            _check_itself(name, target, slot)
-        for other, (other_start, other_end) in spans.items():
-            if other_start < end and start < other_end and other != name:
-                part = target[:, slot] if name == "blocks" else target
-                if _share_bytes(part, tensors[other]):
+
+class Writes:
+    """Of `attn_res`. Tensors at the `written` places are written whole, but `blocks` in `slot`."""
+
+    def __init__(self, tensors: Sequence[Any], written: Sequence[int], slot: int) -> None:
+        self._slot = slot
+        spans = {i: _span(x) for i, x in enumerate(tensors) if x is not None and x.numel()}
+        for place in written:
+            if not tensors[place].is_contiguous():
+                _check_itself(STEP_TENSORS[place], tensors[place], slot)
+        # Two spans meet if the distance between their starts is within these bounds.
+        self._pairs = [(a, b, -spans[a], spans[b]) for a in written for b in spans if a != b]
+
+    def check(self, tensors: Sequence[Any], addresses: Sequence[int]) -> None:
+        for a, b, low, high in self._pairs:
+            if low < addresses[a] - addresses[b] < high:
+                name, other = STEP_TENSORS[a], STEP_TENSORS[b]
+                part = tensors[a][:, self._slot] if name == "blocks" else tensors[a]
+                if _share_bytes(part, tensors[b]):
                     raise ValueError(f"{name} is written in place, so it must not overlap {other}")
 
 
@@ -35,17 +43,15 @@ def _check_itself(name: str, target: Tensor, slot: int) -> None:
         )
 
 
-def _span(tensor: Tensor) -> tuple[int, int]:
-    start = tensor.data_ptr()
-    if tensor.is_contiguous():
-        return start, start + tensor.nbytes
+def _span(tensor: Tensor) -> int:
+    """Bytes from its first element to the end of its last."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return start, start + (last + 1) * tensor.itemsize
+    return (last + 1) * tensor.itemsize
 
 
-def _share_bytes(a: Tensor, b: Tensor | None) -> bool:
+def _share_bytes(a: Tensor, b: Tensor) -> bool:
     """Interleaved rows, such as two halves of a wide matrix, share none."""
-    return b is not None and b.numel() > 0 and numpy.shares_memory(_layout(a), _layout(b))
+    return b.numel() > 0 and numpy.shares_memory(_layout(a), _layout(b))
 
 
 def _layout(tensor: Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""The operator in PyTorch, in float32. `kernels.py` has the same functions.
+"""The operator in PyTorch, in float32. `kernels.py` launches the same functions.
 
 Rows are [tokens, hidden], and a stack is [sources, tokens, hidden].
 """
