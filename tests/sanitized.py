@@ -62,8 +62,18 @@ def attnres():
         assert all(x.isfinite().all() for x in torch.autograd.grad(mixed, leaves, delta))
 
 
+def moe():
+    """Few rows, which Triton takes, and many on the Hopper kernel, alone and in pairs."""
+    for tokens, hidden, width in (5, 48, 80), (200, 40, 136), (200, 512, 256):
+        shapes = (tokens, hidden), (3, 2 * width, hidden), (3, hidden, width), (tokens, 2)
+        leaves = [torch.randn(shape, device="cuda").bfloat16().requires_grad_() for shape in shapes]
+        ids = torch.randint(-1, 2, (tokens, 2), device="cuda")
+        y = rooftop.moe.experts(*leaves[:3], ids, leaves[3])
+        assert all(x.isfinite().all() for x in torch.autograd.grad(y.sum(), leaves))
+
+
 if __name__ == "__main__":
-    passes = {"engine": engine, "linalg": linalg, "attnres": attnres}
+    passes = {"engine": engine, "linalg": linalg, "attnres": attnres, "moe": moe}
     for name in sys.argv[1:] or passes:
         passes[name]()
         print(name, "ran", flush=True)
