@@ -9,7 +9,8 @@ demo: $(VENV)/.installed
 	$(BIN)/rooftop generate "Why is the sky blue?" --model HuggingFaceTB/SmolLM2-135M-Instruct
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not large" -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/python -m pytest -m large
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

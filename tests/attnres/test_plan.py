@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from rooftop.attnres import plan
 from rooftop.runtime.compiler import cubin
 
-from ..machine_code import needs_compiler, opcodes, stack_bytes
+from ..machine_code import needs_compiler, opcodes, stack_bytes, undefined_registers
 from .judge import BF16, F32
 
 AMPERE_SHARED = 99 * 1024  # the least of any supported card
@@ -44,6 +44,7 @@ def test_a_cluster_exchanges_its_sums_without_a_fence():
     code = cubin(plan.forward(plan.Problem(7168, 9, BF16, BF16, True), 132).source, "sm_90a")
     found = opcodes(code, "forward")
     assert stack_bytes(code) == 0
+    assert not undefined_registers(code)
     assert sum(op.startswith("STAS") for op in found) == 2 * 7
     assert not any(op.startswith("MEMBAR") for op in found)
 
@@ -55,6 +56,7 @@ def test_machine_code_of_kimi_k3(architecture):
     code = cubin(plan.forward(problem).source, architecture)
     found = opcodes(code, "forward")
     assert stack_bytes(code) == 0
+    assert not undefined_registers(code)
     assert all(".128" in op for op in found if op.startswith(("LDG", "STG")))
     assert sum(op.startswith("BAR") for op in found) == 2
     arithmetic = next(i for i, op in enumerate(found) if op in ("FADD", "FMUL", "FFMA"))
@@ -63,6 +65,7 @@ def test_machine_code_of_kimi_k3(architecture):
     code = cubin(plan.backward(problem, True, AMPERE_SHARED).source, architecture)
     found = opcodes(code, "backward")
     assert stack_bytes(code) <= 32
+    assert not undefined_registers(code)
     assert all(".128" in op for op in found if op.startswith(("LDG", "STG")))
     assert sum(op.startswith("LDG") and "CONSTANT" not in op for op in found) == 2 * (9 + 1)
 

@@ -9,7 +9,7 @@ from rooftop.runtime.compiler import cubin
 
 from ..checkpoints import CASES
 from ..emulator import EmulatedCard
-from ..machine_code import needs_compiler, opcodes, stack_bytes
+from ..machine_code import needs_compiler, opcodes, stack_bytes, undefined_registers
 
 pytestmark = needs_compiler
 
@@ -29,6 +29,7 @@ def test_the_kernel_uses_the_intended_units_and_never_spills_or_calls(name):
     code = cubin(kernel_source(shape_of(model), phases, EmulatedCard.shared_bytes), "sm_90a")
     used = set(opcodes(code, "engine"))
     assert stack_bytes(code) == 0
+    assert not undefined_registers(code)
     assert {"HMMA.16816.F32.BF16", "UBLKCP.S.G", "LDSM.16.M88.4", "LDSM.16.MT88.4"} <= used
     assert any(opcode.startswith("USETMAXREG") for opcode in used)
     assert not [opcode for opcode in used if opcode.startswith(("CALL", "BPT"))]

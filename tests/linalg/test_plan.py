@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from rooftop.linalg import kernels, plan
 from rooftop.runtime.compiler import cubin
 
-from ..machine_code import needs_compiler, opcodes, stack_bytes
+from ..machine_code import needs_compiler, opcodes, stack_bytes, undefined_registers
 
 counts = st.integers(0, 20).flatmap(lambda power: st.integers(1, 2 << power))
 cards = st.sampled_from([3, 58, 108, 132])
@@ -40,10 +40,12 @@ def test_machine_code(architecture):
     panels = (20, 32, 32), (40, 256, 64), (640, 513, 64), (60, 1024, 64), (1, 10**6, 16)
     others = plan.direct(9999, 512, 8, 8).source, plan.COPY
     for source in (*(plan.panel(*shape, 132).source for shape in panels), *others):
-        assert stack_bytes(cubin(source, architecture)) == 0, source
+        assert stack_bytes(code := cubin(source, architecture)) == 0, source
+        assert not undefined_registers(code), source
     for aligned, tf32 in (True, False), (False, False), (True, True):
         code = cubin(plan.update(1, 512, 512, aligned, tf32, 132).source, architecture)
         assert stack_bytes(code) == 0
+        assert not undefined_registers(code)
         for kernel, products in ("project", 32), ("subtract", 32):
             found = opcodes(code, kernel)
             assert found.count("HMMA.1688.F32.TF32") == products * (1 if tf32 else 3)

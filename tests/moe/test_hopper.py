@@ -10,7 +10,7 @@ from rooftop.moe.plan import Operand, shared_operand
 from rooftop.runtime.compiler import cubin
 
 from ..emulator import KERNELS, EmulatedCard
-from ..machine_code import needs_compiler, opcodes, stack_bytes
+from ..machine_code import needs_compiler, opcodes, stack_bytes, undefined_registers
 from .judge import FUNCTIONS, assert_right, random_case, spaced, transposed
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -144,6 +144,7 @@ def test_machine_code(variant):
     code = cubin(variant.source(EmulatedCard.shared_bytes), "sm_90a")
     found = opcodes(code, "grouped")
     assert stack_bytes(code) == 0
+    assert not undefined_registers(code)
     assert {"HGMMA", "UTMALDG", "UTMASTG", "USETMAXREG"} <= {op.split(".")[0] for op in found}
     # More waits would mean that the compiler has serialised the products.
     assert sum(op.startswith("WARPGROUP.DEPBAR") for op in found) == 2

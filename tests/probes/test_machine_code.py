@@ -5,7 +5,7 @@ import pytest
 from rooftop.probes import atomics, card, cores, harness, latency, memory, shared, sync, tensor
 from rooftop.runtime.compiler import cubin
 
-from ..machine_code import needs_compiler, opcodes, stack_bytes
+from ..machine_code import needs_compiler, opcodes, stack_bytes, undefined_registers
 
 pytestmark = needs_compiler
 
@@ -13,6 +13,7 @@ pytestmark = needs_compiler
 def count(source, kernel, opcode, architecture="sm_90a"):
     code = cubin(source, architecture)
     assert stack_bytes(code) == 0
+    assert not undefined_registers(code)
     return sum((found + ".").startswith(opcode + ".") for found in opcodes(code, kernel))
 
 

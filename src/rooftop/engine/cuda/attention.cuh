@@ -270,7 +270,7 @@ __device__ inline bool attention(const Arguments& args, const Phase& phase, Slot
     compute_sync();
     if (visible > 0) attend_page(args, entries, visible);
     compute_sync();
-    if (is_cached && lane_id() == 0) mine.release(WARPS);
+    if (is_cached) mine.release(WARPS);
     merge(args, item);
   }
   return true;

@@ -99,8 +99,8 @@ __device__ inline void multiply(int columns, int tiles_left, Input<HALVES>& inpu
             const uint4 b = x[half][i / 2];
             ptx::mma(sums[half][pair], w[i], i % 2 ? b.z : b.x, i % 2 ? b.w : b.y);
           }
-      __syncwarp();
-      if (lane_id() <= two) (lane_id() ? second : first).release(1);
+      first.release(1);
+      if (two) second.release(1);
     }
   }
 }

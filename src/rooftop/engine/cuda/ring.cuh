@@ -19,14 +19,15 @@ struct Slot {
   __device__ bool is_filled() const { return ptx::mbarrier_try_wait(filled(), lap); }
   __device__ bool is_free() const { return ptx::mbarrier_try_wait(drained(), lap ^ 1); }
 
-  // A slot is free once WARPS shares are back: one from each warp, or all from its only reader.
+  // A slot is free once every lane has given back WARPS shares: one in each warp, or all in its only reader.
+  // One lane could speak for its warp, but is no faster, and racecheck cannot follow that.
   __device__ void release(int shares) const { ptx::mbarrier_arrive(drained(), shares); }
 };
 
 __device__ inline void init_ring() {
   for (int index = 0; index < SLOTS; ++index) {
     ptx::mbarrier_init(Slot{index}.filled(), 1);
-    ptx::mbarrier_init(Slot{index}.drained(), WARPS);
+    ptx::mbarrier_init(Slot{index}.drained(), COMPUTE_THREADS);
   }
 }
 

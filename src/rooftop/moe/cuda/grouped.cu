@@ -40,7 +40,8 @@ class Writer {
       ptx::fence_shared_for_async();
       __syncwarp();
       const int left = tile.left + BOX * piece;
-      if (lane_id() == 0) ptx::store_box(map, TRANSPOSED ? ptx::Corner{left, top, tile.group} : clipped(left, top, tile.end), buffer);
+      // Under ?: NVRTC 13.0 leaves a member that is not named undefined, so the zero is written out.
+      if (lane_id() == 0) ptx::store_box(map, TRANSPOSED ? ptx::Corner{left, top, tile.group, 0} : clipped(left, top, tile.end), buffer);
     }
   }
 };

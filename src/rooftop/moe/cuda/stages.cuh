@@ -63,7 +63,7 @@ __device__ inline void load_boxes(const Arguments& args, const Tile& tile, int s
 #pragma unroll
   for (int i = 0; i < (GATHERED == B ? 0 : 4); ++i) {
     const int n = tile.left + i * BOX % TILE_WIDTH;
-    const ptx::Corner in_weights = {B_ALONG_K ? k : n, B_ALONG_K ? n : k, tile.group};
+    const ptx::Corner in_weights = {B_ALONG_K ? k : n, B_ALONG_K ? n : k, tile.group, 0};
     load_box<B>(stage, 2 + i, args.b[i * BOX / TILE_WIDTH], TRANSPOSED ? clipped(n, tile.first + k, tile.end) : in_weights);
   }
 }

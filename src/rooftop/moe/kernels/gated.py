@@ -10,11 +10,10 @@ from .activating import activate, activate_gated
 from .launching import blocks, early, launch, strided, take_turn
 from .tiling import accumulate, choose_tiles, find_tile, row_starts, tile_options
 
-VALUES_AT_ONCE = 16  # in a thread's epilogue; all of a large tile's would not fit its registers
 
-
-def _pieces(tiles: Tiles) -> int:
-    return max(tiles.m * tiles.n // (32 * tiles.warps * VALUES_AT_ONCE), 1)
+def _pieces(tiles: Tiles, values: int) -> int:
+    """An epilogue takes so many of a thread's values at once; all would not fit its registers."""
+    return max(tiles.m * tiles.n // (32 * tiles.warps * values), 1)
 
 
 @triton.jit
@@ -108,7 +107,7 @@ def multiply_and_activate(
         activate_kernel, most_row_tiles(rows, groups, tiles.m) * blocks(width, tiles.n),
         *strided(x), *strided(gate), *strided(up, 3), *strided(bias, 3),
         pre, hidden, offsets, sources, groups, depth, width, activation.alpha, activation.limit,
-        activation.name, parts, is_paired, _pieces(tiles), **tile_options(tiles), **early(x),
+        activation.name, parts, is_paired, _pieces(tiles, 16), **tile_options(tiles), **early(x),
     )  # fmt: skip
 
 
@@ -190,6 +189,6 @@ def multiply_and_differentiate(
         differentiate_kernel, most_row_tiles(rows, groups, tiles.m) * column_tiles,
         *strided(dy), *strided(down), scales, pre, d_pre, scaled_hidden, d_scale_terms,
         offsets, sources, groups, depth, width, activation.alpha, activation.limit,
-        activation.name, parts, interleave, _pieces(tiles), **tile_options(tiles),
+        activation.name, parts, interleave, _pieces(tiles, 8), **tile_options(tiles),
     )  # fmt: skip
     return d_scale_terms.sum(1)

@@ -40,22 +40,22 @@ __device__ inline void give_up_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
-// Barriers among some of a block's threads.
+// Barriers among some of a block's threads. Unlike `bar`, these may be reached from different places in the code.
 
 template <int ID, int THREADS>
 __device__ inline void barrier() {
-  asm volatile("bar.sync %0, %1;" ::"n"(ID), "n"(THREADS) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"n"(ID), "n"(THREADS) : "memory");
 }
 
 template <int ID, int THREADS>
 __device__ inline void barrier_arrive() {
-  asm volatile("bar.arrive %0, %1;" ::"n"(ID), "n"(THREADS) : "memory");
+  asm volatile("barrier.arrive %0, %1;" ::"n"(ID), "n"(THREADS) : "memory");
 }
 
 template <int ID, int THREADS>
 __device__ inline bool barrier_any(bool vote) {
   u32 any;
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.u32 %0, 1, 0, p;}"
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.or.pred p, %2, %3, p; selp.u32 %0, 1, 0, p;}"
                : "=r"(any) : "r"(u32(vote)), "n"(ID), "n"(THREADS) : "memory");
   return any;
 }
