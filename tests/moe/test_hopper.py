@@ -98,6 +98,13 @@ def test_the_layer_with_a_clamped_gate_and_interleaved_rows(device):
     assert_right(case, activation=ClampedSwiGLU(limit=1.5 + 1 / 32), interleaved=True)
 
 
+def test_a_group_of_several_bands(device):
+    a, b = whole_numbers(device, BF16, 3300, 8), whole_numbers(device, BF16, 1, 8, 520)
+    out = whole_numbers(device, BF16, 3300, 520)
+    gemm.multiply(a, b, torch.tensor([0, 3300], dtype=torch.int32, device=device), None, None, out)
+    assert torch.equal(out, (a.float() @ b[0].float()).to(BF16))
+
+
 def test_it_takes_only_what_the_copy_engine_can_address(monkeypatch):
     monkeypatch.setattr(hopper, "card_of", lambda tensor: EmulatedCard())
     x, w = torch.empty(200, 48, dtype=BF16), torch.empty(2, 48, 80, dtype=BF16)

@@ -54,7 +54,9 @@ class Schedule {
         index -= down * across;
         continue;
       }
-      const int band = index / (BAND * across) * BAND, height = min(BAND, down - band), within = index - band * across;
+      // Bands are of even height, since a thin one would read all of b for little work.
+      const int most = ceil_div(down, max((down + BAND / 2) / BAND, 1));
+      const int band = index / (most * across) * most, height = min(most, down - band), within = index - band * across;
       tile = {
           group, first, end,
           top + (band + within % height) * CLUSTER_HEIGHT + (SHARED == B) * cluster_rank() * TILE_HEIGHT,
