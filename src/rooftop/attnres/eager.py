@@ -16,8 +16,8 @@ from . import kernels, reference
 from .arguments import STEP_TENSORS, check_mix, check_step, check_unit_strides
 from .kernels import WEIGHTS
 from .memo import Memo
-from .overlap import Writes
 from .reference import Gradients, Weights
+from .writes import Writes
 
 
 def card_of(device: torch.device) -> Card | None:

@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from ..runtime.operators import LIBRARY, define
 from . import eager
 
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
-_library = torch.library.Library("rooftop", "FRAGMENT")
 
 
 def is_traced(tensors: Sequence[object]) -> bool:
@@ -80,11 +80,7 @@ def _define(
     name: str, function: Callable[..., Any], fake: Callable[..., Any], mutates: Sequence[str] = ()
 ) -> Any:
     schema = torch.library.infer_schema(function, mutates_args=mutates, op_name=name)
-    _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    _library.impl(name, function, "CompositeExplicitAutograd")
-    op = getattr(torch.ops.rooftop, name).default
-    torch.library.register_fake(op, fake, lib=_library)
-    return op
+    return define(schema, function, fake)
 
 
 attn_res = _define("attn_res", _attn_res, lambda *_: None, ("prefix", "blocks", "out"))
@@ -112,8 +108,8 @@ def _refuse(*_: Any) -> NoReturn:
     raise RuntimeError("mix has no second derivative")
 
 
-torch.library.register_autograd(mix, _gradients, setup_context=_save, lib=_library)
-torch.library.register_autograd(mix_backward, _refuse, lib=_library)
+torch.library.register_autograd(mix, _gradients, setup_context=_save, lib=LIBRARY)
+torch.library.register_autograd(mix_backward, _refuse, lib=LIBRARY)
 
 
 class EagerMix(torch.autograd.Function):

@@ -4,19 +4,15 @@ They take checked arguments and have no derivatives. On a GPU they run the kerne
 run the reference, so that everything above them can be tested there.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..runtime.card import Card, shared_card
+from ..runtime.operators import LIBRARY, Function, define
 from . import kernels, reference
 from .script import batch_stride, layout_of
-
-Function = Callable[..., Any]
-
-_library = torch.library.Library("rooftop", "FRAGMENT")
 
 
 def column_major(like: Tensor, rows: int, columns: int) -> Tensor:
@@ -139,8 +135,7 @@ def _on_gpu(function: Function) -> Function:
 
 
 def _define(schema: str, empty: Function, on_cpu: Function, on_gpu: Function) -> Any:
-    name = _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    op = getattr(torch.ops.rooftop, name).default
+    op = define(schema, on_cpu, empty, on_gpu)
 
     def mapped(info: Any, dims: tuple[int | None, ...], *arguments: Any) -> tuple[Any, int]:
         def batched(x: Tensor, dim: int | None) -> Tensor:
@@ -149,10 +144,7 @@ def _define(schema: str, empty: Function, on_cpu: Function, on_gpu: Function) ->
         pairs = zip(arguments, dims, strict=True)
         return op(*(batched(x, dim) if isinstance(x, Tensor) else x for x, dim in pairs)), 0
 
-    _library.impl(name, on_cpu, "CPU")
-    _library.impl(name, on_gpu, "CUDA")
-    torch.library.register_fake(op, empty, lib=_library)
-    torch.library.register_vmap(op, mapped, lib=_library)
+    torch.library.register_vmap(op, mapped, lib=LIBRARY)
     return op
 
 

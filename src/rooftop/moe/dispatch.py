@@ -1,8 +1,4 @@
-"""How a call reaches its code: through `torch.ops.rooftop`, then to a kernel or the reference.
-
-Operators are defined on a Library: `custom_op` adds Python layers to every call, and imports the
-compiler in the first.
-"""
+"""How a call reaches its code: through `torch.ops.rooftop`, then to a kernel or the reference."""
 
 import functools
 import inspect
@@ -13,14 +9,13 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from ..runtime.operators import define
 from . import reference
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 KERNEL_DEVICES = ("cuda",)
-
-_library = torch.library.Library("rooftop", "FRAGMENT")
 
 
 def implementation(tensor: Tensor) -> ModuleType:
@@ -42,7 +37,7 @@ def operator(
 
     def register(function: Callable[P, R]) -> Callable[P, R]:
         schema = torch.library.infer_schema(function, mutates_args=())
-        registered = _define(prefix + function.__name__ + schema, function, fake)
+        registered = define(prefix + function.__name__ + schema, function, fake)
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -70,7 +65,7 @@ def writer(*outputs: str) -> Callable[[Callable[P, Tensor]], Callable[P, Tensor]
                 function(*args)  # type: ignore[call-arg]
 
         parameters, _ = torch.library.infer_schema(function, mutates_args=outputs).rsplit("->", 1)
-        registered = _define(f"{function.__name__}{parameters}-> ()", write, lambda *_: None)
+        registered = define(f"{function.__name__}{parameters}-> ()", write, lambda *_: None)
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> Tensor:
@@ -81,11 +76,3 @@ def writer(*outputs: str) -> Callable[[Callable[P, Tensor]], Callable[P, Tensor]
         return call
 
     return register
-
-
-def _define(schema: str, function: Callable[..., object], fake: Callable[..., object]) -> Any:
-    name = _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    registered = getattr(torch.ops.rooftop, name).default
-    _library.impl(name, function, "CompositeExplicitAutograd")
-    torch.library.register_fake(registered, fake, lib=_library)
-    return registered

@@ -10,10 +10,10 @@ import functools
 import torch
 from torch import Tensor
 
+from ..runtime.overlap import overlap, overlaps_itself
 from . import gemm
 from .checks import FLOATS, INTEGERS, MOST_ROWS, check_bins, check_tensor
 from .dispatch import implementation, operator, writer
-from .overlap import overlap, overlaps_itself
 from .steps import offsets_of_sizes
 
 __all__ = [

@@ -2,7 +2,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rooftop.moe.overlap import overlap, overlaps_itself
+from rooftop.runtime.overlap import overlap, overlaps_itself
 
 MEMORY = torch.zeros(2048, dtype=torch.uint8)
 

@@ -1,12 +1,11 @@
-"""Whether a tensor that is to be written shares bytes with another, exactly."""
+"""Refuses a call that would write over one of its own arguments."""
 
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
-import numpy
 from torch import Tensor
 
+from ..runtime.overlap import overlap, span
 from .arguments import STEP_TENSORS
 
 
@@ -15,7 +14,7 @@ class Writes:
 
     def __init__(self, tensors: Sequence[Any], written: Sequence[int], slot: int) -> None:
         self._slot = slot
-        spans = {i: _span(x) for i, x in enumerate(tensors) if x is not None and x.numel()}
+        spans = {i: span(x) for i, x in enumerate(tensors) if x is not None and x.numel()}
         for place in written:
             if not tensors[place].is_contiguous():
                 _check_itself(STEP_TENSORS[place], tensors[place], slot)
@@ -27,7 +26,7 @@ class Writes:
             if low < addresses[a] - addresses[b] < high:
                 name, other = STEP_TENSORS[a], STEP_TENSORS[b]
                 part = tensors[a][:, self._slot] if name == "blocks" else tensors[a]
-                if _share_bytes(part, tensors[b]):
+                if overlap(part, tensors[b]):
                     raise ValueError(f"{name} is written in place, so it must not overlap {other}")
 
 
@@ -35,32 +34,9 @@ def _check_itself(name: str, target: Tensor, slot: int) -> None:
     overlaps = target.shape[0] > 1 and target.stride(0) < target.shape[-1]
     if name == "blocks" and not overlaps:
         rest = target[:, :slot], target[:, slot + 1 :]
-        overlaps = any(_share_bytes(target[:, slot], part) for part in rest)
+        overlaps = any(overlap(target[:, slot], part) for part in rest)
     if overlaps:
         raise ValueError(
             f"{name} is written in place, so its rows must not overlap one another, "
             f"but its strides are {target.stride()}"
         )
-
-
-def _span(tensor: Tensor) -> int:
-    """Bytes from its first element to the end of its last."""
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.itemsize
-
-
-def _share_bytes(a: Tensor, b: Tensor) -> bool:
-    """Interleaved rows, such as two halves of a wide matrix, share none."""
-    return b.numel() > 0 and numpy.shares_memory(_layout(a), _layout(b))
-
-
-def _layout(tensor: Tensor) -> Any:
-    """An array at the tensor's addresses, for NumPy's solver. It must never be read."""
-    interface = {
-        "version": 3,
-        "data": (tensor.data_ptr(), True),
-        "shape": tuple(tensor.shape),
-        "strides": tuple(step * tensor.itemsize for step in tensor.stride()),
-        "typestr": f"<u{tensor.itemsize}",
-    }
-    return numpy.asarray(SimpleNamespace(__array_interface__=interface))
