@@ -3,7 +3,6 @@ import pytest
 from rooftop.attnres import eager
 from rooftop.attnres.memo import Memo
 
-from .. import emulator
 from ..emulator import EmulatedCard
 
 
@@ -18,8 +17,6 @@ def device(where, monkeypatch):
     if where == "gpu":
         return "cuda"
     if where == "emulated":
-        # These kernels take far longer to build than to run.
-        monkeypatch.setattr(emulator, "FLAGS", emulator.FLAGS + " -Og")
         monkeypatch.setattr(eager, "card_of", lambda device: CardWithClusters())
         # What is remembered for CPU tensors runs the reference.
         monkeypatch.setattr(eager, "step", Memo(eager.Step))

@@ -5,18 +5,16 @@ system, the rounding of tensor cores and speed show only on a real one.
 """
 
 import contextlib
-import ctypes
 import functools
 import re
 import shutil
 import struct
-import subprocess
-import tempfile
 import threading
-from pathlib import Path
 
 import pytest
 import torch
+
+from .building import build
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 EMULATED = pytest.param(
@@ -24,7 +22,6 @@ EMULATED = pytest.param(
 )
 KERNELS = [EMULATED, GPU]
 
-HERE = Path(__file__).parent
 ONE_AT_A_TIME = threading.Lock()
 MAIN = """
 extern "C" __attribute__((visibility("default")))
@@ -38,21 +35,6 @@ void launch_{name}(unsigned blocks, bool cooperative, unsigned threads, unsigned
   }}
 }}
 """
-FLAGS = (
-    "-std=c++20 -O2 -shared -fPIC -ffp-contract=off -fno-strict-aliasing -fvisibility=hidden "
-    "-U_FORTIFY_SOURCE -w"
-)
-
-
-@functools.cache
-def build(text, headers):
-    with tempfile.TemporaryDirectory() as folder:
-        for name, content in (*headers, ("main.cpp", text)):
-            if not (HERE / name).exists():
-                Path(folder, name).write_text(content)
-        command = ["g++", *FLAGS.split(), f"-I{HERE}", "-I.", "main.cpp", "-o", "kernel.so"]
-        subprocess.run(command, cwd=folder, check=True)
-        return ctypes.CDLL(f"{folder}/kernel.so")
 
 
 class EmulatedKernel:
@@ -61,7 +43,7 @@ class EmulatedKernel:
         for attributes, each in re.findall(r"__global__(.*) (\w+)\(const __grid_constant__", text):
             cluster = re.search(r"__cluster_dims__\((.+?), 1, 1\)", attributes)
             text += MAIN.format(name=each, cluster=cluster[1] if cluster else 1)
-        self._launch = build(text, tuple(source.headers().items()))[f"launch_{name}"]
+        self._launch = build(text, source.headers())[f"launch_{name}"]
 
     def launch(self, blocks, threads, arguments, shared=0, cooperative=False):
         with ONE_AT_A_TIME:

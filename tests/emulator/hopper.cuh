@@ -1,8 +1,6 @@
 // Stands in for the runtime's hopper.cuh. Copies, products and stores all happen as late as they may.
 #pragma once
-#include <numeric>
 #include <ptx.cuh>
-#include <utility>
 
 #define __cluster_dims__(...)
 

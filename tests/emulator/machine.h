@@ -12,7 +12,9 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <numeric>
 #include <random>
+#include <utility>
 #include <vector>
 
 #define __device__
@@ -109,7 +111,7 @@ inline char* shared_at(unsigned address, unsigned bytes) {
 
 // Some consecutive blocks of the grid, side by side.
 inline void run(unsigned first, unsigned grid, unsigned threads, unsigned shared_bytes, std::function<void()> kernel) {
-  constexpr size_t STACK = 64 << 10;
+  constexpr size_t STACK = (64 << 10) + 448;  // uneven, or all stacks would share a few sets of the cache
   static std::vector<char> stacks;
   stacks.resize(std::max(stacks.size(), STACK * grid * threads));
   body = kernel, alive = grid * threads;

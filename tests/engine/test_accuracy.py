@@ -37,7 +37,8 @@ def test_logits_meet_the_rule(case, where):
 def test_a_context_of_more_spans_than_one_fold_takes(where):
     model, ids = model_of("qwen3-wide-heads"), random_ids(1200)
     if where == "emulated":
-        model = random_model(CASES["qwen3-wide-heads"] | {"num_hidden_layers": 1})
+        least = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+        model = random_model(CASES["qwen3-wide-heads"] | least)
     with engine_on(where, model) as engine:
         Judge(model, ids).check(where, engine.logits(ids))
 

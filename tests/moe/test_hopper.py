@@ -5,13 +5,22 @@ import itertools
 import pytest
 import torch
 
-from rooftop.moe import ClampedSwiGLU, gemm, hopper, reference
+from rooftop.moe import ClampedSwiGLU, experts, gemm, hopper, reference
 from rooftop.moe.plan import Operand, shared_operand
 from rooftop.runtime.compiler import cubin
 
 from ..emulator import KERNELS, EmulatedCard
 from ..machine_code import needs_compiler, opcodes, stack_bytes, undefined_registers
-from .judge import FUNCTIONS, assert_right, random_case, spaced, transposed
+from .judge import (
+    FUNCTIONS,
+    assert_as_close,
+    assert_right,
+    cast,
+    loop,
+    random_case,
+    spaced,
+    transposed,
+)
 
 BF16, FP16 = torch.bfloat16, torch.float16
 SIZES = [70, 0, 1, 330]  # then five rows of no group
@@ -88,7 +97,12 @@ def test_transposed_products_are_exact_and_keep_nan_in_its_group(
 )
 def test_the_layer_with_each_activation(device, activation, gated, dtype):
     case = random_case(device, dtype, T=110, H=40, F=136, E=2, gated=gated, biased=dtype == FP16)
-    assert_right(case, activation=activation, gated=gated)
+    options = {"activation": activation, "gated": gated}
+    if device == "cuda":
+        assert_right(case, **options)
+    else:  # the backward takes two more slow builds, and the next test emulates it
+        exact = loop(**cast(case, torch.float64), **options)
+        assert_as_close(experts(**case, **options), loop(**case, **options), exact)
 
 
 def test_the_layer_with_a_clamped_gate_and_interleaved_rows(device):

@@ -44,7 +44,7 @@ def plan(shape: Shape, gpu: Gpu) -> Tiles:
 
     groups_in_use = min(shape.rows, shape.groups)
     if shape.kind != "transposed" and shape.rows <= FEW_ROWS * groups_in_use:
-        # The time is that of reading the weights, so every multiprocessor must take part.
+        # The time is that of reading the weights, so nearly every multiprocessor must take part.
         share = groups_in_use * shape.columns / gpu.multiprocessors
         if share >= 120 and gpu.capability[0] == 9:
             return Tiles(16, 128, 128, warps=4, stages=4)

@@ -83,7 +83,7 @@ extern "C" __global__ void __launch_bounds__(512) from_memory(const Words<16>* d
   u32 tile = u64(blockIdx.x) * tiles / gridDim.x;
 #pragma unroll 1
   for (int round = 0; round < rounds; ++round) {
-    Fragment left[CHAINS];
+    Fragment left[CHAINS] = {};
 #pragma unroll
     for (Fragment& each : left) {
       each.front = load_global(data + u64(tile) * blockDim.x + threadIdx.x);
