@@ -44,6 +44,7 @@ struct Workbench {
   };
   Step step;
   volatile bool is_late;
+  bool is_leaving;  // set only while the computing warps wait for a phase
 };
 
 constexpr int SLOTS = (SHARED_BYTES - sizeof(Workbench) - 128) / (SLOT_BYTES + 16);

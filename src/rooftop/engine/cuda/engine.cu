@@ -23,7 +23,9 @@ __device__ inline int first_planned(const Arguments& args) { return max(args.fir
 
 // Once block 0 has planned the step, every block takes a copy of the plan. False if there is nothing more to do.
 __device__ inline bool begin_step(const Arguments& args) {
-  if (args.last == EMBED_PHASE || ptx::barrier_any<STEP_BARRIER, ACTIVE_THREADS>(shared().is_late)) return false;
+  if (args.last == EMBED_PHASE) return false;
+  ptx::barrier<STEP_BARRIER, ACTIVE_THREADS>();
+  if (shared().is_late) return false;  // nobody waits between the two barriers, so all see the same
   if (threadIdx.x < sizeof(Step) / 8)
     reinterpret_cast<u64*>(&shared().step)[threadIdx.x] = __ldcg(reinterpret_cast<const u64*>(args.step) + threadIdx.x);
   ptx::barrier<PLAN_BARRIER, ACTIVE_THREADS>();
@@ -98,7 +100,7 @@ __device__ inline void compute(const Arguments& args) {
 extern "C" __global__ void __launch_bounds__(THREADS, 1) engine(const __grid_constant__ Arguments args) {
   if (threadIdx.x == 32 * LOADER) {
     init_ring();
-    shared().is_late = false;
+    shared().is_late = shared().is_leaving = false;
   }
   ptx::barrier<START_BARRIER, THREADS>();
   const int role = __shfl_sync(ALL_LANES, warp_id(), 0);  // tells the compiler that no warp diverges here

@@ -11,7 +11,11 @@ constexpr int HANDOVER_THREADS = COMPUTE_THREADS + 32;
 
 // The computing warps' side. False, for all of them alike, if the block is late.
 // Until it returns a warp must leave the scratch memory alone: others may still be in the phase before.
-__device__ inline bool await_inputs() { return !ptx::barrier_any<OPEN_BARRIER, HANDOVER_THREADS>(false); }
+__device__ inline bool await_inputs() {
+  ptx::barrier<OPEN_BARRIER, HANDOVER_THREADS>();
+  return !shared().is_leaving;
+}
+
 __device__ inline void publish_outputs() { ptx::barrier_arrive<CLOSE_BARRIER, HANDOVER_THREADS>(); }
 
 struct Signaller {
@@ -36,7 +40,10 @@ struct Signaller {
 
   // Lets the computing warps run the phase, unless the block is late, and then tells the other blocks.
   __device__ bool run(int phase, bool on_time) const {
-    if (ptx::barrier_any<OPEN_BARRIER, HANDOVER_THREADS>(!on_time)) return false;
+    on_time = __ballot_sync(ALL_LANES, on_time) == ALL_LANES;
+    if (!on_time) shared().is_leaving = true;
+    ptx::barrier<OPEN_BARRIER, HANDOVER_THREADS>();
+    if (!on_time) return false;
     mark(phase, MARK_WORKING);
     ptx::barrier<CLOSE_BARRIER, HANDOVER_THREADS>();
     mark(phase, MARK_DONE);

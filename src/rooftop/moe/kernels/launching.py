@@ -18,10 +18,13 @@ def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
             kernel[(programs,)](*arguments, **options)
 
 
-def early(tensor: Tensor) -> dict[str, bool]:
-    """Options that let a kernel start before the one ahead ends, if it begins with `take_turn`."""
+def early(tensor: Tensor, starts: bool = True) -> dict[str, bool]:
+    """Options that let a kernel with `take_turn` start before the one ahead ends, and the next too.
+
+    A GEMM behind another must not start so: its blocks would crowd the few free multiprocessors.
+    """
     is_possible = not tensor.is_cpu and plan.gpu_of(tensor.device).capability >= (9, 0)
-    return {"EARLY": is_possible, "launch_pdl": is_possible}
+    return {"EARLY": is_possible, "launch_pdl": is_possible and starts}
 
 
 @triton.jit

@@ -47,7 +47,7 @@ def multiply(
     launch(
         multiply_kernel, most_row_tiles(rows, groups, tiles.m) * blocks(width, tiles.n),
         *strided(a), *strided(b), *strided(bias, 2), *strided(out),
-        offsets, sources, groups, depth, width, **tile_options(tiles), **early(a),
+        offsets, sources, groups, depth, width, **tile_options(tiles), **early(a, starts=False),
     )  # fmt: skip
 
 
