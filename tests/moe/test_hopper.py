@@ -134,7 +134,7 @@ def test_it_takes_only_what_the_copy_engine_can_address(monkeypatch):
 
 def test_two_blocks_share_an_operand_only_where_both_have_work():
     assert shared_operand(Operand.NEITHER, 2048, 2048, is_mean=False) is Operand.B
-    assert shared_operand(Operand.NEITHER, 2048, 2048, is_mean=True) is Operand.A
+    assert shared_operand(Operand.NEITHER, 300, 2048, is_mean=True) is Operand.A
     assert shared_operand(Operand.NEITHER, 2048, 768, is_mean=True) is Operand.B
     assert shared_operand(Operand.B, 2048, 2048, is_mean=False) is Operand.A
     assert shared_operand(Operand.A, 200, 2048, is_mean=True) is Operand.NEITHER

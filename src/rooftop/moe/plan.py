@@ -73,12 +73,12 @@ def shared_operand(gathered: Operand, height: int, width: int, is_mean: bool) ->
     """What two blocks of the Hopper kernel load together, for results of this size in each group.
 
     They need tiles side by side, or one above the other, and one of them idles where the count is
-    odd. That must cost less than the tenth that sharing gains. A mean height is odd half the time.
+    odd, which sharing must make up for. A mean height is odd half the time.
     """
     down, across = -(-height // 128), -(-width // 256)
-    idle = {
-        Operand.B: (0.5 if is_mean else down % 2) / down,
-        Operand.A: across % 2 / across,
-        Operand.NEITHER: 0.1,
+    gain = {
+        Operand.NEITHER: 0.0,
+        Operand.A: 0.08 - across % 2 / across,
+        Operand.B: 0.15 - (0.5 if is_mean else down % 2) / down,
     }
-    return min((o for o in idle if o is Operand.NEITHER or o is not gathered), key=idle.__getitem__)
+    return max((o for o in gain if o is Operand.NEITHER or o is not gathered), key=gain.__getitem__)

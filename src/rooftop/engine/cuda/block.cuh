@@ -11,7 +11,7 @@ constexpr int ACTIVE_THREADS = COMPUTE_THREADS + 64;
 constexpr int COMPUTE_REGISTERS = 224, OTHER_REGISTERS = 56;
 static_assert(THREADS == COMPUTE_THREADS + 128);
 
-enum { START_BARRIER, STEP_BARRIER, PLAN_BARRIER, COMPUTE_BARRIER, OPEN_BARRIER, CLOSE_BARRIER };
+enum { START_BARRIER, MEETING_BARRIER, COMPUTE_BARRIER, OPEN_BARRIER, CLOSE_BARRIER };
 
 constexpr int SLAB = WARPS * STRIP;           // columns in one slot; each warp multiplies one strip
 constexpr int SLOT_BYTES = TILE * SLAB * 2;
@@ -52,7 +52,7 @@ static_assert(SLOTS >= WARPS, "attention holds a page for each warp at once");
 
 struct Shared : Workbench {
   alignas(128) char slots[SLOTS][SLOT_BYTES];
-  u64 filled[SLOTS], drained[SLOTS];
+  u64 filled[SLOTS], drained[SLOTS], meeting;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 

@@ -21,14 +21,25 @@ __device__ inline int rank_in(const Phase& phase) { return phase.kind == ATTENTI
 __device__ inline bool repeats(const Arguments& args) { return args.last - args.first == PHASES; }
 __device__ inline int first_planned(const Arguments& args) { return max(args.first, EMBED_PHASE); }
 
+// All three roles meet twice a step. The named barrier is enough for the card, but racecheck now and
+// then misses one that warps reach from different places, so an mbarrier says the same.
+template <int MEETING>
+__device__ inline void meet(const Arguments& args) {
+  const u32 echo = ptx::shared_address(&shared().meeting);
+  ptx::mbarrier_arrive(echo, 1);
+  ptx::barrier<MEETING_BARRIER, ACTIVE_THREADS>();
+  Deadline::from_now(args).wait([&] { return ptx::mbarrier_try_wait(echo, MEETING); });
+  __syncwarp();
+}
+
 // Once block 0 has planned the step, every block takes a copy of the plan. False if there is nothing more to do.
 __device__ inline bool begin_step(const Arguments& args) {
   if (args.last == EMBED_PHASE) return false;
-  ptx::barrier<STEP_BARRIER, ACTIVE_THREADS>();
-  if (shared().is_late) return false;  // nobody waits between the two barriers, so all see the same
+  meet<0>(args);
+  if (shared().is_late) return false;  // nobody waits between the two meetings, so all see the same
   if (threadIdx.x < sizeof(Step) / 8)
     reinterpret_cast<u64*>(&shared().step)[threadIdx.x] = __ldcg(reinterpret_cast<const u64*>(args.step) + threadIdx.x);
-  ptx::barrier<PLAN_BARRIER, ACTIVE_THREADS>();
+  meet<1>(args);
   return shared().step.rows > 0;
 }
 
@@ -100,6 +111,7 @@ __device__ inline void compute(const Arguments& args) {
 extern "C" __global__ void __launch_bounds__(THREADS, 1) engine(const __grid_constant__ Arguments args) {
   if (threadIdx.x == 32 * LOADER) {
     init_ring();
+    ptx::mbarrier_init(ptx::shared_address(&shared().meeting), ACTIVE_THREADS);
     shared().is_late = shared().is_leaving = false;
   }
   ptx::barrier<START_BARRIER, THREADS>();

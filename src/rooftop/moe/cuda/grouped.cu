@@ -85,10 +85,7 @@ __device__ inline void consume(const Arguments& args, int warp) {
   Writer writer(warp);
   float sums[128] = {};
   for (Tile tile; schedule.next(args, tile);) {
-    if (tile.top + warp / 4 * BOX >= tile.bottom || tile.left >= args.width) {
-      for (int step = 0; step < tile.steps; ++step, ++stage.count) stage.wait_until_filled(), __syncwarp(), stage.release();
-      continue;
-    }
+    // Even with no rows. Blocks whose tiles all take the same time stay in step, and so share what the L2 holds.
     if (BIASED || (TRANSPOSED && tile.steps == 0)) start_from_bias(args, tile, sums);
     multiply(warp / 4, tile.steps, stage, sums);
 
