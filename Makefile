@@ -2,14 +2,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+UNLESS_ALL := and not slow
 
-.PHONY: demo test lint sanitize
+.PHONY: demo test test-all lint sanitize
 
 demo: $(VENV)/.installed
 	$(BIN)/rooftop generate "Why is the sky blue?" --model HuggingFaceTB/SmolLM2-135M-Instruct
 
-test: $(VENV)/.installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not large" -n auto --maxprocesses 4 --dist worksteal
+test-all: UNLESS_ALL :=
+test test-all: $(VENV)/.installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not large $(UNLESS_ALL)" -n auto --maxprocesses 4 --dist worksteal
 	$(BIN)/python -m pytest -m large
 
 lint: $(VENV)/.installed

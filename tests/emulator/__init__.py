@@ -21,6 +21,7 @@ EMULATED = pytest.param(
     "emulated", marks=pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 )
 KERNELS = [EMULATED, GPU]
+SLOW_KERNELS = [pytest.param("emulated", marks=[*EMULATED.marks, pytest.mark.slow]), GPU]
 
 ONE_AT_A_TIME = threading.Lock()
 MAIN = """

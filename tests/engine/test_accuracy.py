@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rooftop.engine.program import Kind
 
 from ..checkpoints import CASES, VOCABULARY, model_of, random_ids, random_model
-from ..emulator import KERNELS
+from ..emulator import KERNELS, SLOW_KERNELS
 from .executors import EVERYWHERE, engine_on, executor_of, poison
 from .judge import Judge
 
@@ -33,7 +33,7 @@ def test_logits_meet_the_rule(case, where):
     judge_of(case).check(where, logits)
 
 
-@pytest.mark.parametrize("where", ["float32", *KERNELS])
+@pytest.mark.parametrize("where", ["float32", *SLOW_KERNELS])
 def test_a_context_of_more_spans_than_one_fold_takes(where):
     model, ids = model_of("qwen3-wide-heads"), random_ids(1200)
     if where == "emulated":
@@ -43,7 +43,7 @@ def test_a_context_of_more_spans_than_one_fold_takes(where):
         Judge(model, ids).check(where, engine.logits(ids))
 
 
-@pytest.mark.parametrize("where", KERNELS)
+@pytest.mark.parametrize("where", SLOW_KERNELS)
 @settings(max_examples=4)
 @given(
     kv_heads=st.integers(1, 3),

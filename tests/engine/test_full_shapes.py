@@ -1,3 +1,5 @@
+import multiprocessing
+
 import pytest
 import torch
 
@@ -30,19 +32,20 @@ def test_accuracy_and_same_bits(shape):
     Judge(model, ids, in_place=True).check("gpu", logits)
 
 
+def peak_beyond_the_kv_pages(folder):
+    with Engine.from_pretrained(folder) as engine:
+        engine.generate_batch([random_ids(100)] * 16, Sampling(max_tokens=20, temperature=1))
+        return torch.cuda.max_memory_reserved() - executor_of(engine).cache.nbytes
+
+
 def test_peak_memory_when_loading_from_files(tmp_path):
     """In float32, whose 1 GB embedding must be converted on the way."""
     model = random_model("Llama-3.2-1B", DEVICE)
     weight_bytes = 2 * model.num_parameters()
     model.model.embed_tokens.float()
     model.save_pretrained(tmp_path)
-    del model
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_reserved()
-    with Engine.from_pretrained(tmp_path) as engine:
-        engine.generate_batch([random_ids(100)] * 16, Sampling(max_tokens=20, temperature=1))
-        extra = torch.cuda.max_memory_reserved() - before - weight_bytes
-        extra -= executor_of(engine).cache.nbytes
+    # A fresh process, since this one's allocator has room left over from earlier tests.
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        extra = pool.apply(peak_beyond_the_kv_pages, [tmp_path]) - weight_bytes
     print(f"{extra / 1e6:.0f} MB beyond the weights and the KV pages")
     assert 0 < extra < 0.5e9  # which leaves 1 GB for the CUDA context

@@ -35,10 +35,9 @@ def test_every_block_fits_the_shared_memory_of_any_ampere_card():
 
 
 @needs_compiler
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("architecture", [pytest.param("sm_80", marks=pytest.mark.slow), "sm_90a"])
 def test_machine_code(architecture):
     panels = (20, 32, 32), (40, 256, 64), (640, 513, 64), (60, 1024, 64), (1, 10**6, 16)
-    panels = panels if architecture == "sm_90a" else panels[::3]
     others = plan.direct(9999, 512, 8, 8).source, plan.COPY
     for source in (*(plan.panel(*shape, 132).source for shape in panels), *others):
         assert stack_bytes(code := cubin(source, architecture)) == 0, source

@@ -64,7 +64,7 @@ def names_of_all_kernels():
     return {name for name in names if name.endswith("_kernel")}
 
 
-@pytest.mark.parametrize("architecture", GPUS)
+@pytest.mark.parametrize("architecture", [pytest.param("sm_80", marks=pytest.mark.slow), "sm_90"])
 def test_every_kernel_compiles_without_spills(architecture):
     with compiling_for(GPUS[architecture]) as compiled:
         launch_gemms(tokens=16384, training=True)

@@ -82,7 +82,14 @@ def test_claim(source, kernel, opcode, expected):
     assert count(source, kernel, opcode) == expected
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_120"])
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        "sm_80",
+        pytest.param("sm_89", marks=pytest.mark.slow),
+        pytest.param("sm_120", marks=pytest.mark.slow),
+    ],
+)
 def test_other_cards_compile_what_they_have(architecture):
     lacking = {tensor.wgmma_source(kind) for kind in tensor.WGMMA_KINDS}
     if architecture != "sm_120":

@@ -177,7 +177,7 @@ def _products(routing: str, weight: Tensor, sizes: Tensor) -> Iterator[Contest]:
         def theirs() -> list[Tensor]:
             return [torch._grouped_mm(a.T if trans_a else a, b.mT if trans_b else b, offs=ends)]
 
-        return Contest(f"gmm {mode}, {routing}", ours, "_grouped_mm", theirs, options)
+        return Contest(f"gmm {mode}, {routing}", ours, "grouped_mm", theirs, options)
 
     yield contest("trans_b", x, weight, dy)
     yield contest("plain", dy, weight, x)
