@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 UNLESS_ALL := and not slow
+# The install compiles no bytecode, so the first import must be free to keep it.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all lint sanitize
 
@@ -11,8 +13,8 @@ demo: $(VENV)/.installed
 
 test-all: UNLESS_ALL :=
 test test-all: $(VENV)/.installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not large $(UNLESS_ALL)" -n auto --maxprocesses 4 --dist worksteal
-	$(BIN)/python -m pytest -m large
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not gpu and not large $(UNLESS_ALL)" -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/python -m pytest -m "gpu or large"
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
