@@ -125,7 +125,7 @@ def test_a_bad_option_is_named(options):
         Engine.from_pretrained(model_of("llama"), **options)
 
 
-@pytest.mark.parametrize("field", [{"steps": 0}, {"chunk": 17}, {"blocks": -1}], ids=str)
+@pytest.mark.parametrize("field", [{"steps": 0}, {"chunk": 2049}, {"blocks": -1}], ids=str)
 def test_a_bad_launch_is_named(field):
     with pytest.raises(ValueError, match=f"^{next(iter(field))} must be"):
         Launch(**field)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import secrets
 import weakref
@@ -12,11 +13,12 @@ from typing import Any, Self
 import torch
 
 from .loading import choose_backend, load
-from .options import Launch, Sampling
+from .options import Launch, Sampling, WeightFormat
 from .prompts import Prompt, checked_ids, is_chat, prompt_ids
 from .request import Event, Request, not_finite_error
 from .results import Completion, Piece, join
 from .scheduler import Executor, Scheduler, closed_error
+from .scores import Scores
 from .text import TextStream
 from .tokenizer import Tokenizer
 
@@ -42,6 +44,7 @@ class Engine:
         max_context: int | None = None,
         kv_tokens: int | None = None,
         launch: Launch | None = None,
+        weight_format: WeightFormat = "auto",
     ) -> Self:
         """Loads a hub id, a folder or a transformers model, which is copied and left unchanged.
 
@@ -49,8 +52,11 @@ class Engine:
         max_context: the most tokens of one sequence. Default: 4096, or the model's limit if less.
         kv_tokens: the size of the KV pool that all sequences share. Default: 16 whole contexts,
             cut to 2 GiB but never below one context.
+        weight_format: how the kernel holds the matrices. "packed" takes about 12 bits a weight and
+            gives the bits of "bf16"; "auto" takes the faster.
         """
-        return cls(*load(model, choose_backend(device), max_context, kv_tokens, launch))
+        backend = choose_backend(device)
+        return cls(*load(model, backend, max_context, kv_tokens, launch, weight_format))
 
     @property
     def executor(self) -> str:
@@ -118,15 +124,20 @@ class Engine:
         logits = torch.empty(shape, dtype=torch.float32, device=self.device)
         if logits.is_cuda:  # the memory may still be in use on the caller's stream
             torch.cuda.current_stream(self.device).synchronize()
-        request = Request(tokens=ids, limit=len(ids), events=SimpleQueue(), logits=logits)
-        try:
-            self._scheduler.submit([request])
-            _next_event(request.events)
-        finally:
-            request.cancelled = True
+        self._read(Request(tokens=ids, limit=len(ids), events=SimpleQueue(), logits=logits))
         if not logits.amax(1).isfinite().all():
             raise not_finite_error()
         return logits
+
+    def score(self, token_ids: Sequence[int]) -> list[float]:
+        """The log-prob of each token after the first, given those before it."""
+        ids = checked_ids(token_ids, self._model.vocabulary, self.max_context)
+        self._check_room(len(ids), f"{len(ids)} tokens")
+        scores = Scores(ids)
+        self._read(Request(tokens=ids, limit=len(ids), events=SimpleQueue(), scores=scores))
+        if any(map(math.isnan, scores.logprobs)):
+            raise not_finite_error()
+        return scores.logprobs
 
     def close(self) -> None:
         """Stops all work and frees the memory. Calls that are under way raise an error."""
@@ -159,6 +170,14 @@ class Engine:
             end_tokens=frozenset() if sampling.ignore_eos else self._model.end_tokens,
             continues_text=not is_chat(prompt),
         )
+
+    def _read(self, request: Request) -> None:
+        """Runs a request that samples nothing."""
+        try:
+            self._scheduler.submit([request])
+            _next_event(request.events)
+        finally:
+            request.cancelled = True
 
     def _check_room(self, tokens: int, what: str) -> None:
         if self._scheduler.executor is None:

@@ -1,14 +1,16 @@
 """From what the caller names to a ready executor and tokenizer, refusing as early as possible."""
 
 import logging
+from typing import get_args
 
 import torch
 
 from ..runtime.card import Card, DeviceLike, resolve_device
+from ..runtime.checks import one_of
 from .checkpoint import Weights, bind, report_conversion
 from .cuda.executor import KernelExecutor, check_fit
 from .models import describe
-from .options import Launch
+from .options import Launch, WeightFormat
 from .pages import Capacity, choose_capacity
 from .program import Program, compile_program
 from .reference import TorchExecutor
@@ -74,7 +76,9 @@ def load(
     max_context: int | None = None,
     kv_tokens: int | None = None,
     launch: Launch | None = None,
+    weight_format: WeightFormat = "auto",
 ) -> tuple[Executor, Tokenizer | None]:
+    one_of("weight_format", weight_format, get_args(WeightFormat))
     if not isinstance(launch, Launch | None):
         raise TypeError(f"launch must be a rooftop.Launch, not {launch!r:.40}")
     launch = launch or Launch()

@@ -4,10 +4,14 @@ import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from ..runtime.checks import integer
 
+WeightFormat = Literal["auto", "bf16", "packed"]
+
 ROWS = 16  # of a step: sequences at a time, or prompt tokens
+PREFILL_ROWS = 2048  # of a pass over prompts
 MAX_STEPS = 65536
 
 
@@ -73,7 +77,7 @@ class Launch:
     """How the kernel is launched, for tuning and testing. No setting changes a bit of any result.
 
     steps: steps per launch (default 1024).
-    chunk: prompt tokens of one sequence per step, 1 to 16 (default 16).
+    chunk: prompt tokens of one sequence at a time, 1 to 2048. Up to 16 go through decoding's steps.
     blocks: thread blocks (default: one for each multiprocessor).
     per_phase: one launch for each phase, so that no block waits for another.
     """
@@ -84,7 +88,7 @@ class Launch:
     per_phase: bool = False
 
     def __post_init__(self) -> None:
-        for name, high in (("steps", MAX_STEPS), ("chunk", ROWS), ("blocks", math.inf)):
+        for name, high in (("steps", MAX_STEPS), ("chunk", PREFILL_ROWS), ("blocks", math.inf)):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, integer(name, value, 1, high))
         _flag("per_phase", self.per_phase)

@@ -15,7 +15,6 @@ from .options import Launch
 from .pages import Capacity
 from .program import Kind, Phase, Program, Stored
 from .request import Request
-from .sampling import sample
 
 DEFAULT_CHUNK = 256
 # Where the CPU has no bf16 arithmetic, widening the matrix first is faster from this many rows on.
@@ -85,6 +84,20 @@ class TorchExecutor:
             gain = torch.cat([g.expand(n, -1) for g, n in zip(gain.chunk(2), counts, strict=True)])
         bias = stack(phase.biases, torch.float32) if phase.biases else None
         return Operands(matrices[phase.weights], bias, gain)
+
+    def update(self, weights: Weights) -> None:
+        model = self._model
+        for phase, operands in zip(self.program.phases, self._operands, strict=True):
+            gains = [operands.gain]
+            if phase.kind is Kind.ATTENTION:
+                gains = [operands.gain[: model.heads], operands.gain[model.heads :]]
+            targets = [*zip(phase.norms, gains, strict=False)]
+            for parts, stacked in ((phase.weights, operands.matrix), (phase.biases, operands.bias)):
+                if parts and stacked is not None:
+                    targets += zip(parts, stacked.split([p.shape[0] for p in parts]), strict=True)
+            for part, target in targets:
+                if part.name in weights:
+                    target.copy_(weights[part.name])
 
     def run(self, requests: list[Request], interrupted: Callable[[], bool]) -> None:
         runs = self._advance(requests)
@@ -174,8 +187,13 @@ class TorchExecutor:
         def logits_of(rows: slice | list[int]) -> torch.Tensor:
             return self._multiply(self._norm(residual[rows], operands), operands)
 
-        ready = [r for r in runs if r.request.logits is None and r.end == len(r.request.tokens)]
+        ready = [r for r in runs if r.end == len(r.request.tokens) < r.request.limit]
         for run in runs:
+            if (scores := run.request.scores) is not None:
+                for positions in scores.wanted(run.start, run.end):
+                    logits = logits_of([run.rows.start + at - run.start for at in positions])
+                    top = logits.amax(1)
+                    scores.take(logits, top, (logits - top[:, None]).exp_().sum(1).log_())
             if run.request.logits is not None:
                 run.request.logits[run.start : run.end] = logits_of(run.rows)
                 if self.device.type != "cpu":
@@ -183,8 +201,7 @@ class TorchExecutor:
             run.request.reach(run.end)
         if ready:
             for run, logits in zip(ready, logits_of([r.rows.stop - 1 for r in ready]), strict=True):
-                request = run.request
-                request.append(*sample(logits, request.sampling, request.seed, run.end - 1))
+                run.request.sample_from(logits)
 
 
 def _cpu_has_bf16() -> bool:

@@ -8,7 +8,8 @@ import torch
 
 from .options import Sampling
 from .results import FinishReason
-from .sampling import NOT_FINITE
+from .sampling import NOT_FINITE, sample
+from .scores import Scores
 
 
 def not_finite_error() -> RuntimeError:
@@ -30,17 +31,22 @@ class Request:
     """Once it is submitted only the scheduler's thread changes it, except for `cancelled`."""
 
     tokens: list[int]  # the prompt, and then what is generated
-    limit: int  # the length at which it ends
+    limit: int  # the length at which it ends; if that is the prompt's, nothing is sampled
     events: SimpleQueue[Event]
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
     end_tokens: frozenset[int] = frozenset()
     continues_text: bool = False  # unlike the answer in a chat
-    logits: torch.Tensor | None = None  # if set, it is filled and nothing is sampled
+    logits: torch.Tensor | None = None  # if set, it is filled
+    scores: Scores | None = None  # likewise
     position: int = 0  # tokens whose KV is in the pages
     pages: list[int] = field(default_factory=list)
     finished: bool = False
     cancelled: bool = False  # a plain flag, since a finaliser may set it in any thread
+
+    def sample_from(self, logits: torch.Tensor) -> None:
+        """For an executor that does not sample by itself."""
+        self.append(*sample(logits, self.sampling, self.seed, len(self.tokens) - 1))
 
     def append(self, token: int, logprob: float) -> None:
         """The host's stop test. The kernel applies the same one by itself."""
@@ -59,7 +65,7 @@ class Request:
     def reach(self, position: int) -> None:
         """To be called once the results up to `position` are in memory."""
         self.position = position
-        if self.logits is not None and position == self.limit:
+        if position == self.limit:
             self.finished = True
             self.events.put(Event(self, finish_reason="length"))
 

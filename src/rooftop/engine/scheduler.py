@@ -13,6 +13,7 @@ from typing import Protocol
 
 import torch
 
+from .checkpoint import Weights
 from .options import ROWS
 from .pages import Capacity, PagePool
 from .program import Program
@@ -28,6 +29,9 @@ class Executor(Protocol):
 
     def run(self, requests: list[Request], interrupted: Callable[[], bool]) -> None:
         """Takes one step or more, and returns soon after `interrupted` turns true."""
+
+    def update(self, weights: Weights) -> None:
+        """Replaces some of the program's tensors, already checked. Nothing may be running."""
 
 
 class Scheduler:
