@@ -38,7 +38,8 @@ def undefined_registers(cubin):
     """Those that a kernel's PTX reads and never writes, as when the compiler drops a zero."""
     target = re.compile(r"[\s{]*(?:@!?%?\w+\s+)?[a-z][\w.:]*\s+(\{[^}]*\}|[%\w|]+)")
     registers, undefined = re.compile(r"%(?:r|rd|rs|f|fd|p)\d+").findall, set()
-    _, *kernels = cubin[cubin.index(b"\0.version ") :].decode("latin-1").split(".entry ")
+    ptx = re.search(rb"\0\.version [\0\s!-~]*", cubin)[0]
+    _, *kernels = ptx.decode().split(".entry ")
     for kernel in kernels:
         statements = re.split(r"[;\0]", kernel)
         written = (found[1] for found in map(target.match, statements) if found)

@@ -29,7 +29,7 @@ def engine():
     model = describe(config, {})
     weights = {t.name: 0.1 * torch.randn(t.shape) for t in compile_program(model).tensors()}
     executor = choose_backend("cuda").build(
-        *bind(model, weights), Capacity(144, 192), Launch(blocks=4)
+        *bind(model, weights), Capacity(144, 192), Launch(blocks=4), "packed"
     )
     torch.cuda.synchronize()
     sampling = Sampling(max_tokens=3, temperature=1, top_k=40, top_p=0.9, logprobs=True)

@@ -132,9 +132,26 @@ void warpgroup_mma(float (&d)[128], u64 a, u64 b, bool adds) {
   });
 }
 
+template <int SUMS>
+void warpgroup_mma(float (&d)[SUMS], uint4 a, u64 b, bool adds) {
+  const auto lanes = machine::exchange(a);
+  u32 rows[2][8];
+  for (int k = 0; k < 4; ++k) {
+    const uint4 theirs = lanes(threadIdx.x / 4 * 4 + k);
+    rows[0][k] = theirs.x, rows[1][k] = theirs.y, rows[0][k + 4] = theirs.z, rows[1][k + 4] = theirs.w;
+  }
+  machine::open_products[machine::self].push_back([=, &d] {
+    for (int i = 0; i < SUMS; ++i) {
+      const u32 column = u32(b) * 16 + 128 * (i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
+      const u32* halves[] = {reinterpret_cast<u32*>(&machine::swizzled_element(column)), reinterpret_cast<u32*>(&machine::swizzled_element(column + 16))};
+      d[i] = tensor_step(adds ? d[i] : 0, [&](int k) { return rows[i / 2 % 2][k]; }, [&](int k) { return halves[k / 4][k % 4]; });
+    }
+  });
+}
+
 inline void begin_products() { __syncwarp(); }
 inline void end_products() { machine::products[machine::self].push_back(std::exchange(machine::open_products[machine::self], {})); }
-inline void pin(float (&)[128]) {}
+template <int SUMS> void pin(float (&)[SUMS]) {}
 
 template <int STILL_RUNNING>
 void wait_products() { machine::finish(machine::products[machine::self], STILL_RUNNING), __syncwarp(); }

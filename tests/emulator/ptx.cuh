@@ -50,17 +50,18 @@ inline bool mbarrier_try_wait(u32 barrier, u32 parity) {
   auto& state = machine::block().mbarriers.at(barrier);
   if (state.phase != parity) return true;
   machine::yield();
-  if (!state.copies.empty()) land(state.copies), state.copies.clear(), mbarrier_arrive(barrier, 1);
+  if (!state.copies.empty()) land(state.copies), mbarrier_arrive(barrier, std::exchange(state.copies, {}).size());
   return false;
 }
 
 inline void fence_before_bulk() {}
 inline u64 evict_first_policy() { return 0; }
+inline u64 evict_normal_policy() { return 0; }
 
 inline void bulk_load(u32 target, const void* source, u32 bytes, u32 barrier, u64) {
-  auto& copies = machine::block().mbarriers.at(barrier).copies;
-  REQUIRE(copies.empty());
-  copies.push_back(begin_copy(target, source, bytes));
+  auto& state = machine::block().mbarriers.at(barrier);
+  REQUIRE(state.copies.size() < state.pending);
+  state.copies.push_back(begin_copy(target, source, bytes));
 }
 
 inline void copy_async(u32 target, const void* source) { machine::self->copies.push_back(begin_copy(target, source, 16)); }
@@ -92,19 +93,23 @@ inline uint4 load_matrices(u32 row, bool transposed = false) {
 
 inline uint4 load_matrices_transposed(u32 row) { return load_matrices(row, true); }
 
+// One step of a tensor core's sum, for every instruction alike. The words hold two bf16 each.
+template <class Row, class Column>
+float tensor_step(double sum, Row row, Column column) {
+  for (int k = 0; k < 8; ++k) {
+    const u32 x = row(k), y = column(k);
+    sum += double(__uint_as_float(x << 16)) * __uint_as_float(y << 16);
+    sum += double(__uint_as_float(x & 0xffff0000)) * __uint_as_float(y & 0xffff0000);
+  }
+  return sum;
+}
+
 inline void mma(float (&c)[4], uint4 a, u32 b0, u32 b1) {
   struct Operands { u32 a[4], b[2]; };
   const auto lanes = machine::exchange(Operands{{a.x, a.y, a.z, a.w}, {b0, b1}});
   const int quad = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
-  for (int i = 0; i < 4; ++i) {
-    double sum = c[i];
-    for (int k = 0; k < 8; ++k) {
-      const u32 x = lanes(quad * 4 + k % 4).a[i / 2 + k / 4 * 2], y = lanes((pair + i % 2) * 4 + k % 4).b[k / 4];
-      sum += double(__uint_as_float(x << 16)) * __uint_as_float(y << 16);
-      sum += double(__uint_as_float(x & 0xffff0000)) * __uint_as_float(y & 0xffff0000);
-    }
-    c[i] = sum;
-  }
+  for (int i = 0; i < 4; ++i)
+    c[i] = tensor_step(c[i], [&](int k) { return lanes(quad * 4 + k % 4).a[i / 2 + k / 4 * 2]; }, [&](int k) { return lanes((pair + i % 2) * 4 + k % 4).b[k / 4]; });
 }
 
 inline void mma_tf32(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {

@@ -41,5 +41,8 @@ def poison(engine):
     for name, buffer in getattr(executor, "buffers", {}).items():
         if name in ("residual", "qkv", "span_parts", "logits", "tallies", "step"):
             buffer.fill_(255)
+    if hasattr(executor, "prefill"):
+        for name in ("scale", "qkv", "queries"):
+            executor.prefill.buffers[name].fill_(255)
     if engine.device.type == "cuda":
         torch.cuda.synchronize()

@@ -2,6 +2,9 @@ import pytest
 
 from rooftop.bench.shapes import SHAPES
 from rooftop.engine.cuda.arguments import kernel_source
+from rooftop.engine.cuda.gemm import TILINGS, gemm_source
+from rooftop.engine.cuda.matrix import Format
+from rooftop.engine.cuda.prefill import prefill_source
 from rooftop.engine.cuda.shape import shape_of
 from rooftop.engine.models import describe
 from rooftop.engine.program import compile_program
@@ -24,9 +27,9 @@ MODELS = (
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_kernel_uses_the_intended_units_and_never_spills_or_calls(name):
-    model = describe(MODELS[name], {})
-    phases = len(compile_program(model).phases)
-    code = cubin(kernel_source(shape_of(model), phases, EmulatedCard.shared_bytes), "sm_90a")
+    program = compile_program(describe(MODELS[name], {}))
+    format = Format.BF16 if name == "Qwen3-0.6B" else Format.PACKED
+    code = cubin(kernel_source(program, format, EmulatedCard.shared_bytes), "sm_90a")
     used = set(opcodes(code, "engine"))
     assert stack_bytes(code) == 0
     assert not undefined_registers(code)
@@ -34,3 +37,19 @@ def test_the_kernel_uses_the_intended_units_and_never_spills_or_calls(name):
     assert any(opcode.startswith("USETMAXREG") for opcode in used)
     assert not [opcode for opcode in used if opcode.startswith(("CALL", "BPT"))]
     assert not [opcode for opcode in used if opcode.startswith(("RED", "ATOM")) and ".F" in opcode]
+
+    between = cubin(prefill_source(shape_of(program.model), format), "sm_90a")
+    assert stack_bytes(between) == 0
+    assert not undefined_registers(between)
+    assert "HMMA.16816.F32.BF16" in opcodes(between, "attend")
+
+
+@pytest.mark.parametrize("format", Format, ids=repr)
+@pytest.mark.parametrize("tiling", TILINGS, ids=repr)
+def test_prefills_products_run_eight_at_a_time_without_spills(tiling, format):
+    code = cubin(gemm_source(tiling, format, EmulatedCard.shared_bytes), "sm_90a")
+    used = opcodes(code, "gemm")
+    assert stack_bytes(code) == 0
+    assert not undefined_registers(code)
+    products = used.count(f"HGMMA.64x{tiling.tokens}x16.F32.BF16")
+    assert products == 8 * used.count("WARPGROUP.DEPBAR.LE") > 0

@@ -8,7 +8,7 @@ import torch
 from ..runtime.card import Card, DeviceLike, resolve_device
 from ..runtime.checks import one_of
 from .checkpoint import Weights, bind, report_conversion
-from .cuda.executor import KernelExecutor, check_fit
+from .cuda.executor import KernelExecutor, check_fit, choose_format
 from .models import describe
 from .options import Launch, WeightFormat
 from .pages import Capacity, choose_capacity
@@ -29,24 +29,43 @@ class KernelBackend:
     def __init__(self, card: Card) -> None:
         self.card = card
 
-    def check(self, program: Program, capacity: Capacity, launch: Launch) -> None:
-        check_fit(program, capacity, launch, self.card)
+    def check(
+        self, program: Program, capacity: Capacity, launch: Launch, format: WeightFormat
+    ) -> None:
+        check_fit(program, choose_format(program, format), capacity, launch, self.card)
 
     def build(
-        self, program: Program, weights: Weights, capacity: Capacity, launch: Launch
+        self,
+        program: Program,
+        weights: Weights,
+        capacity: Capacity,
+        launch: Launch,
+        format: WeightFormat,
     ) -> Executor:
-        return KernelExecutor(program, weights, capacity, launch, self.card)
+        return KernelExecutor(
+            program, weights, choose_format(program, format), capacity, launch, self.card
+        )
 
 
 class TorchBackend:
     def __init__(self, device: torch.device, dtype: torch.dtype = torch.bfloat16) -> None:
         self.device, self.dtype = device, dtype
 
-    def check(self, program: Program, capacity: Capacity, launch: Launch) -> None:
-        """PyTorch takes every shape."""
+    def check(
+        self, program: Program, capacity: Capacity, launch: Launch, format: WeightFormat
+    ) -> None:
+        if format == "packed":
+            logger.warning(
+                "Only the kernel packs weights: the PyTorch executor keeps them in bf16."
+            )
 
     def build(
-        self, program: Program, weights: Weights, capacity: Capacity, launch: Launch
+        self,
+        program: Program,
+        weights: Weights,
+        capacity: Capacity,
+        launch: Launch,
+        format: WeightFormat,
     ) -> Executor:
         return TorchExecutor(program, weights, capacity, launch, self.device, self.dtype)
 
@@ -85,13 +104,13 @@ def load(
     source = open_source(model)
     description = describe(source.config, source.generation_config)
     capacity = choose_capacity(description, max_context, kv_tokens)
-    backend.check(compile_program(description), capacity, launch)
+    backend.check(compile_program(description), capacity, launch, weight_format)
     tokenizer = load_tokenizer(source.folder)
 
     program, weights = bind(description, source.tensors())
     report_conversion(weights, backend.dtype)
     with torch.inference_mode():
-        executor = backend.build(program, weights, capacity, launch)
+        executor = backend.build(program, weights, capacity, launch, weight_format)
     if executor.device.type != "cpu":
         torch.accelerator.synchronize(executor.device)  # steps run on another stream
     return executor, tokenizer

@@ -11,8 +11,8 @@ import torch
 
 from .cuda.arguments import Mark
 from .cuda.executor import KernelExecutor
-from .cuda.packing import padded_size
-from .options import ROWS, Launch, Sampling
+from .cuda.operands import Operands
+from .options import Launch, Sampling
 from .pages import PagePool
 from .program import Kind, Phase
 from .request import Request, not_finite_error
@@ -95,7 +95,8 @@ def record(
             raise not_finite_error()
 
     for request in requests:
-        run([request], -(-context // ROWS))
+        while request.position < context:
+            run([request], 1)
     size = steps + 2, len(phases), len(Mark), executor.blocks
     stamps = torch.zeros(size, dtype=torch.int64).to(executor.device)
     executor.arguments.stamps = stamps.data_ptr()
@@ -104,15 +105,12 @@ def record(
     finally:
         executor.arguments.stamps = None
 
-    def bytes_of(phase: Phase) -> float:
+    def bytes_of(phase: Phase, operands: Operands) -> float:
         if phase.kind is Kind.ATTENTION:
             return batch * (context + (steps + 1) / 2) * shape.kv_heads * shape.head_width * 4
-        if phase.kind is Kind.EMBED or not phase.weights:
-            return 0
-        rows, columns = padded_size(phase, shape)
-        return 2 * rows * columns
+        return 0 if phase.kind is Kind.EMBED or operands.matrix is None else operands.matrix.nbytes
 
     # The card's clock has any origin, even one that a signed integer reads as negative.
     clock = stamps[:-1].cpu().numpy()
     elapsed = np.where(clock != 0, clock - clock[clock != 0].min() + 1, 0)
-    return Trace(phases, list(map(bytes_of, phases)), elapsed)
+    return Trace(phases, list(map(bytes_of, phases, executor.operands)), elapsed)

@@ -13,7 +13,7 @@ __device__ inline void append_token(const Arguments& args, Sequence& sequence, i
   if (is_finite(top)) {
     token = token_of(sequence.inverse_temperature > 0 ? drawn : best);
     if (sequence.wants_logprobs)
-      logprob = (__ldcg(args.logits + u64(sequence.row) * VOCABULARY + token) - top) - logf(float(mass) * (1 / UNIT_MASS));
+      logprob = (__ldcg(args.logits + u64(sequence.row) * VOCABULARY + token) - top) - log_of_mass(mass);
   }
   ptx::store_to_host(args.journal + slot * args.journal_width + sequence.sampled++, u64(__float_as_uint(logprob)) << 32 | u32(token));
 
@@ -48,9 +48,13 @@ __device__ inline void plan_step(const Arguments& args, bool halts) {
   // The host can hand over stored logits only once the launch has ended.
   halts |= __ballot_sync(ALL_LANES, mine.logits && mine.position == mine.length) != 0;
 
-  const int taken = deal_rows(halts || steps_left == 0 ? 0 : min(mine.length - mine.position, args.chunk));
+  // Prompts that prefill has finished get a short step to themselves.
+  const float* const residual = mine.residual;
+  const bool resumes = __ballot_sync(ALL_LANES, residual != nullptr);
+  const int wanted = resumes ? residual != nullptr : min(mine.length - mine.position, args.chunk);
+  const int taken = deal_rows(halts || steps_left == 0 ? 0 : wanted);
   const int end_row = lanes_running_sum(taken), rows = __shfl_sync(ALL_LANES, end_row, 31);
-  mine.position += taken;
+  mine.position += taken, mine.residual = nullptr;
   mine.row = taken && mine.position == mine.length && !mine.logits ? end_row - 1 : -1;
   if (lane < ROWS) control.sequences[lane] = shared().sequences[lane] = mine;
   __syncwarp();
@@ -67,18 +71,19 @@ __device__ inline void plan_step(const Arguments& args, bool halts) {
   const bool draws = samples && (sequence.inverse_temperature > 0 || sequence.wants_logprobs);
 
   const auto if_any = [](bool needed, int kind) { return __ballot_sync(ALL_LANES, needed) ? 1u << kind : 0; };
-  u32 kinds = (1u << HEAD) - 1;
+  u32 kinds = resumes ? 1u << EMBED : (1u << HEAD) - 1;
   kinds |= if_any(samples || (is_row && sequence.logits), HEAD);
   kinds |= if_any(samples && filters_by(sequence, TOP_K), TOP_K);
   kinds |= if_any(samples && filters_by(sequence, TOP_P), TOP_P);
   kinds |= if_any(draws, DRAW);
   const u32 drawers = __ballot_sync(ALL_LANES, draws);
 
+  const float* const start = reinterpret_cast<const float*>(__shfl_sync(ALL_LANES, reinterpret_cast<u64>(residual), slot));
   Step& step = *args.step;
   if (is_row) {
     float* logits = sequence.logits ? sequence.logits + u64(position) * VOCABULARY : draws ? args.logits + u64(lane) * VOCABULARY : nullptr;
     const int token = position + 1 == sequence.length ? sequence.newest : sequence.tokens[position];
-    step.row[lane] = {logits, sequence.pages, slot, position, token, first_fresh, sequence.pages[position / PAGE], end_item - items};
+    step.row[lane] = {logits, sequence.pages, start, slot, position, token, first_fresh, sequence.pages[position / PAGE], end_item - items};
     Tally& tally = args.tallies[lane];
     tally.best = tally.drawn = tally.mass = 0;
   }

@@ -1,23 +1,15 @@
 // Attention over paged KV, with the query and key norms and RoPE in front of it.
 //
-// An item of work is one row, one KV head and one span of WARPS pages. Each warp takes a page and
-// gives a softmax part. Parts are folded page by page within a span, and then span by span, so the
-// order of every sum depends on absolute positions alone.
+// An item of work is one row, one KV head and one span. Each warp takes a page.
 //
 // Cached pages come through the ring, before the query exists. Positions of this very step are not in
 // them yet: each item works those out again from the projections, and the last span's item stores its own.
 #pragma once
 #include "handover.cuh"
-#include "residual.cuh"
+#include "heads.cuh"
 #include "ring.cuh"
 
-constexpr int SPAN = WARPS * PAGE;
-constexpr int VALUE_OFFSET = HEAD_WIDTH * 16;
-constexpr int PAGE_BYTES = PAGE * HEAD_WIDTH * 4;
-static_assert(PAGE_BYTES <= SLOT_BYTES && PAGE % 16 == 0 && HEAD_WIDTH % 16 == 0);
-
-// A page is [position / 8][key, value][dimension / 8][position % 8][8]: the 8 x 8 matrices that tensor cores load.
-__device__ inline u32 entry_offset(u32 position) { return position / 8 * (2 * VALUE_OFFSET) + position % 8 * 16; }
+static_assert(PAGE_BYTES <= SLOT_BYTES);
 
 __device__ inline int spans_of(int position) { return position / SPAN + 1; }
 
@@ -34,9 +26,7 @@ struct Item {
   __device__ const Row& plan() const { return shared().step.row[row]; }
   __device__ int first_fresh() const { return max(plan().first_fresh, span * SPAN); }
   __device__ int cached_pages() const { return max(0, min(WARPS, ceil_div(plan().first_fresh, PAGE) - span * WARPS)); }
-  __device__ const char* page(const Phase& phase, int number) const {
-    return phase.matrix + (u64(number) * KV_HEADS + head) * PAGE_BYTES;
-  }
+  __device__ const char* page(const Phase& phase, int number) const { return phase.matrix.data + page_offset(number, head); }
 };
 
 // Counted from the last block, since the products leave those with the least to load.
@@ -45,24 +35,19 @@ __device__ inline int attention_rank() { return gridDim.x - 1 - blockIdx.x; }
 __device__ inline void load_pages(Loader& loader, const Phase& phase) {
   for (int number = attention_rank(); number < shared().step.attention_items; number += gridDim.x) {
     const Item item(number);
-    for (int page = item.span * WARPS, end = page + item.cached_pages(); page < end; ++page) {
-      const int positions = min(PAGE, item.plan().first_fresh - page * PAGE);
-      loader.load(item.page(phase, __ldg(item.plan().pages + page)), ceil_div(positions, 8) * 2 * VALUE_OFFSET);
-    }
+    for (int page = item.span * WARPS, end = page + item.cached_pages(); page < end; ++page)
+      loader.load(item.page(phase, __ldg(item.plan().pages + page)), page_bytes(item.plan().first_fresh - page * PAGE));
   }
 }
 
 // One of an item's queries, or of its span's fresh keys and values, on its way to shared memory. A warp takes one.
-// The constructor needs nothing from the phase before. Packing has made RoPE's two halves neighbours.
+// The constructor needs nothing from the phase before.
 class Vector {
-  static constexpr int PAIRS = HEAD_WIDTH / 2, PER_LANE = ceil_div(PAIRS, 32);
   bool exists, is_value;
   int source;             // in the projections
   int target, stride;     // in the attention scratch: this lane's first pair, and from each to the next
   char* entry = nullptr;  // in the cache, if this item stores it
-  float2 turn[PER_LANE] = {}, gain[PER_LANE] = {};
-
-  __device__ static bool has_pair(int i) { return PAIRS % 32 == 0 || i * 32 + lane_id() < PAIRS; }
+  HeadVector vector;
 
  public:
   __device__ static int count(const Item& item) {
@@ -75,39 +60,23 @@ class Vector {
     exists = number < count(item), is_value = !is_query && (number - GROUP) % 2;
     const int position = is_query ? plan.position : item.first_fresh() + (number - GROUP) / 2;
     const int head = is_query ? item.head * GROUP + number : (GROUP + is_value) * KV_HEADS + item.head;
-    const int in_entry = is_value * VALUE_OFFSET + lane_id() / 4 * 128 + lane_id() % 4 * 4;
+    const int in_entry = HeadVector::in_entry(is_value);
     const AttentionScratch& scratch = shared().attention;
     source = ptx::settled((item.row + position - plan.position) * QKV_WIDTH + head * HEAD_WIDTH + lane_id() * 2);
     target = ptx::settled(is_query ? reinterpret_cast<const char*>(&scratch.queries[number][lane_id()]) - scratch.fresh
                                    : entry_offset(u32(position) % ROWS) + in_entry);
-    stride = is_query ? 128 : 1024;
+    stride = is_query ? 128 : HeadVector::ENTRY_STRIDE;
     if (!is_query && position == plan.position)
       entry = const_cast<char*>(item.page(phase, plan.page)) + entry_offset(u32(position) % PAGE) + in_entry;
-#pragma unroll
-    for (int i = 0; i < PER_LANE; ++i)
-      if (exists && has_pair(i)) {
-        turn[i] = __ldg(args.rotary + position * PAIRS + i * 32 + lane_id());
-        if (HEAD_NORM) gain[i] = __ldg(reinterpret_cast<const float2*>(phase.gain) + (is_query ? 0 : PAIRS) + i * 32 + lane_id());
-      }
+    if (exists) vector.fetch_constants(args.rotary, phase.gain, position, is_query);
   }
 
   __device__ void prepare(const Arguments& args) const {
     if (!exists) return;
-    float2 x[PER_LANE] = {};
-    float energy = 0;
-#pragma unroll
-    for (int i = 0; i < PER_LANE; ++i) {
-      if (has_pair(i)) x[i] = __ldcg(reinterpret_cast<const float2*>(args.qkv + source) + i * 32);
-      energy += fmaf(x[i].x, x[i].x, x[i].y * x[i].y);
-    }
-    const float scale = HEAD_NORM ? rms_scale(args, energy, HEAD_SIZE) : 1;
-#pragma unroll
-    for (int i = 0; i < PER_LANE; ++i) {
-      const float2 t = turn[i], n = HEAD_NORM ? make_float2(x[i].x * scale * gain[i].x, x[i].y * scale * gain[i].y) : x[i];
-      const u32 pair = is_value ? ptx::pack_bf16(x[i].x, x[i].y) : ptx::pack_bf16(fmaf(n.x, t.x, -n.y * t.y), fmaf(n.y, t.x, n.x * t.y));
-      if (has_pair(i)) *reinterpret_cast<u32*>(shared().attention.fresh + target + i * stride) = pair;
-      if (has_pair(i) && entry) *reinterpret_cast<u32*>(entry + i * 1024) = pair;
-    }
+    vector.convert(args.qkv + source, is_value, args.epsilon, [&](int i, u32 pair) {
+      *reinterpret_cast<u32*>(shared().attention.fresh + target + i * stride) = pair;
+      if (entry) *reinterpret_cast<u32*>(entry + i * HeadVector::ENTRY_STRIDE) = pair;
+    });
   }
 };
 
@@ -147,23 +116,8 @@ __device__ inline void attend_page(const Arguments& args, const Entries& entries
       }
     }
 
-    float top = minus_infinity();
-#pragma unroll
-    for (int j = 0; j < PAGE / 8; ++j)
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        scores[j][i] = j * 8 + member * 2 + i < visible ? scores[j][i] * args.score_scale : minus_infinity();
-        top = max(top, scores[j][i]);
-      }
-    top = lanes_max<4>(top);
     u32 weights[PAGE / 8];
-    float total = 0;
-#pragma unroll
-    for (int j = 0; j < PAGE / 8; ++j) {
-      weights[j] = ptx::pack_bf16(ptx::exp2(scores[j][0] - top), ptx::exp2(scores[j][1] - top));
-      const float2 rounded = unpack_bf16(weights[j]);
-      total += rounded.x + rounded.y;
-    }
+    const Softmax softmax = weigh(scores, 0, visible, args.score_scale, weights);
 
     float values[HEAD_WIDTH / 16][4] = {};
 #pragma unroll
@@ -171,10 +125,9 @@ __device__ inline void attend_page(const Arguments& args, const Entries& entries
 #pragma unroll
       for (int d = 0; d < HEAD_WIDTH / 16; ++d)
         ptx::mma(values[d], ptx::load_matrices_transposed(entries.at[j] + VALUE_OFFSET + d * 256), weights[2 * j], weights[2 * j + 1]);
-    total = lanes_sum<4>(total);
 
     auto& parts = scratch.parts[warp_id()];
-    if (member == 0 && heads + quad < GROUP) *reinterpret_cast<float2*>(parts[heads + quad] + HEAD_WIDTH) = make_float2(top, total);
+    if (member == 0 && heads + quad < GROUP) *reinterpret_cast<Softmax*>(parts[heads + quad] + HEAD_WIDTH) = softmax;
 #pragma unroll
     for (int i = 0; i < 2; ++i)
       if (const int head = heads + member * 2 + i; head < GROUP)
@@ -186,26 +139,24 @@ __device__ inline void attend_page(const Arguments& args, const Entries& entries
 // Four dimensions of one head's softmax over some positions.
 struct Part {
   float4 values;
-  float2 softmax;  // top score, sum of weights
+  Softmax softmax;
 
   __device__ void fold(const Part& next) {
-    const float top = max(softmax.x, next.softmax.x), a = ptx::exp2(softmax.x - top), b = ptx::exp2(next.softmax.x - top);
-    const auto mix = [&](float mine, float other) { return fmaf(mine, a, other * b); };
+    const Fold mix(softmax, next.softmax);
     values = make_float4(mix(values.x, next.values.x), mix(values.y, next.values.y), mix(values.z, next.values.z), mix(values.w, next.values.w));
-    softmax = make_float2(top, mix(softmax.y, next.softmax.y));
   }
 };
 
 // Folds `count` records that lie `stride` floats apart, with WARPS loads in flight.
 __device__ inline Part fold_parts(const float* record, int stride, int count, int dimension) {
-  Part folded = {make_float4(0, 0, 0, 0), make_float2(minus_infinity(), 0)};
+  Part folded = {make_float4(0, 0, 0, 0), Softmax::empty()};
   for (; count > 0; count -= WARPS, record += WARPS * stride) {
     Part parts[WARPS];
 #pragma unroll
     for (int i = 0; i < WARPS; ++i) {
       const float* from = record + min(i, count - 1) * stride;
-      parts[i] = {*reinterpret_cast<const float4*>(from + dimension), *reinterpret_cast<const float2*>(from + HEAD_WIDTH)};
-      if (i >= count) parts[i].softmax.x = minus_infinity();  // weighs exactly nothing
+      parts[i] = {*reinterpret_cast<const float4*>(from + dimension), *reinterpret_cast<const Softmax*>(from + HEAD_WIDTH)};
+      if (i >= count) parts[i].softmax.top = minus_infinity();  // weighs exactly nothing
     }
 #pragma unroll
     for (int i = 0; i < WARPS; ++i) folded.fold(parts[i]);
@@ -214,10 +165,9 @@ __device__ inline Part fold_parts(const float* record, int stride, int count, in
 }
 
 __device__ inline void store_attended(const Arguments& args, const Item& item, int head, int dimension, const Part& part) {
-  const float scale = ptx::reciprocal(part.softmax.y);
   const float4 v = part.values;
   *reinterpret_cast<uint2*>(args.attended + item.row * ATTENDED_WIDTH + (item.head * GROUP + head) * HEAD_WIDTH + dimension) =
-      make_uint2(ptx::pack_bf16(v.x * scale, v.y * scale), ptx::pack_bf16(v.z * scale, v.w * scale));
+      make_uint2(attended_pair(v.x, v.y, part.softmax), attended_pair(v.z, v.w, part.softmax));
 }
 
 // Folds the item's pages. Of a row's several spans, whichever finishes last folds them all.
@@ -235,7 +185,7 @@ __device__ inline void merge(const Arguments& args, const Item& item) {
     } else {
       float* record = first_span + item.span * (KV_HEADS * RECORDS) + head * PART_WIDTH;
       *reinterpret_cast<float4*>(record + dimension) = part.values;
-      if (dimension == 0) *reinterpret_cast<float2*>(record + HEAD_WIDTH) = part.softmax;
+      if (dimension == 0) *reinterpret_cast<Softmax*>(record + HEAD_WIDTH) = part.softmax;
     }
   }
   if (spans == 1) return;

@@ -13,9 +13,8 @@ static_assert(THREADS == COMPUTE_THREADS + 128);
 
 enum { START_BARRIER, MEETING_BARRIER, COMPUTE_BARRIER, OPEN_BARRIER, CLOSE_BARRIER };
 
-constexpr int SLAB = WARPS * STRIP;           // columns in one slot; each warp multiplies one strip
-constexpr int SLOT_BYTES = TILE * SLAB * 2;
-constexpr int STAGED_BYTES = STRIP * 2 + 16;  // a row of a strip; the padding spreads rows over the banks
+constexpr int SLOT_BYTES = TILE * SLAB * 2;    // each warp multiplies one strip of it
+constexpr int STAGED_BYTES = STRIP * 2 + 16;   // a row of a strip; the padding spreads rows over the banks
 
 struct LinearScratch {
   alignas(16) char staged[WARPS][ROWS][STAGED_BYTES];

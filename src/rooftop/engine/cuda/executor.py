@@ -1,6 +1,5 @@
 """The kernel executor: owns the GPU memory, launches the kernel and collects its tokens."""
 
-import math
 import time
 from collections.abc import Callable
 
@@ -8,19 +7,23 @@ import torch
 
 from ...runtime.card import Card
 from ..checkpoint import Weights
-from ..options import ROWS, Launch
+from ..options import ROWS, Launch, WeightFormat
 from ..pages import Capacity
 from ..program import Kind, Phase, Program
 from ..request import Request
-from . import arguments
+from . import arguments, prefill, sequences
+from .chunks import divide
 from .mailbox import ARRIVALS_OFFSET, Mailbox
-from .packing import Packed, matrix_elements, pack, padded_size
-from .shape import THREADS, TILE, WARPS, Shape, shape_of, workers_for
+from .matrix import Format, MatrixArgument, matrix_bytes
+from .operands import Operands, allocate, fill, matrix_phases, padded_size
+from .shape import THREADS, WARPS, Shape, shape_of, workers_for
+from .structures import address
 
 DEFAULT_STEPS = 1024
 PATIENCE_SECONDS = 20  # far above any step, since other programs may take turns on the card
 POLL_SECONDS = 20e-6
 LOADING_BYTES = 256 << 20
+PACKS_FROM_HIDDEN = 2048
 INPUTS = {Kind.ATTENTION_OUT: "attended", Kind.DOWN: "gated"}  # all others read "normed"
 
 
@@ -37,12 +40,20 @@ def buffer_sizes(shape: Shape, context: int) -> dict[str, int]:
         "span_parts": 4 * spans * shape.kv_heads * shape.group * shape.part_width,
         "span_tickets": 4 * shape.kv_heads,
         "logits": 4 * shape.vocabulary,
-        "tallies": arguments.TALLY_BYTES,
+        "tallies": sequences.TALLY_BYTES,
     }
-    return {name: ROWS * size for name, size in per_row.items()} | {"step": arguments.STEP_BYTES}
+    return {name: ROWS * size for name, size in per_row.items()} | {"step": sequences.STEP_BYTES}
 
 
-def check_fit(program: Program, capacity: Capacity, launch: Launch, card: Card) -> None:
+def choose_format(program: Program, asked: WeightFormat) -> Format:
+    """Unpacking lengthens each phase, so it pays only where a step is bound by its bytes."""
+    is_large = program.model.hidden >= PACKS_FROM_HIDDEN
+    return Format.PACKED if asked == "packed" or (asked == "auto" and is_large) else Format.BF16
+
+
+def check_fit(
+    program: Program, format: Format, capacity: Capacity, launch: Launch, card: Card
+) -> None:
     """Needs only the config, so that it can refuse before any weights are downloaded."""
     shape = shape_of(program.model)
     if (launch.blocks or 1) > card.multiprocessors:
@@ -50,9 +61,10 @@ def check_fit(program: Program, capacity: Capacity, launch: Launch, card: Card) 
             f"blocks={launch.blocks} cannot be resident together: "
             f"{card.name} has {card.multiprocessors} multiprocessors"
         )
-    weights = 2 * sum(matrix_elements(program, shape).values())
+    weights = sum(matrix_bytes(*padded_size(p, shape), format) for p in matrix_phases(program))
     cache = program.model.layers * capacity.pages(shape.page) * shape.kv_heads * shape.page_bytes
     scratch = sum(buffer_sizes(shape, capacity.context).values()) + LOADING_BYTES
+    scratch += prefill.pass_rows(capacity) * sum(prefill.row_bytes(shape).values())
     if weights + cache + scratch > (free := card.free_bytes()):
         raise torch.OutOfMemoryError(
             f"the weights ({weights / 1e9:.1f} GB), kv_tokens={capacity.kv_tokens} "
@@ -63,17 +75,24 @@ def check_fit(program: Program, capacity: Capacity, launch: Launch, card: Card) 
 
 class KernelExecutor:
     def __init__(
-        self, program: Program, weights: Weights, capacity: Capacity, launch: Launch, card: Card
+        self,
+        program: Program,
+        weights: Weights,
+        format: Format,
+        capacity: Capacity,
+        launch: Launch,
+        card: Card,
     ) -> None:
         model, device = program.model, card.device
         self.name = f"CUDA kernel on {card.name}"
         self.program, self.capacity, self.device, self._card = program, capacity, device, card
         shape = self.shape = shape_of(model)
         self.page_tokens = shape.page
-        source = arguments.kernel_source(shape, len(program.phases), card.shared_bytes)
+        source = arguments.kernel_source(program, format, card.shared_bytes)
         self._kernel = card.kernel(source, "engine")
 
-        self._packed = pack(program, weights, shape, device)
+        self.operands = allocate(program, shape, format, device)
+        fill(program, shape, self.operands, weights)
         layer_bytes = capacity.pages(shape.page) * shape.kv_heads * shape.page_bytes
         self.cache = torch.empty(
             (model.layers, layer_bytes // 2), dtype=torch.bfloat16, device=device
@@ -95,13 +114,14 @@ class KernelExecutor:
         self.arguments.end_token_count = len(ends)
         self.arguments.patience = PATIENCE_SECONDS * 10**9
         self.arguments.epsilon = model.epsilon
-        self.arguments.score_scale = math.log2(math.e) / math.sqrt(model.head_size)
+        self.arguments.score_scale = shape.score_scale
+        self.prefill = prefill.Prefill(program, format, capacity, self.buffers["rotary"], card)
         self.configure(launch)
 
     def configure(self, launch: Launch) -> None:
-        """Nothing that is packed or compiled depends on the launch."""
+        """No matrix and no kernel depends on the launch."""
         self.blocks = launch.blocks or self._card.multiprocessors
-        self._per_phase = launch.per_phase
+        self._per_phase, self._chunk = launch.per_phase, launch.chunk
         steps = 1 if launch.per_phase else launch.steps or DEFAULT_STEPS
         shape, context = self.shape, self.capacity.context
         mailbox = self._mailbox = Mailbox(self._card, context, shape.page, steps, shape.vocabulary)
@@ -110,48 +130,73 @@ class KernelExecutor:
         self.arguments.journal = mailbox.journal.data_ptr()
         self.arguments.journal_width = steps
         self.arguments.stop = mailbox.stop.data_ptr()
-        self.arguments.chunk = launch.chunk or ROWS
-        self.arguments.program[:] = list(map(self._encode, self.program.phases, self._packed))
+        self.arguments.chunk = min(launch.chunk or ROWS, ROWS)
+        self._bind()
 
-    def _encode(self, phase: Phase, packed: Packed) -> arguments.Phase:
-        def address(tensor: torch.Tensor | None) -> int | None:
-            return None if tensor is None else tensor.data_ptr()
+    def update(self, weights: Weights) -> None:
+        try:
+            fill(self.program, self.shape, self.operands, weights)
+        finally:
+            self._bind()  # a matrix that no longer packs well has moved
+            if self.device.type == "cuda":  # steps run on another stream
+                torch.cuda.current_stream(self.device).synchronize()
 
-        rows, columns = padded_size(phase, self.shape) if phase.weights else (0, 0)
-        is_product = rows and phase.kind is not Kind.EMBED
-        is_attention = phase.kind is Kind.ATTENTION
+    def _bind(self) -> None:
+        self.arguments.program[:] = list(map(self._encode, self.program.phases, self.operands))
+        self.prefill.bind(self.operands, self.cache, self.blocks)
+
+    def _encode(self, phase: Phase, operands: Operands) -> arguments.Phase:
+        matrix = MatrixArgument() if operands.matrix is None else operands.matrix.argument()
+        if phase.kind is Kind.ATTENTION:
+            matrix.data = self.cache[phase.index].data_ptr()
+        is_product = matrix.tiles and phase.kind is not Kind.EMBED
         return arguments.Phase(
+            matrix=matrix,
+            input=address(self.buffers[INPUTS.get(phase.kind, "normed")]),
+            bias=address(operands.bias),
+            gain=address(operands.gain),
             kind=phase.kind,
             index=phase.index,
-            columns=columns,
-            tiles=rows // TILE,
-            workers=workers_for(rows // TILE, self.blocks) if is_product else self.blocks,
-            matrix=address(self.cache[phase.index] if is_attention else packed.matrix),
-            input=address(self.buffers[INPUTS.get(phase.kind, "normed")]),
-            bias=address(packed.bias),
-            gain=address(packed.gain),
+            workers=workers_for(matrix.tiles, self.blocks) if is_product else self.blocks,
         )
 
     def run(self, requests: list[Request], interrupted: Callable[[], bool]) -> None:
-        mailbox = self._mailbox
+        """A pass of prefill if one is due, and then steps: only one, if a prompt is waiting."""
+        chunks, stepping = divide(requests, self._chunk)
+        residuals = {c.request: self.prefill.last_residual(c) for c in chunks if c.yields_token}
+        stepping += residuals
+        steps = None if len(stepping) == len(requests) else 1 + bool(residuals)
         with self._card.current():
             try:
-                mailbox.post(requests)
-                self._launch()
-                mailbox.read_back()
-                while not self._card.is_idle():
-                    mailbox.deliver(requests)
-                    if interrupted():
-                        mailbox.stop.fill_(1)
-                    time.sleep(POLL_SECONDS)
-            finally:  # whatever happened, the kernel must be gone before its memory is reused
-                mailbox.stop.fill_(1)
+                if chunks:
+                    self.prefill.run(chunks)
+                if stepping:
+                    self._mailbox.post(stepping, residuals, steps)
+                    self._step(stepping, interrupted)
+            finally:  # whatever happened, the kernels must be gone before their memory is reused
+                self._mailbox.stop.fill_(1)
                 self._card.synchronize()
-            mailbox.deliver(requests)
-            if fault := mailbox.control.fault:
-                self.buffers["span_tickets"].zero_()
-                raise TimeoutError(self._explain(fault))
-        for request, sequence in zip(requests, mailbox.control.sequences, strict=False):
+            if stepping:
+                self._collect(stepping)
+        for chunk in chunks:
+            if not chunk.yields_token:
+                chunk.request.reach(chunk.end)
+
+    def _step(self, requests: list[Request], interrupted: Callable[[], bool]) -> None:
+        self._launch()
+        self._mailbox.read_back()
+        while not self._card.is_idle():
+            self._mailbox.deliver(requests)
+            if interrupted():
+                self._mailbox.stop.fill_(1)
+            time.sleep(POLL_SECONDS)
+
+    def _collect(self, requests: list[Request]) -> None:
+        self._mailbox.deliver(requests)
+        if fault := self._mailbox.control.fault:
+            self.buffers["span_tickets"].zero_()
+            raise TimeoutError(self._explain(fault))
+        for request, sequence in zip(requests, self._mailbox.control.sequences, strict=False):
             request.reach(sequence.position)
 
     def _launch(self) -> None:

@@ -11,11 +11,12 @@
 #include "ring.cuh"
 
 __device__ inline void load_matrix(Loader& loader, const Phase& phase) {
+  const Matrix& matrix = phase.matrix;
   const int batch_stride = WARPS * phase.workers;
-  for (int first = blockIdx.x; first < phase.tiles; first += batch_stride)
-    for (int slab = 0; slab * SLAB < phase.columns; ++slab)
-      for (int tile = first; tile < min(phase.tiles, first + batch_stride); tile += phase.workers)
-        loader.load(chunk_of(phase, slab, tile), slab_columns(phase, slab) * TILE * 2);
+  for (int first = blockIdx.x; first < matrix.tiles; first += batch_stride)
+    for (int slab = 0; slab * WARPS < matrix.strips; ++slab)
+      for (int tile = first; tile < min(matrix.tiles, first + batch_stride); tile += phase.workers)
+        loader.load(matrix.unit(tile, slab * WARPS), matrix.slab_strips(slab) * matrix.unit_bytes());
 }
 
 // Brings a warp's strips of the input from L2 to registers, through a buffer that only this warp uses.
@@ -33,7 +34,7 @@ class Input {
 
  public:
   __device__ Input(const Phase& phase, int rows)
-      : source(phase.input), columns(phase.columns), rows(rows), shift(HALVES == 2 ? 4 : (rows > 1) + (rows > 2) + (rows > 4)) {
+      : source(phase.input), columns(phase.matrix.columns()), rows(rows), shift(HALVES == 2 ? 4 : (rows > 1) + (rows > 2) + (rows > 4)) {
 #pragma unroll
     for (int i = 0; i < COPIES; ++i) {
       const int number = 2 * i + lane_id() / 16, row = number & ((1 << shift) - 1);
@@ -71,10 +72,11 @@ class Input {
 
 // This warp's segment of the next batch of tiles. Two tiles make the 16-row operand, and eight input rows the other.
 template <int HALVES>
-__device__ inline void multiply(int columns, int tiles_left, Input<HALVES>& input, Slot& slot, Deadline deadline,
+__device__ inline void multiply(const Matrix& matrix, int tiles_left, Input<HALVES>& input, Slot& slot, Deadline deadline,
                                 float (&sums)[HALVES][WARPS / 2][4]) {
   const u32 lane_offset = warp_id() * STRIP * TILE * 2 + lane_id() / 16 * 128 + lane_id() % 8 * 16;
-  const bool addresses_second = lane_id() & 8;
+  const bool addresses_second = lane_id() & 8, is_packed = matrix.is_packed();
+  const int columns = matrix.columns();
   for (int column = 0; column < columns; column += SLAB) {
     const bool has_strip = column + warp_id() * STRIP < columns;
     uint4 x[HALVES][STRIP / 32];
@@ -86,12 +88,17 @@ __device__ inline void multiply(int columns, int tiles_left, Input<HALVES>& inpu
       const Slot first = slot, second = slot + two;
       const u32 weights = (addresses_second ? second : first).data() + lane_offset;
       slot = second + 1;
-      deadline.wait([&] { return first.is_filled() & second.is_filled(); });
+      const bool on_time = deadline.wait([&] { return first.is_filled() & second.is_filled(); });
       __syncwarp();
-      uint4 w[STRIP / 16];
+      if (has_strip) {
+        Operand w;
+        if (is_packed) {
+          const auto unit = [](Slot of) { return shared().slots[of.index] + warp_id() * PACKED_UNIT_BYTES; };
+          unpack_operand(unit(first), lane_id() / 4, unit(second), lane_id() / 4, w, on_time);
+        } else {
 #pragma unroll
-      for (int i = 0; i < STRIP / 16; ++i) w[i] = ptx::load_matrices(weights + i * 256);
-      if (has_strip)
+          for (int i = 0; i < STRIP / 16; ++i) w[i] = ptx::load_matrices(weights + i * 256);
+        }
 #pragma unroll
         for (int i = 0; i < STRIP / 16; ++i)
 #pragma unroll
@@ -99,6 +106,7 @@ __device__ inline void multiply(int columns, int tiles_left, Input<HALVES>& inpu
             const uint4 b = x[half][i / 2];
             ptx::mma(sums[half][pair], w[i], i % 2 ? b.z : b.x, i % 2 ? b.w : b.y);
           }
+      }
       first.release(1);
       if (two) second.release(1);
     }
@@ -125,12 +133,6 @@ __device__ inline float2 add_segments(const float (&sums)[WARPS / 2][4], int til
   return total;
 }
 
-// Gate and up rows alternate, so a lane holds both.
-__device__ inline void store_gated(const Arguments& args, int row, int column, float2 y) {
-  const float silu = y.x * ptx::reciprocal(1 + ptx::exp2(-LOG2_E * y.x));
-  args.gated[row * GATED_WIDTH + column / 2] = u16(ptx::pack_bf16(silu * y.y, 0));
-}
-
 __device__ inline u64 store_logit(int row, int token, float logit) {
   if (token >= VOCABULARY) return 0;
   if (float* logits = shared().step.row[row].logits) logits[token] = logit;
@@ -146,7 +148,7 @@ __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& s
   const int kind = phase.kind, rows = shared().step.rows;
   const bool adds_to_residual = kind == ATTENTION_OUT || kind == DOWN;
   Input<HALVES> input(phase, rows);
-  int tiles_left = ptx::settled(ceil_div(phase.tiles - blockIdx.x, phase.workers));
+  int tiles_left = ptx::settled(ceil_div(phase.matrix.tiles - blockIdx.x, phase.workers));
   int column = ptx::settled((blockIdx.x + warp_id() * phase.workers) * TILE + lane_id() % 4 * 2);
   if (!await_inputs()) return false;
 
@@ -157,7 +159,7 @@ __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& s
     for (int half = 0; half < HALVES; ++half) energy[half] = load_energy(args, half * 8 + warp_id());
 #pragma unroll
     for (int half = 0; half < HALVES; ++half) {
-      const float scale = rms_scale(args, energy[half], HIDDEN);
+      const float scale = rms_scale(energy[half], HIDDEN, args.epsilon);
       if (lane_id() == 0) scratch.scale[half * 8 + warp_id()] = scale, scratch.best[half * 8 + warp_id()] = 0;
     }
   }
@@ -178,7 +180,7 @@ __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& s
     }
 
     float sums[HALVES][WARPS / 2][4] = {};
-    multiply(phase.columns, tiles_left, input, slot, deadline, sums);
+    multiply(phase.matrix, tiles_left, input, slot, deadline, sums);
 
 #pragma unroll
     for (int half = 0; half < HALVES; ++half) {
@@ -186,12 +188,11 @@ __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& s
       const bool live = has_tile && row < rows;
       float2 y = add_segments(sums[half], tiles, rows - half * 8);
       if (adds_to_residual) {
-        y = make_float2(residual[half].x + (y.x + bias.x), residual[half].y + (y.y + bias.y));
-        store_residual(args, live, row, column, y, gain);
+        store_residual(args, live, row, column, added(residual[half], y, bias), gain);
       } else if (live) {
-        y = make_float2(fmaf(y.x, scratch.scale[row], bias.x), fmaf(y.y, scratch.scale[row], bias.y));
+        y = scaled(y, scratch.scale[row], bias);
         if (kind == QKV) *reinterpret_cast<float2*>(args.qkv + row * QKV_WIDTH + column) = y;
-        else if (kind == GATE_UP) store_gated(args, row, column, y);
+        else if (kind == GATE_UP) args.gated[row * GATED_WIDTH + column / 2] = gated(y);
         else best[half] = max(best[half], max(store_logit(row, column, y.x), store_logit(row, column + 1, y.y)));
       }
       if (half + 1 < HALVES || tiles_left > WARPS) compute_sync();  // before the sums are overwritten

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -10,8 +11,9 @@ from ...runtime.card import Card
 from ..options import ROWS
 from ..request import Request
 from ..sampling import inverse_temperature, log_min_p
-from .arguments import Control, Sequence
+from .sequences import Control, Sequence
 from .shape import round_up
+from .structures import address
 
 UNWRITTEN = -1  # a journal entry with token -1, which the kernel never gives
 # The arrival counter has a cache line to itself. Tokens and page tables follow it.
@@ -36,8 +38,10 @@ class Mailbox:
         self._entries = self.journal.numpy().view(np.int64).reshape(ROWS, steps)
         self._delivered = [0] * ROWS
 
-    def post(self, requests: list[Request]) -> None:
-        """The kernel must not be running."""
+    def post(
+        self, requests: list[Request], residuals: Mapping[Request, torch.Tensor], steps: int | None
+    ) -> None:
+        """The kernel must not be running. `residuals` are prefill's, of requests' last tokens."""
         self.stop.zero_()
         self._entries[: len(requests)] = UNWRITTEN
         self._delivered = [0] * ROWS
@@ -50,16 +54,18 @@ class Mailbox:
             self._words[start:end] = values
             return self.uploaded.data_ptr() + 4 * start
 
-        self.control.steps_left = self._steps
+        self.control.steps_left = min(steps or self._steps, self._steps)
         for sequence in self.control.sequences:
             sequence.row = -1
         for slot, request in enumerate(requests):
-            sampling, position = request.sampling, request.position
+            sampling, residual = request.sampling, residuals.get(request)
+            position = request.position if residual is None else len(request.tokens) - 1
             self.control.sequences[slot] = Sequence(
                 seed=request.seed,
-                logits=None if request.logits is None else request.logits.data_ptr(),
+                logits=address(request.logits),
                 tokens=address_of(request.tokens[position:]) - 4 * position,
                 pages=address_of(request.pages),
+                residual=address(residual),
                 newest=request.tokens[-1],
                 position=position,
                 length=len(request.tokens),

@@ -1,119 +1,91 @@
-"""Checkpoint tensors to the kernel's layout, a few megabytes at a time.
+"""bf16 weights in about 12 bits each, losing nothing. packing.cuh undoes this in the kernel.
 
-A packed matrix is [slab][tile][columns / 8][TILE][8]. The innermost 8 x 8 is what tensor cores
-load, a (slab, tile) is one bulk copy, and the tiles that all blocks read at one moment are
-neighbours in memory. Nothing here depends on the number of blocks.
+A weight's low byte is kept. Its high byte becomes four bits: the sign, and three that count up from
+a base, which is chosen for each row of a strip. A unit of TILE rows and STRIP columns is
+
+    low bytes [2][32 lanes][16]    codes [32 lanes][16]    bases [TILE]    exceptions [4], 16 bits
+
+in the order in which the lanes of a warp hold them. An exception is a weight below its base: ten
+bits say which, and four by how many times 8. A unit with more of them than fit is spilled: its
+high bytes lie elsewhere as they are, and their address takes the place of the exceptions.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from ...runtime.progress import with_progress
-from ..checkpoint import Weights
-from ..program import Kind, Phase, Program, Stored
-from .shape import SLAB, STRIP, TILE, Shape, round_up
+from .shape import STRIP, TILE
 
-BLOCK_ELEMENTS = 1 << 24  # converted and moved at a time
-
-
-@dataclass(frozen=True)
-class Packed:
-    """One phase's operands. Vectors are float32."""
-
-    matrix: torch.Tensor | None = None
-    bias: torch.Tensor | None = None
-    gain: torch.Tensor | None = None
+WEIGHTS = TILE * STRIP
+EXCEPTIONS = 4
+SECTIONS = WEIGHTS, WEIGHTS // 2, TILE, 2 * EXCEPTIONS
+UNIT_BYTES = sum(SECTIONS)
+SPILLED = -(1 << 63)
+ROW_ORDER = [0, 1, 3, 2, 4, 5, 7, 6]  # rows 1 apart, and rows 2 apart, lie in different banks
+SIGN = 0x80
 
 
-def padded_size(phase: Phase, shape: Shape) -> tuple[int, int]:
-    """Rows and columns."""
-    rows, columns = sum(w.shape[0] for w in phase.weights), phase.weights[0].shape[1]
-    if phase.kind is Kind.QKV:
-        rows = shape.qkv_width
-    elif phase.kind is Kind.ATTENTION_OUT:
-        columns = shape.attended_width
-    return round_up(rows, TILE), round_up(columns, STRIP)
+class Packed(NamedTuple):
+    units: Tensor  # bytes [tile, strip, UNIT_BYTES]
+    spills: Tensor  # bytes [spilled unit, WEIGHTS]; the units hold its address
+    exceptions: int
 
 
-def matrix_elements(program: Program, shape: Shape) -> dict[tuple[Stored, ...], int]:
-    """A tied output layer counts once."""
-    sizes = {phase.weights: padded_size(phase, shape) for phase in program.phases if phase.weights}
-    return {weights: rows * columns for weights, (rows, columns) in sizes.items()}
+def pack(rows: Tensor, padding: Tensor) -> Packed:
+    """Columns marked as `padding` meet zeros in every product, and come out as any finite value."""
+    tiles, strips = len(rows) // TILE, rows.shape[1] // STRIP
+    low, high = _by_lane(rows.view(torch.uint8).unflatten(1, (-1, 2)))
+    exponents = high & SIGN - 1
+    bases = exponents.amax((2, 3), keepdim=True).clamp_(min=7) - 7
+    is_below = (exponents < bases).view(tiles, strips, WEIGHTS)
+    is_below &= ~_by_lane(padding.expand(TILE, -1)[..., None]).view(strips, WEIGHTS)
+    is_below = is_below.view(-1, WEIGHTS)
+    steps = exponents - bases  # below the base this wraps, and keeps the low three bits right
+    first, second = (steps & 7 | high & SIGN).view(-1, TILE, 4, 4, 2, 4).unbind(4)
+    codes = first | (second & 7) << 4 | (second & SIGN).roll(1, -1) >> 4
+
+    counts = is_below.view(torch.int64).sum(1).view(torch.uint8).view(-1, 8).sum(1)
+    is_spilled = counts > EXCEPTIONS
+    unit, which = (is_below & ~is_spilled[:, None]).nonzero().unbind(1)
+    rank = torch.arange(len(unit), device=rows.device) - torch.searchsorted(
+        *[unit.contiguous()] * 2
+    )
+    drops = 32 - (steps.view(-1, WEIGHTS)[unit, which] >> 3)
+    records = torch.zeros(len(counts), EXCEPTIONS, dtype=torch.int16, device=rows.device)
+    records[unit, rank] = (drops.long() << 10 | which).short()
+    spills = high.view(-1, WEIGHTS)[is_spilled]
+    addresses = spills.data_ptr() + WEIGHTS * torch.arange(len(spills), device=rows.device)
+    records.view(torch.int64)[is_spilled, 0] = addresses | SPILLED
+
+    low = low[:, ROW_ORDER].unflatten(3, (2, 16)).movedim(3, 1)
+    sections = low, codes[:, ROW_ORDER], bases, records.view(torch.uint8)
+    units = torch.cat([section.flatten(1) for section in sections], 1)
+    return Packed(units.view(tiles, strips, UNIT_BYTES), spills, int(counts.sum()))
 
 
-def pack(program: Program, weights: Weights, shape: Shape, device: torch.device) -> list[Packed]:
-    sizes = matrix_elements(program, shape)
-    arena = torch.zeros(sum(sizes.values()), dtype=torch.bfloat16, device=device)
-    matrices = dict(zip(sizes, arena.split(list(sizes.values())), strict=True))
-    filled = set()
+def unpack(units: Tensor, spills: Tensor, padding: Tensor) -> Tensor:
+    tiles, strips, _ = units.shape
+    low, codes, bases, records = (s.contiguous() for s in units.flatten(0, 1).split(SECTIONS, 1))
+    low = low.view(-1, 2, TILE, 4, 16).movedim(1, 3)[:, ROW_ORDER]
+    codes = codes.view(-1, TILE, 4, 4, 4)[:, ROW_ORDER]
+    second = codes >> 4 & 7 | (codes & 8).roll(-1, -1) << 4
+    high = torch.stack([codes & (SIGN | 7), second], 4).flatten(2) + bases[..., None]
+    high = high.view(-1, WEIGHTS)
 
-    def vector(parts: tuple[Stored, ...], places: list[torch.Tensor], size: int) -> torch.Tensor:
-        packed = torch.zeros(size, dtype=torch.float32, device=device)
-        for part, at in zip(parts, places, strict=True):
-            packed[at] = weights[part.name].to(device, torch.float32)
-        return packed
+    is_spilled = records.view(torch.int64)[:, 0] < 0
+    listed = records.view(torch.int16).long() * ~is_spilled[:, None]
+    unit, rank = listed.nonzero().unbind(1)
+    high[unit, listed[unit, rank] % WEIGHTS] -= (listed[unit, rank] >> 10 << 3).byte()
+    high[is_spilled] = spills
 
-    def pack_phase(number: int, phase: Phase) -> Packed:
-        if phase.kind is Kind.ATTENTION and phase.norms:
-            both = _head_places(2 * shape.head_size, shape, device, paired=True)
-            return Packed(gain=vector(phase.norms, list(both.chunk(2)), 2 * shape.head_width))
-        if not phase.weights:
-            return Packed()
-        rows, columns = padded_size(phase, shape)
-        matrix, places = matrices[phase.weights], _row_places(phase, shape, device)
-        if phase.weights not in filled:
-            filled.add(phase.weights)
-            for part, at in zip(phase.weights, places, strict=True):
-                column_places = _column_places(phase, shape, device)
-                _scatter(matrix, columns, weights[part.name], at, column_places)
-        bias = vector(phase.biases, places, rows) if phase.biases else None
-        gain = None
-        if phase.kind in (Kind.EMBED, Kind.ATTENTION_OUT, Kind.DOWN):
-            # Whoever writes the residual applies the gain of the norm that reads it.
-            everywhere = [torch.arange(shape.hidden, device=device)]
-            gain = vector(program.phases[number + 1].norms, everywhere, shape.hidden_width)
-        return Packed(matrix, bias, gain)
-
-    return [pack_phase(*item) for item in enumerate(with_progress(program.phases, "Loading"))]
+    pairs = torch.stack([low.reshape(-1, WEIGHTS), high], -1).view(torch.bfloat16)
+    rows = pairs.view(tiles, strips, TILE, 4, STRIP // 8, 2).permute(0, 2, 1, 4, 3, 5)
+    return rows.reshape(tiles * TILE, -1).masked_fill(padding, 0)
 
 
-def _head_places(size: int, shape: Shape, device: torch.device, paired: bool) -> torch.Tensor:
-    """Pads each head. Pairing makes the dimensions that RoPE turns together neighbours."""
-    index = torch.arange(size, device=device)
-    head, within, half = index // shape.head_size, index % shape.head_size, shape.head_size // 2
-    return head * shape.head_width + (within % half * 2 + within // half if paired else within)
-
-
-def _row_places(phase: Phase, shape: Shape, device: torch.device) -> list[torch.Tensor]:
-    sizes = [weight.shape[0] for weight in phase.weights]
-    if phase.kind is Kind.QKV:
-        paired, plain = (_head_places(sum(sizes), shape, device, p) for p in (True, False))
-        return [*paired.split(sizes)[:2], plain.split(sizes)[2]]
-    # Rows of the parts alternate, which puts each gate beside its up.
-    return [torch.arange(n, device=device) * len(sizes) + part for part, n in enumerate(sizes)]
-
-
-def _column_places(phase: Phase, shape: Shape, device: torch.device) -> torch.Tensor | slice:
-    columns = phase.weights[0].shape[1]
-    if phase.kind is Kind.ATTENTION_OUT:
-        return _head_places(columns, shape, device, paired=False)
-    return slice(columns)
-
-
-def _scatter(
-    matrix: torch.Tensor,
-    columns: int,
-    source: torch.Tensor,
-    row_places: torch.Tensor,
-    column_places: torch.Tensor | slice,
-) -> None:
-    tiles = len(matrix) // (columns * TILE)
-    slabs = [slab.view(tiles, -1, TILE, 8) for slab in matrix.split(tiles * TILE * SLAB)]
-    step = max(1, BLOCK_ELEMENTS // columns)
-    for block, places in zip(source.split(step), row_places.split(step), strict=True):
-        padded = matrix.new_zeros(len(block), columns)
-        padded[:, column_places] = block.to(matrix.device).to(matrix.dtype)
-        tile, row = places // TILE, places % TILE
-        for slab, part in zip(slabs, padded.split(SLAB, 1), strict=True):
-            slab[tile, :, row] = part.unflatten(1, (-1, 8))
+def _by_lane(rows: Tensor) -> Tensor:
+    """[row, column, n] to [n, unit, row, 4 lanes, 32]. A lane has two columns of every eight."""
+    split = rows.reshape(len(rows) // TILE, TILE, -1, STRIP // 8, 4, 2, rows.shape[2])
+    ordered = split.permute(6, 0, 2, 1, 4, 3, 5).contiguous()
+    return ordered.view(rows.shape[2], -1, TILE, 4, STRIP // 4)

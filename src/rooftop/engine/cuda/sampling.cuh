@@ -3,14 +3,12 @@
 // Top-k and top-p each find their threshold by a radix selection, a digit of the logit's key to a
 // phase. Probabilities are summed as fixed-point integers, so how the blocks divide a row changes no bit.
 #pragma once
+#include "arithmetic.cuh"
 #include "ballot.cuh"
 #include "block.cuh"
 
 constexpr int DIGIT_BITS = 32 / ROUNDS;
-constexpr float UNIT_MASS = 0x1p40f;  // of the likeliest token
 static_assert(DIGITS == 1 << DIGIT_BITS && DIGITS == COMPUTE_THREADS && VOCABULARY < 1 << 23);
-
-__device__ inline u64 mass_of(float log_ratio) { return __float2ull_rn(ptx::exp2(log_ratio * LOG2_E) * UNIT_MASS); }
 
 __device__ inline bool filters_by(const Sequence& sequence, int kind) {
   return sequence.inverse_temperature > 0 && (kind == TOP_K ? sequence.top_k > 0 : sequence.top_p < 1);

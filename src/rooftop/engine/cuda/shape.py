@@ -1,6 +1,7 @@
 """The kernel's compile-time sizes: a pure function of the model."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import asdict, dataclass
 
 from ..models import Model
 
@@ -8,7 +9,6 @@ WARPS = 8  # that compute; also the number of segments in every sum along k
 THREADS = 32 * (WARPS + 4)
 TILE = 8  # rows of a matrix that a block takes at a time
 STRIP = 128  # columns that a warp takes at a time
-SLAB = WARPS * STRIP
 DIGITS = 256  # of one round of a filter's radix selection
 
 MAX_LAYERS = 110  # the program must fit a kernel's 32 KB of arguments
@@ -39,12 +39,18 @@ class Shape:
     attended_width: int
     gated_width: int
     vocabulary: int
-    in_flight: int  # bulk loads of one block
 
     @property
     def page_bytes(self) -> int:
         """Of one layer and one KV head."""
         return self.page * self.head_width * 4
+
+    @property
+    def score_scale(self) -> float:
+        return math.log2(math.e) / math.sqrt(self.head_size)
+
+    def constants(self) -> dict[str, int]:
+        return {name.upper(): value for name, value in asdict(self).items()}
 
 
 def shape_of(model: Model) -> Shape:
@@ -73,8 +79,6 @@ def shape_of(model: Model) -> Shape:
         attended_width=round_up(model.heads * head_width, STRIP),
         gated_width=round_up(model.intermediate, STRIP),
         vocabulary=model.vocabulary,
-        # Three fill the memory bus. Two shorten the hand-overs, which is what bounds a small model.
-        in_flight=3 if model.hidden > 2048 else 2,
     )
 
 

@@ -115,10 +115,26 @@ __device__ inline void warpgroup_mma(float (&d)[128], u64 a, u64 b, bool adds) {
   else WGMMA("f16.f16");
 }
 
+#define WGMMA_FROM_REGISTERS(n, sums, operands, adds_is, ...)                                                         \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, " adds_is ", 0; wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" \
+               sums "}, " operands ", p, 1, 1, 0;}"                                                                   \
+               : __VA_ARGS__ : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int(adds)))
+
+// d[64 x 2 * SUMS] (+)= a b in bf16. Each warp holds its 16 rows of a as `mma` takes them, and b runs along k.
+template <int SUMS>
+__device__ inline void warpgroup_mma(float (&d)[SUMS], uint4 a, u64 b, bool adds) {
+  static_assert(SUMS == 16 || SUMS == 32 || SUMS == 64);
+  if constexpr (SUMS == 16) WGMMA_FROM_REGISTERS(32, TEN() "%10,%11,%12,%13,%14,%15", "{%16,%17,%18,%19}, %20", "%21", FOUR(0), FOUR(4), FOUR(8), FOUR(12));
+  if constexpr (SUMS == 32) WGMMA_FROM_REGISTERS(64, TEN() TEN(1) TEN(2) "%30,%31", "{%32,%33,%34,%35}, %36", "%37", THIRTY_TWO(0));
+  if constexpr (SUMS == 64)
+    WGMMA_FROM_REGISTERS(128, TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60,%61,%62,%63", "{%64,%65,%66,%67}, %68", "%69", THIRTY_TWO(0), THIRTY_TWO(32));
+}
+
 #undef TEN
 #undef FOUR
 #undef THIRTY_TWO
 #undef WGMMA
+#undef WGMMA_FROM_REGISTERS
 
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -129,7 +145,8 @@ __device__ inline void wait_products() {
 }
 
 // Keeps the compiler from moving a use of the sums across the instruction before or after.
-__device__ inline void pin(float (&d)[128]) {
+template <int SUMS>
+__device__ inline void pin(float (&d)[SUMS]) {
 #pragma unroll
   for (float& sum : d) asm volatile("" : "+f"(sum)::"memory");
 }

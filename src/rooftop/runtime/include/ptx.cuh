@@ -124,6 +124,12 @@ __device__ inline u64 evict_first_policy() {
   return policy;
 }
 
+__device__ inline u64 evict_normal_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 // Arrives on `barrier`, whose phase then completes when the bytes have landed.
 __device__ inline void bulk_load(u32 target, const void* source, u32 bytes, u32 barrier, u64 policy) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");

@@ -1,0 +1,47 @@
+// The model's arithmetic, apart from the products. Decoding and prefill have the same bits because both call this.
+#pragma once
+#include <constants.cuh>
+#include <warp.cuh>
+
+__device__ inline float squares(float2 pair) { return fmaf(pair.x, pair.x, pair.y * pair.y); }
+
+// A row's squares are summed by tile. This is a lane's share of those sums; `load` gives four of them.
+template <int WIDTH, class Load>
+__device__ inline float lane_energy(Load load) {
+  float energy = 0;
+#pragma unroll
+  for (int i = 0; i < WIDTH / 128; ++i) {
+    const float4 tiles = load(i * 32 + lane_id());
+    energy += (tiles.x + tiles.y) + (tiles.z + tiles.w);
+  }
+  return energy;
+}
+
+__device__ inline float rms_scale(float lane_energy, int size, float epsilon) {
+  return rsqrtf(fmaf(lanes_sum(lane_energy), 1.0f / size, epsilon));
+}
+
+__device__ inline u32 times_gain(float2 residual, float2 gain) { return ptx::pack_bf16(residual.x * gain.x, residual.y * gain.y); }
+
+// What follows a product.
+
+__device__ inline float2 scaled(float2 sums, float scale, float2 bias) {
+  return make_float2(fmaf(sums.x, scale, bias.x), fmaf(sums.y, scale, bias.y));
+}
+
+__device__ inline float2 added(float2 residual, float2 sums, float2 bias) {
+  return make_float2(residual.x + (sums.x + bias.x), residual.y + (sums.y + bias.y));
+}
+
+// Gate and up rows alternate, so a lane holds both.
+__device__ inline u16 gated(float2 y) {
+  const float silu = y.x * ptx::reciprocal(1 + ptx::exp2(-LOG2_E * y.x));
+  return ptx::pack_bf16(silu * y.y, 0);
+}
+
+// Probabilities are summed as fixed-point integers, so that their order does not matter.
+
+constexpr float UNIT_MASS = 0x1p40f;  // of the likeliest token
+
+__device__ inline u64 mass_of(float log_ratio) { return __float2ull_rn(ptx::exp2(log_ratio * LOG2_E) * UNIT_MASS); }
+__device__ inline float log_of_mass(u64 mass) { return logf(float(mass) * (1 / UNIT_MASS)); }

@@ -1,0 +1,40 @@
+"""The structures of sequences.cuh."""
+
+import ctypes
+from ctypes import c_float, c_int, c_uint32, c_uint64, c_void_p
+
+from ..options import ROWS
+from ..program import FILTER_ROUNDS
+from ..sampling import NOT_FINITE
+from .shape import DIGITS
+from .structures import fields
+
+STEP_BYTES = 1024
+TALLY_BYTES = 8 * (3 + 2 * FILTER_ROUNDS * DIGITS)
+
+
+class Sequence(ctypes.Structure):
+    _fields_ = (
+        ("seed", c_uint64),
+        *fields(c_void_p, "logits tokens pages residual"),
+        *fields(c_int, "newest position length limit sampled row"),
+        ("inverse_temperature", c_float),
+        ("top_k", c_int),
+        *fields(c_float, "top_p log_min_p"),
+        *fields(c_int, "ignore_eos wants_logprobs"),
+    )
+
+
+class Control(ctypes.Structure):
+    _fields_ = (("sequences", Sequence * ROWS), ("steps_left", c_int), ("fault", c_uint32))
+
+
+CONSTANTS = {
+    "ROWS": ROWS,
+    "ROUNDS": FILTER_ROUNDS,
+    "DIGITS": DIGITS,
+    "NOT_FINITE": NOT_FINITE,
+    "CONTROL_BYTES": ctypes.sizeof(Control),
+    "STEP_BYTES": STEP_BYTES,
+    "TALLY_BYTES": TALLY_BYTES,
+}

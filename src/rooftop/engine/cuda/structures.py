@@ -1,0 +1,13 @@
+"""Spelling a C structure's fields for ctypes."""
+
+from typing import Any
+
+import torch
+
+
+def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+def address(tensor: torch.Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()

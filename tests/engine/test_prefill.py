@@ -1,0 +1,129 @@
+"""Prefill and scoring have the bits of decoding."""
+
+from queue import SimpleQueue
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rooftop import Launch, Sampling
+from rooftop.engine.cuda import gemm
+from rooftop.engine.cuda.chunks import ROWS_BESIDE_DECODING, divide
+from rooftop.engine.options import PREFILL_ROWS
+from rooftop.engine.request import Request
+
+from ..checkpoints import CASES, model_of, random_ids, random_model
+from ..emulator import GPU, KERNELS
+from .executors import EVERYWHERE, engine_on, executor_of, poison
+
+# More than eight strips, so that segments have several, and the last slab is narrow.
+WIDE = CASES["qwen3"] | {"hidden_size": 1152, "intermediate_size": 2200, "num_key_value_heads": 4}
+
+
+def logits_and_cache(engine, ids, **launch):
+    """The cache as bits, with the poison that is left in it."""
+    executor_of(engine).configure(Launch(**launch))
+    poison(engine)
+    return engine.logits(ids), executor_of(engine).cache.view(torch.int16).clone()
+
+
+def assert_same(first, second):
+    assert all(map(torch.equal, first, second))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [*CASES, "wide"])
+def test_any_chunking_gives_the_logits_and_kv_of_token_by_token_decoding(case):
+    model, ids = random_model(WIDE) if case == "wide" else model_of(case), random_ids(1100)
+    with engine_on("gpu", model) as engine:
+        decoded = logits_and_cache(engine, ids, chunk=1)
+        for chunk in (17, 33, 64, 127, 500, None):
+            assert_same(logits_and_cache(engine, ids, chunk=chunk), decoded)
+
+
+@pytest.mark.parametrize("where", KERNELS)
+@pytest.mark.parametrize(("case", "length"), [("qwen3-wide-heads", 141), ("llama-biases", 70)])
+def test_passes_give_the_logits_and_kv_of_steps(where, case, length):
+    ids = random_ids(length)
+    with engine_on(where, model_of(case)) as engine:
+        stepped = logits_and_cache(engine, ids, chunk=16)
+        assert_same(logits_and_cache(engine, ids, chunk=length - 38), stepped)
+
+
+@pytest.mark.parametrize("where", KERNELS)
+@pytest.mark.parametrize("weight_format", ["bf16", "packed"])
+def test_every_tiling_gives_the_same_bits(where, weight_format, monkeypatch):
+    ids, results = random_ids(300 if where == "gpu" else 37), []
+    model = random_model(WIDE) if where == "gpu" else model_of("llama")
+    with engine_on(where, model, weight_format=weight_format) as engine:
+        for tiling in gemm.TILINGS:
+            monkeypatch.setattr(gemm, "choose_tiling", lambda *_, tiling=tiling: (tiling, 2))
+            results.append(logits_and_cache(engine, ids))
+    for result in results[1:]:
+        assert_same(result, results[0])
+
+
+@pytest.mark.parametrize("where", KERNELS)
+def test_prompts_that_share_a_pass_get_their_own_answers(where):
+    prompts = [random_ids(length, length) for length in (19, 1, 40, 2)]
+    sampling = Sampling(temperature=1, seed=3, logprobs=True, max_tokens=3, ignore_eos=True)
+    with engine_on(where, model_of("llama"), launch=Launch(chunk=16)) as engine:
+        stepped = engine.generate_batch(prompts, sampling)
+        for launch in (Launch(), Launch(chunk=20, steps=1)):
+            executor_of(engine).configure(launch)
+            poison(engine)
+            assert engine.generate_batch(prompts, sampling) == stepped
+
+
+@pytest.mark.parametrize("where", KERNELS)
+def test_a_sequence_scores_to_the_logprobs_that_it_was_sampled_with(where):
+    prompt, count = random_ids(9), 600 if where == "gpu" else 5
+    with engine_on(where, model_of("llama")) as engine:
+        sampled = engine.generate(
+            prompt, temperature=1.3, top_k=50, logprobs=True, max_tokens=count, ignore_eos=True
+        )
+        poison(engine)
+        assert engine.score(prompt + sampled.token_ids)[len(prompt) - 1 :] == sampled.logprobs
+
+
+@pytest.mark.parametrize("where", EVERYWHERE)
+def test_scores_are_the_log_softmax_of_the_logits(where):
+    ids = random_ids(30 if where == "emulated" else 700)
+    with engine_on(where, model_of("llama"), launch=Launch(chunk=300)) as engine:
+        expected = engine.logits(ids).double().log_softmax(1)[range(len(ids) - 1), ids[1:]]
+        assert engine.score(ids) == pytest.approx(expected.tolist(), abs=2e-5)
+        assert engine.score(ids[:1]) == []
+        with pytest.raises(ValueError, match="331"):
+            engine.score([1, 331])
+
+
+@pytest.mark.parametrize("where", ["torch", GPU])
+def test_scores_that_are_not_finite_are_an_error(where):
+    model = random_model(CASES["llama"])
+    model.model.norm.weight[5] = torch.inf
+    with engine_on(where, model) as engine, pytest.raises(RuntimeError, match="NaN or infinite"):
+        engine.score([1, 2, 3])
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 5000), st.sampled_from([1, 1, 2, 30, 700, 9000])), max_size=16
+    ),
+    st.sampled_from([None, 1, 16, 17, 2048]),
+)
+def test_a_pass_is_bounded_and_somebody_always_advances(lengths, chunk):
+    requests = [
+        Request(tokens=[0] * (done + unread), position=done, limit=20000, events=SimpleQueue())
+        for done, unread in lengths
+    ]
+    chunks, stepping = divide(requests, chunk)
+    assert bool(chunks or stepping) == bool(requests)
+    assert all(r in stepping for r in requests if r.position + 1 == len(r.tokens))
+    row = 0
+    for request, start, end, first_row in chunks:
+        assert request not in stepping
+        assert (start, first_row) == (request.position, row)
+        assert start < end <= min(len(request.tokens), start + (chunk or PREFILL_ROWS))
+        row += end - start
+    assert row <= (ROWS_BESIDE_DECODING if stepping else PREFILL_ROWS)
