@@ -62,7 +62,7 @@ def run(shape: str, device: torch.device, baselines: bool) -> Iterator[Case]:
         model.config.vocab_size, (16, LONG_CONTEXT), generator=generator
     ).tolist()
     answers: Answers = defaultdict(list)  # shared, so that both formats must give the same tokens
-    cases = []
+    cases: list[Case] = []
     for weight_format, format in FORMATS.items():
         context = LONG_CONTEXT + 2 * TIMED_TOKENS
         with Engine.from_pretrained(model, device, context, weight_format=weight_format) as engine:

@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) place_heads(const __gr
                  [&](int i, u32 pair) { *reinterpret_cast<u32*>(target + i * (is_query ? 128 : HeadVector::ENTRY_STRIDE)) = pair; });
 }
 
-extern "C" __global__ void __launch_bounds__(ATTENTION_THREADS) attend(const __grid_constant__ Arguments args) { attend_tile(args); }
+extern "C" __global__ void __launch_bounds__(ATTENTION_THREADS, 1) attend(const __grid_constant__ Arguments args) { attend_tile(args); }
 
 // A block to a row of logits.
 extern "C" __global__ void __launch_bounds__(ROW_THREADS) sum_softmax(const __grid_constant__ Arguments args) {
