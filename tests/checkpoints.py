@@ -50,6 +50,52 @@ CASES = {
 }
 
 
+def _gemma(family, layer_types, full_rope, **more):
+    ropes = {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_theta": 900.0, **full_rope},
+    }
+    kinds = [{"s": "sliding_attention", "f": "full_attention"}[kind] for kind in layer_types]
+    layers = {"num_hidden_layers": len(kinds), "layer_types": kinds, "sliding_window": WINDOW}
+    return _case(family, 72, 4, 2, 104, head_dim=32, **layers) | {"rope_parameters": ropes} | more
+
+
+def _longrope(pairs, original):
+    short, long = [1 + i / 9 for i in range(pairs)], [2.0 + i for i in range(pairs)]
+    rope = {"rope_type": "longrope", "short_factor": short, "long_factor": long}
+    return {"rope": rope, "original_max_position_embeddings": original, "pad_token_id": None}
+
+
+WINDOW = 37
+SLIDING = {"use_sliding_window": True, "sliding_window": WINDOW}
+EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3}
+PROPORTIONAL = {"rope_type": "proportional", "partial_rotary_factor": 0.25}
+
+# The kernel runs each of these as soon as `kernel_gaps` finds nothing in it.
+MORE_CASES = {
+    "qwen3-moe": _case("qwen3_moe", 64, 4, 2, 96, head_dim=32, **EXPERTS)
+    | {"moe_intermediate_size": 40, "norm_topk_prob": True},
+    "qwen3-moe-some-dense": _case("qwen3_moe", 64, 4, 2, 136, **EXPERTS)
+    | {"moe_intermediate_size": 24, "num_hidden_layers": 4}
+    | {"decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    "olmoe": _case("olmoe", 96, 4, 2, 48, **EXPERTS, clip_qkv=1.5, pad_token_id=None),
+    "mixtral": _case("mixtral", 72, 3, 1, 136, num_local_experts=8, num_experts_per_tok=2),
+    "mistral-window": _case("mistral", 72, 4, 2, 136, sliding_window=WINDOW),
+    "qwen2-window": _case("qwen2", 64, 4, 1, 96, **SLIDING, max_window_layers=1),
+    "phi3": _case("phi3", 96, 4, 2, 136, **_longrope(12, original=512)),
+    "phi3-partial": _case("phi3", 96, 3, 1, 136, **_longrope(12, original=64))
+    | {"partial_rotary_factor": 0.75, "sliding_window": WINDOW, "tie_word_embeddings": True},
+    "smollm3": _case("smollm3", 64, 4, 2, 96, no_rope_layer_interval=2, pad_token_id=None),
+    "gemma3": _gemma("gemma3_text", "sfs", LINEAR, query_pre_attn_scalar=24),
+    "gemma4-e2b": _gemma("gemma4_text", "ssfsf", PROPORTIONAL, global_head_dim=64)
+    | {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": VOCABULARY}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 4.0},
+    "gemma4-31b": _gemma("gemma4_text", "sf", PROPORTIONAL, global_head_dim=512)
+    | {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 4.0}
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+}
+
+
 def random_model(settings, seed=0):
     """A float32 model whose weights are exact in bf16."""
     config = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
@@ -57,22 +103,47 @@ def random_model(settings, seed=0):
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if "norm" in name:
-            values = 1 + 0.3 * noise
+        if "q_norm" in name and "gemma4" in config.model_type:  # whose scores have no other scale
+            values = (1 + 0.3 * noise) / len(noise) ** 0.5
+        elif "norm" in name:
+            values = (config.model_type != "gemma3_text") + 0.3 * noise
         elif name.endswith("bias"):
             values = 0.5 * noise
         elif "embed_tokens" in name:
             values = 0.3 * noise
         else:
-            values = 1.3 * noise / parameter.shape[1] ** 0.5
+            values = 1.3 * noise / parameter.shape[-1] ** 0.5
         parameter.requires_grad_(False).copy_(values.bfloat16())
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.copy_((0.5 + 0.4 * torch.rand(1, generator=generator)).bfloat16())
+    return model
+
+
+def with_separated_routers(model):
+    """A copy whose router logits never nearly tie, so that rounding cannot change an expert.
+
+    The first columns of the residual hold each token's own ranking. Nothing else writes them, and
+    each router reads them in an order of its own.
+    """
+    model, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)
+    count, table = model.config.num_experts, model.model.embed_tokens.weight
+    table[:, :count] = torch.rand(len(table), count, generator=generator).argsort() / 8 - 0.5
+    for name, parameter in model.named_parameters():
+        if "o_proj" in name or "down_proj" in name:
+            parameter[..., :count, :] = 0
+        elif "post_attention_layernorm" in name:
+            parameter[:count] = 1
+        elif name.endswith("mlp.gate.weight"):
+            order = torch.randperm(count, generator=generator)
+            parameter.copy_(2 * torch.eye(*parameter.shape)[order])
     return model
 
 
 @functools.cache
 def model_of(case):
     """Shared between tests, which must not change it."""
-    return random_model(CASES[case])
+    return random_model((CASES | MORE_CASES)[case])
 
 
 def random_ids(count, seed=0, vocabulary=VOCABULARY):

@@ -20,21 +20,32 @@ def errors(logits, truth):
     return error.mean().item(), error.topk(len(error) // 1000).values[-1].item()
 
 
+def median_token_errors(logits, truth):
+    return ((logits.to(truth) - truth).abs().mean(1).median().item(),)
+
+
 class Judge:
+    """With experts, a near-tie flips single tokens in any bf16 run, so the median token counts.
+
+    `separated` says that the routers have no near-ties, and the full rule applies.
+    """
+
     @torch.no_grad()
-    def __init__(self, model, ids, in_place=False):
+    def __init__(self, model, ids, in_place=False, separated=False):
         assert len(ids) >= 200
+        may_flip = hasattr(model.config, "num_experts_per_tok") and not separated
+        self.errors = median_token_errors if may_flip else errors
         model = model if in_place else copy.deepcopy(model)
         batch = torch.tensor([ids], device=model.device)
         self.truth = to_dtype(model, torch.float32)(batch).logits[0]
-        self.allowance = errors(to_dtype(model, torch.bfloat16)(batch).logits[0], self.truth)
+        self.allowance = self.errors(to_dtype(model, torch.bfloat16)(batch).logits[0], self.truth)
 
     def float32_error(self, logits):
         return ((logits.to(self.truth) - self.truth).norm() / self.truth.norm()).item()
 
     def bf16_ratios(self, logits):
-        """Our error over that of transformers in bf16: the mean, and the 99.9th percentile."""
-        ours = errors(logits, self.truth)
+        """Our error over that of transformers in bf16, by each measure that counts."""
+        ours = self.errors(logits, self.truth)
         return [mine / theirs for mine, theirs in zip(ours, self.allowance, strict=True)]
 
     def accepts(self, where, logits):

@@ -99,7 +99,7 @@ def test_the_rules_catch_a_fault(fault, where):
 
 @pytest.mark.parametrize("where", ["float32", *EVERYWHERE])
 def test_the_rules_catch_a_window_off_by_one(where):
-    """The engine has no window, so the judge gets one that hides one key from one token."""
+    """This model has no window, so the judge gets one that hides one key from one token."""
     model = random_model(CASES["mistral"])
     model.model.embed_tokens.weight[0].mul_(8)  # so that this key is noticed
     ids = [0, *IDS[:199]]

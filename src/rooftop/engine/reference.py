@@ -5,6 +5,7 @@ It promises accuracy, not the same bits. Matrices and KV are in `dtype`, and all
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch.nn import functional
@@ -14,31 +15,36 @@ from .checkpoint import Weights
 from .options import Launch
 from .pages import Capacity
 from .program import Kind, Phase, Program, Stored
+from .reference_attention import PagedAttention, Run, rms_norm
 from .request import Request
 
 DEFAULT_CHUNK = 256
 # Where the CPU has no bf16 arithmetic, widening the matrix first is faster from this many rows on.
 WIDEN_FROM_ROWS = 4
 WIDENED_ELEMENTS = 1 << 20
+ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": functional.silu,
+    "gelu": partial(functional.gelu, approximate="tanh"),
+}
 
 
 @dataclass(frozen=True)
 class Operands:
+    """A phase's tensors, each sort stacked. What it lacks is empty."""
+
     matrix: torch.Tensor
-    bias: torch.Tensor | None
-    gain: torch.Tensor  # of the norm; for attention [heads + KV heads, head size]
+    bias: torch.Tensor
+    gain: torch.Tensor
+    factor: torch.Tensor
 
 
 @dataclass(frozen=True)
-class Run:
-    """The consecutive rows that one request has in a step."""
+class Routes:
+    """A step's choices of an expert by a row, sorted by expert."""
 
-    request: Request
-    rows: slice
-    start: int
-    end: int
-    cells: torch.Tensor  # where positions 0 to end - 1 are in the pool
-    visible: torch.Tensor | None  # the causal mask, if there are several rows
+    rows: torch.Tensor
+    weights: torch.Tensor
+    counts: list[int]  # for each expert
 
 
 class TorchExecutor:
@@ -58,11 +64,9 @@ class TorchExecutor:
         self.program, self.capacity, self.device, self._dtype = program, capacity, device, dtype
         self._chunk = launch.chunk or DEFAULT_CHUNK
         self._widens = device.type == "cpu" and not _cpu_has_bf16()
-        self._rotary = model.rope.table(capacity.context).to(device)
         cells = capacity.pages(self.page_tokens) * self.page_tokens
-        self.cache = torch.empty(
-            (model.layers, cells, 2 * model.kv_heads, model.head_size), dtype=dtype, device=device
-        )
+        self._attention = PagedAttention(model, capacity.context, cells, device, dtype)
+        self.cache = self._attention.cache
         matrices: dict[tuple[Stored, ...], torch.Tensor] = {}
         self._operands = [
             self._load(phase, weights, matrices)
@@ -78,53 +82,65 @@ class TorchExecutor:
 
         if phase.weights not in matrices:
             matrices[phase.weights] = stack(phase.weights, self._dtype)
-        gain = stack(phase.norms, torch.float32)
-        if phase.kind is Kind.ATTENTION and phase.norms:
-            counts = (self._model.heads, self._model.kv_heads)
-            gain = torch.cat([g.expand(n, -1) for g, n in zip(gain.chunk(2), counts, strict=True)])
-        bias = stack(phase.biases, torch.float32) if phase.biases else None
-        return Operands(matrices[phase.weights], bias, gain)
+        vectors = (stack(parts, torch.float32) for parts in _vectors(phase))
+        return Operands(matrices[phase.weights], *vectors)
 
     def update(self, weights: Weights) -> None:
-        model = self._model
         for phase, operands in zip(self.program.phases, self._operands, strict=True):
-            gains = [operands.gain]
-            if phase.kind is Kind.ATTENTION:
-                gains = [operands.gain[: model.heads], operands.gain[model.heads :]]
-            targets = [*zip(phase.norms, gains, strict=False)]
-            for parts, stacked in ((phase.weights, operands.matrix), (phase.biases, operands.bias)):
-                if parts and stacked is not None:
-                    targets += zip(parts, stacked.split([p.shape[0] for p in parts]), strict=True)
-            for part, target in targets:
-                if part.name in weights:
-                    target.copy_(weights[part.name])
+            targets = operands.matrix, operands.bias, operands.gain, operands.factor
+            for parts, stacked in zip((phase.weights, *_vectors(phase)), targets, strict=True):
+                pieces = stacked.split([part.shape[0] for part in parts]) if parts else ()
+                for part, piece in zip(parts, pieces, strict=True):
+                    if part.name in weights:
+                        piece.copy_(weights[part.name])
 
     def run(self, requests: list[Request], interrupted: Callable[[], bool]) -> None:
         runs = self._advance(requests)
         tokens = [token for run in runs for token in run.request.tokens[run.start : run.end]]
-        fresh = torch.cat([run.cells[run.start :] for run in runs])
-        cos, sin = torch.cat([self._rotary[run.start : run.end] for run in runs]).unbind(-1)
-        turn = torch.cat([cos, cos], -1)[:, None], torch.cat([-sin, sin], -1)[:, None]
+        attend, routes = self._attention.for_step(runs), None
 
         for phase, operands in zip(self.program.phases, self._operands, strict=True):
             if all(request.cancelled for request in requests):
                 return  # a step of a long prompt can take seconds
             match phase.kind:
                 case Kind.EMBED:
-                    residual = operands.matrix[tokens].float()
+                    residual = operands.matrix[tokens].float() * phase.scale
                 case Kind.QKV:
-                    x = self._multiply(self._norm(residual, operands), operands)
+                    x = self._product(self._norm(residual, operands), operands)
                 case Kind.ATTENTION:
-                    x = self._attend(x, phase, operands, turn, runs, fresh)
-                case Kind.ATTENTION_OUT | Kind.DOWN:
-                    residual += self._multiply(x, operands)
+                    x = attend(x, phase, operands.gain)
+                case Kind.ROUTE:
+                    routes = _route(self._product(self._norm(residual, operands), operands), phase)
                 case Kind.GATE_UP:
-                    gate, up = self._multiply(self._norm(residual, operands), operands).chunk(2, -1)
-                    x = functional.silu(gate) * up
+                    x = self._norm(residual, operands)
+                    x = self._product(x[routes.rows] if routes else x, operands, routes)
+                    gate, up = x.chunk(2, -1)
+                    x = ACTIVATIONS[phase.activation](gate) * up
+                case Kind.ATTENTION_OUT | Kind.DOWN:
+                    x = self._product(x, operands, routes)
+                    if routes:
+                        x = torch.zeros_like(residual).index_add_(
+                            0, routes.rows, x * routes.weights
+                        )
+                        routes = None
+                    if not phase.to_branch:
+                        residual += x
+                case Kind.JOIN:
+                    residual += self._norm(x, operands)
+                    if phase.factor:
+                        residual *= operands.factor
+                case Kind.LAYER_PROJECT:
+                    own = self._product(residual, operands) * phase.scale
+                case Kind.LAYER_EMBED:
+                    own = self._norm(own.unflatten(1, (self._model.layers, -1)), operands)
+                    own += operands.matrix[tokens].float().view_as(own) * phase.scale
+                case Kind.LAYER_GATE:
+                    gate = self._product(residual, operands)
+                    x = ACTIVATIONS[phase.activation](gate) * own[:, phase.index]
                 case Kind.HEAD:
-                    self._finish(runs, residual, operands)
-                case Kind.ADVANCE | Kind.TOP_K | Kind.TOP_P | Kind.DRAW:
-                    pass  # _advance and _finish do these on the host
+                    self._finish(runs, residual, operands, phase.cap)
+                case _:
+                    pass  # _advance and _finish do the others on the host
 
     def _advance(self, requests: list[Request]) -> list[Run]:
         runs, row = [], 0
@@ -135,57 +151,37 @@ class TorchExecutor:
             pages = torch.tensor(request.pages, device=self.device)
             cells = pages[positions // self.page_tokens] * self.page_tokens
             cells += positions % self.page_tokens
-            visible = positions <= positions[start:, None] if end - start > 1 else None
-            runs.append(Run(request, slice(row, row + end - start), start, end, cells, visible))
+            runs.append(Run(request, slice(row, row + end - start), start, end, cells))
             row += end - start
         return runs
 
     def _norm(self, x: torch.Tensor, operands: Operands) -> torch.Tensor:
-        mean_square = x.square().mean(-1, keepdim=True)
-        return x * mean_square.add_(self._model.epsilon).rsqrt_() * operands.gain
+        return rms_norm(x, self._model.epsilon) * operands.gain
 
-    def _multiply(self, x: torch.Tensor, operands: Operands) -> torch.Tensor:
-        matrix = operands.matrix
+    def _product(
+        self, x: torch.Tensor, operands: Operands, routes: Routes | None = None
+    ) -> torch.Tensor:
+        if routes:
+            groups = x.split(routes.counts), operands.matrix.chunk(len(routes.counts))
+            pairs = zip(*groups, strict=True)
+            return torch.cat([self._multiply(rows, expert) for rows, expert in pairs if len(rows)])
+        y = self._multiply(x, operands.matrix)
+        return y + operands.bias if len(operands.bias) else y
+
+    def _multiply(self, x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
         if self._widens and len(x) >= WIDEN_FROM_ROWS:
             parts = matrix.split(max(1, WIDENED_ELEMENTS // matrix.shape[1]))
-            y = torch.cat([functional.linear(x.float(), part.float()) for part in parts], -1)
-        elif len(x) == 1:
-            y = torch.mv(matrix, x[0].to(self._dtype)).float()[None]
-        else:
-            y = functional.linear(x.to(self._dtype), matrix).float()
-        return y if operands.bias is None else y + operands.bias
+            return torch.cat([functional.linear(x.float(), part.float()) for part in parts], -1)
+        if len(x) == 1:
+            return torch.mv(matrix, x[0].to(self._dtype)).float()[None]
+        return functional.linear(x.to(self._dtype), matrix).float()
 
-    def _attend(
-        self,
-        qkv: torch.Tensor,
-        phase: Phase,
-        operands: Operands,
-        turn: tuple[torch.Tensor, torch.Tensor],
-        runs: list[Run],
-        fresh: torch.Tensor,
-    ) -> torch.Tensor:
-        model, cache = self._model, self.cache[phase.index]
-        heads = qkv.unflatten(-1, (-1, model.head_size))
-        turned = heads[:, : -model.kv_heads]  # the queries and the keys
-        x = self._norm(turned, operands) if phase.norms else turned
-        turned.copy_(x * turn[0] + x.roll(model.head_size // 2, -1) * turn[1])
-        cache.index_copy_(0, fresh, heads[:, model.heads :].to(self._dtype))
-
-        outputs = []
-        for run in runs:
-            queries = heads[None, run.rows, : model.heads].transpose(1, 2)
-            keys, values = (
-                cache.index_select(0, run.cells).float()[None].transpose(1, 2).chunk(2, 1)
-            )
-            attended = functional.scaled_dot_product_attention(
-                queries, keys, values, run.visible, enable_gqa=True
-            )
-            outputs.append(attended[0].transpose(0, 1).flatten(1))
-        return torch.cat(outputs)
-
-    def _finish(self, runs: list[Run], residual: torch.Tensor, operands: Operands) -> None:
+    def _finish(
+        self, runs: list[Run], residual: torch.Tensor, operands: Operands, cap: float | None
+    ) -> None:
         def logits_of(rows: slice | list[int]) -> torch.Tensor:
-            return self._multiply(self._norm(residual[rows], operands), operands)
+            logits = self._product(self._norm(residual[rows], operands), operands)
+            return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
         ready = [r for r in runs if r.end == len(r.request.tokens) < r.request.limit]
         for run in runs:
@@ -202,6 +198,23 @@ class TorchExecutor:
         if ready:
             for run, logits in zip(ready, logits_of([r.rows.stop - 1 for r in ready]), strict=True):
                 run.request.sample_from(logits)
+
+
+def _vectors(phase: Phase) -> tuple[tuple[Stored, ...], ...]:
+    return phase.biases, phase.norms, (phase.factor,) if phase.factor else ()
+
+
+def _route(logits: torch.Tensor, phase: Phase) -> Routes:
+    """Of equal experts the first is chosen."""
+    experts = phase.experts
+    assert experts
+    chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : experts.chosen]
+    weights = logits.softmax(1).gather(1, chosen)
+    if experts.normalised:
+        weights /= weights.sum(1, keepdim=True)
+    order = chosen.flatten().argsort(stable=True)
+    counts = chosen.flatten().bincount(minlength=experts.count).tolist()
+    return Routes(order // experts.chosen, weights.reshape(-1, 1)[order], counts)
 
 
 def _cpu_has_bf16() -> bool:

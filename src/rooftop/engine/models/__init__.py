@@ -5,19 +5,29 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from . import llama, mistral, qwen
+from . import gemma, llama, mistral, olmoe, phi, qwen
 from .config import Config, refuse
-from .model import Model
+from .model import Activation, Attention, Experts, Layer, Model
+from .quantisation import Format, read_quantisation
 
-__all__ = ["Model", "describe"]
+__all__ = ["Activation", "Attention", "Experts", "Format", "Layer", "Model", "describe"]
 
 logger = logging.getLogger("rooftop")
 
 FAMILIES: dict[str, Callable[[Config], Model]] = {
     "llama": llama.describe,
     "mistral": mistral.describe,
+    "ministral": mistral.describe,
+    "mixtral": mistral.describe_mixtral,
     "qwen2": qwen.describe_qwen2,
     "qwen3": qwen.describe_qwen3,
+    "qwen3_moe": qwen.describe_qwen3_moe,
+    "olmoe": olmoe.describe,
+    "phi3": phi.describe,
+    "smollm3": llama.describe_smollm3,
+    "gemma3_text": gemma.describe_gemma3,
+    "gemma4_text": gemma.describe_gemma4,
+    "gemma4_unified_text": gemma.describe_gemma4_unified,
 }
 
 
@@ -27,9 +37,8 @@ def describe(config_json: Mapping[str, Any], generation_json: Mapping[str, Any])
         shared = ("model_type", "tie_word_embeddings", "eos_token_id")
         inherited = {key: outer.get(key) for key in shared if outer.get(key) is not None}
         config = outer.section("text_config").with_defaults(**inherited)
-    for level in (outer, config):
-        if quantization := level.get("quantization_config"):
-            refuse("quantization_config", quantization)
+        if config.get("model_type") in ("gemma3", "gemma4", "gemma4_unified"):
+            config = config.overridden(model_type=f"{config.get('model_type')}_text")
 
     family = config.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
@@ -42,6 +51,10 @@ def describe(config_json: Mapping[str, Any], generation_json: Mapping[str, Any])
             family,
         )
     model = FAMILIES[family](config)
+    for level in (config, outer):
+        if level.get("quantization_config"):
+            quantisation = read_quantisation(level.section("quantization_config"))
+            model = replace(model, quantisation=quantisation, format=quantisation.format)
     ends = model.end_tokens.union(
         outer.token_ids("eos_token_id"), Config(generation_json).token_ids("eos_token_id")
     )

@@ -15,6 +15,9 @@ class Config:
         """Fills absent keys only: to transformers a stated null is not the family's default."""
         return Config({**defaults, **self.values})
 
+    def overridden(self, **values: object) -> "Config":
+        return Config({**self.values, **values})
+
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
         return default if value is None else value
@@ -27,11 +30,20 @@ class Config:
             self.reject(key, f"a whole number of at least {low}")
         return value
 
+    def counts(self, key: str) -> list[int]:
+        values = self.get(key, [])
+        if not isinstance(values, list | tuple):
+            self.reject(key, "a list of whole numbers")
+        return [Config({key: value}).count(key, low=0) for value in values]
+
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
         if type(value) not in (int, float) or not 0 < value < math.inf:
             self.reject(key, "a positive number")
         return float(value)
+
+    def number_if_any(self, key: str) -> float | None:
+        return None if self.get(key) is None else self.number(key)
 
     def numbers(self, key: str, length: int) -> tuple[float, ...]:
         values = self.get(key)

@@ -1,21 +1,30 @@
-"""Mistral without a sliding window."""
+"""Mistral, Ministral and Mixtral."""
 
 from .config import Config
-from .model import Model, read_decoder, refuse_window
+from .decoder import read_decoder, read_experts, read_sliding, with_experts, with_window
+from .model import Model
+
+DEFAULTS = {
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "intermediate_size": 14336,
+    "vocab_size": 32000,
+    "max_position_embeddings": 131072,
+    "eos_token_id": 2,
+}
 
 
 def describe(config: Config) -> Model:
-    config = config.with_defaults(
-        num_hidden_layers=32,
-        hidden_size=4096,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        intermediate_size=14336,
-        vocab_size=32000,
-        max_position_embeddings=131072,
-        eos_token_id=2,
-        sliding_window=4096,
-    )
+    config = config.with_defaults(**DEFAULTS, sliding_window=4096)
     model = read_decoder(config)
-    refuse_window(config, model)
-    return model
+    return with_window(model, config, read_sliding(config, [True] * model.layers))
+
+
+def describe_mixtral(config: Config) -> Model:
+    config = config.with_defaults(
+        **DEFAULTS, rms_norm_eps=1e-5, rope_theta=1e6, num_experts_per_tok=2
+    )
+    model = with_window(read_decoder(config), config)
+    return with_experts(model, read_experts(config, 8, normalised=True))

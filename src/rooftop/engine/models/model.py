@@ -1,72 +1,114 @@
 """The one description that every family is turned into."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
 
-from .config import Config, refuse
-from .rope import Rope, read_rope
+from .quantisation import Format, Quantisation
+from .rope import Rope
 
-MAX_LAYERS = 1024
+Activation = Literal["silu", "gelu"]  # GELU in its tanh form
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    """Grouped-query attention. The projections are normed, clipped and turned, in that order."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float  # of the scores
+    rope: Rope | None
+    window: int | None = None  # the keys that a query sees, its own included
+    norm: Literal["head", "projection"] | None = None  # what one RMS norm of q or k spans
+    value_norm: bool = False  # an RMS norm without a gain on each value head
+    clip: float | None = None
+    borrows: int | None = None  # the earlier layer whose KV it reads, having none of its own
+
+    def kv_elements(self) -> int:
+        """That a position holds."""
+        return 2 * self.kv_heads * self.head_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts:
+    count: int
+    chosen: int  # by each token
+    normalised: bool  # the softmax is over the chosen experts, and not over all
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    attention: Attention
+    intermediate: int  # of the MLP, or of one expert
+    experts: Experts | None = None
+    one_kv_matrix: bool = False  # the keys' matrix projects the values too
 
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """A pre-norm decoder with RMS norms, RoPE, grouped-query attention and a SwiGLU MLP."""
+    """A pre-norm decoder with RMS norms and gated MLPs."""
 
-    layers: int
+    stack: tuple[Layer, ...]
     hidden: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    intermediate: int
     vocabulary: int
     epsilon: float
-    rope: Rope
+    activation: Activation
+    rope: Rope  # of the layers' tables, the one that limits the context
     tied: bool
     end_tokens: frozenset[int]
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
-    head_norm: bool = False  # an RMS norm on each query and key head
+    fused: bool = False  # q, k and v are stored as one tensor, and so are gate and up
+    gain_offset: float = 0.0  # added to every stored gain
+    embedding_scale: float = 1.0
+    output_norms: bool = False  # on what attention and the MLP add to the residual
+    layer_factors: bool = False  # a stored number multiplies the residual after each layer
+    layer_embedding: int = 0  # the size of the embedding that each layer has for itself
+    logit_cap: float | None = None
+    quantisation: Quantisation | None = None  # of the checkpoint
+    format: Format = "bf16"  # in which the layers' matrices are to be held
+
+    @property
+    def layers(self) -> int:
+        return len(self.stack)
+
+    @property
+    def heads(self) -> int:
+        """This size and the next three are the largest of any layer."""
+        return max(layer.attention.heads for layer in self.stack)
+
+    @property
+    def kv_heads(self) -> int:
+        return max(layer.attention.kv_heads for layer in self.stack)
+
+    @property
+    def head_size(self) -> int:
+        return max(layer.attention.head_size for layer in self.stack)
+
+    @property
+    def intermediate(self) -> int:
+        return max(layer.intermediate for layer in self.stack)
+
+    @property
+    def head_norm(self) -> bool:
+        return any(layer.attention.norm == "head" for layer in self.stack)
 
     def kv_elements_per_token(self) -> int:
-        return self.layers * self.kv_heads * self.head_size * 2
+        attentions = (layer.attention for layer in self.stack)
+        return sum(each.kv_elements() for each in attentions if each.borrows is None)
 
+    def with_attention(self, change: Callable[[int, Attention], Attention]) -> "Model":
+        """`change` gets each layer's number and attention."""
+        stack = (replace(x, attention=change(n, x.attention)) for n, x in enumerate(self.stack))
+        return replace(self, stack=tuple(stack))
 
-def read_decoder(config: Config) -> Model:
-    """Reads the keys that all families spell alike."""
-    if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
-        refuse("hidden_act", activation)
-    if not config.flag("is_causal", True):
-        refuse("is_causal", False)
-    for key in ("use_bidirectional_attention", "per_layer_config"):
-        if config.get(key):
-            refuse(key, config.get(key))
-
-    hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    kv_heads = config.count("num_key_value_heads", heads)
-    if heads % kv_heads:
-        config.reject("num_key_value_heads", f"a divisor of the {heads} attention heads")
-    head_size = config.count("head_dim", hidden // heads)
-    if head_size % 2 or head_size < 4:
-        raise ValueError(f"RoPE needs an even head_dim of 4 or more; the config gives {head_size}")
-    if (layers := config.count("num_hidden_layers")) > MAX_LAYERS:
-        config.reject("num_hidden_layers", f"at most {MAX_LAYERS}")
-    return Model(
-        layers=layers,
-        hidden=hidden,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        intermediate=config.count("intermediate_size"),
-        vocabulary=config.count("vocab_size"),
-        epsilon=config.number("rms_norm_eps", 1e-6),
-        rope=read_rope(config, head_size),
-        tied=config.flag("tie_word_embeddings"),
-        end_tokens=config.token_ids("eos_token_id"),
-    )
-
-
-def refuse_window(config: Config, model: Model) -> None:
-    """A window as long as the model's whole context hides nothing, and passes."""
-    if (window := config.count("sliding_window", model.rope.longest)) < model.rope.longest:
-        refuse("sliding_window", window)
+    def held_as(self, format: Format) -> "Model":
+        """Loading then quantises, or dequantises, as needed."""
+        if self.quantisation and format not in ("bf16", self.quantisation.format):
+            raise ValueError(
+                f"weight_format={format!r} needs a checkpoint that is not quantised, "
+                f"and this one is in {self.quantisation.format}"
+            )
+        return replace(self, format=format)

@@ -1,9 +1,10 @@
-"""Qwen2, Qwen2.5 and Qwen3."""
+"""Qwen2, Qwen2.5, Qwen3 and Qwen3-MoE."""
 
 from dataclasses import replace
 
-from .config import Config, refuse
-from .model import Model, read_decoder, refuse_window
+from .config import Config
+from .decoder import read_decoder, read_experts, read_sliding, with_window
+from .model import Model
 
 
 def describe_qwen2(config: Config) -> Model:
@@ -11,9 +12,42 @@ def describe_qwen2(config: Config) -> Model:
 
 
 def describe_qwen3(config: Config) -> Model:
+    return _as_qwen3(_read(config.with_defaults(head_dim=128)), config)
+
+
+def describe_qwen3_moe(config: Config) -> Model:
+    config = config.with_defaults(
+        num_hidden_layers=24,
+        hidden_size=2048,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        intermediate_size=6144,
+        moe_intermediate_size=768,
+        num_experts_per_tok=8,
+        vocab_size=151936,
+        max_position_embeddings=32768,
+        sliding_window=4096,
+    )
+    model = _as_qwen3(read_decoder(config), config)
+    if config.flag("use_sliding_window"):
+        model = with_window(model, config)  # this family ignores max_window_layers
+
+    experts = read_experts(config, 128, config.flag("norm_topk_prob"))
+    inner, step = config.count("moe_intermediate_size"), config.count("decoder_sparse_step", 1)
+    dense = config.counts("mlp_only_layers")
+    stack = (
+        layer
+        if n in dense or (n + 1) % step
+        else replace(layer, intermediate=inner, experts=experts)
+        for n, layer in enumerate(model.stack)
+    )
+    return replace(model, stack=tuple(stack))
+
+
+def _as_qwen3(model: Model, config: Config) -> Model:
     bias = config.flag("attention_bias")
-    model = _read(config.with_defaults(head_dim=128))
-    return replace(model, qkv_bias=bias, out_bias=bias, head_norm=True)
+    model = model.with_attention(lambda _, attention: replace(attention, norm="head"))
+    return replace(model, qkv_bias=bias, out_bias=bias)
 
 
 def _read(config: Config) -> Model:
@@ -28,16 +62,6 @@ def _read(config: Config) -> Model:
         sliding_window=4096,
     )
     model = read_decoder(config)
-    kinds = config.get("layer_types")
-    if kinds is None:
-        has_window = config.count("max_window_layers", 28, low=0) < model.layers
-    elif not isinstance(kinds, list):
-        config.reject("layer_types", "a list")
-    else:
-        has_window = "sliding_attention" in kinds
-        for kind in kinds:
-            if kind not in ("full_attention", "sliding_attention"):
-                refuse("layer_types", kind)
-    if has_window and config.flag("use_sliding_window"):
-        refuse_window(config, model)
-    return model
+    first = config.count("max_window_layers", 28, low=0)
+    sliding = read_sliding(config, [n >= first for n in range(model.layers)])
+    return with_window(model, config, sliding) if config.flag("use_sliding_window") else model

@@ -21,7 +21,7 @@ def _blend(start: torch.Tensor, end: torch.Tensor, share: torch.Tensor) -> torch
 @dataclass(frozen=True)
 class Rope:
     theta: float
-    size: int  # of a head
+    size: int  # it turns a head's first dimensions, i together with i + size / 2
     longest: int  # the most positions that the model is meant for
 
     def frequencies(self, context: int) -> torch.Tensor:
@@ -53,6 +53,14 @@ class Linear(Rope):
 
     def frequencies(self, context: int) -> torch.Tensor:
         return self._plain(self.theta) / self.factor
+
+
+@dataclass(frozen=True)
+class Proportional(Linear):
+    turned: int  # pairs; the others stand still
+
+    def frequencies(self, context: int) -> torch.Tensor:
+        return super().frequencies(context) * (self._pairs() < self.turned)
 
 
 @dataclass(frozen=True)
@@ -124,22 +132,37 @@ class LongRope(Scaled):
         return plain / plain.new_tensor(self.long if context > self.original else self.short)
 
 
-def read_rope(config: Config, size: int) -> Rope:
-    """Takes the spellings of transformers 4 and 5."""
-    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+def rope_key(config: Config) -> str:
+    return "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+
+
+def rope_kind(rope: Config) -> object:
+    return rope.get("rope_type", rope.get("type", "default"))
+
+
+def read_rope(config: Config, size: int, partial: bool) -> Rope:
+    """Takes the spellings of transformers 4 and 5. Few families can turn `partial` heads."""
+    key = rope_key(config)
     rope = config.section(key)
     if any(isinstance(value, dict) for value in rope.values.values()):
         refuse(key, rope.values, ": it differs by layer")
-    if (share := rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1))) != 1:
+    kind = rope_kind(rope)
+    share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1))
+    if share != 1 and kind != "proportional":
+        size = int(size * share)
+        if not partial or size % 2 or size < 4:
+            refuse("partial_rotary_factor", share)
+    if share > 1:
         refuse("partial_rotary_factor", share)
 
-    kind = rope.get("rope_type", rope.get("type", "default"))
     theta = rope.number("rope_theta", config.number("rope_theta", 10_000))
     if theta <= 1:
         raise ValueError(f"the config's rope_theta must be above 1, but it is {theta}")
     stated = config.count("max_position_embeddings", low=2)
     if kind == "default":
         return Rope(theta, size, stated)
+    if kind == "proportional":
+        return Proportional(theta, size, stated, rope.number("factor", 1), int(share * size // 2))
     if kind not in ("linear", "dynamic", "llama3", "yarn", "longrope"):
         refuse(f"{key}.rope_type", kind)
 
