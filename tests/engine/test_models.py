@@ -13,11 +13,14 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from rooftop.bench.shapes import SHAPES
 from rooftop.engine.cuda.shape import shape_of
+from rooftop.engine.cuda.support import kernel_gaps
 from rooftop.engine.models import FAMILIES, describe
 from rooftop.engine.pages import choose_capacity
 from rooftop.engine.program import compile_program
 
-from ..checkpoints import CASES, LINEAR, LLAMA3, SHORT, YARN
+from ..checkpoints import CASES, LINEAR, LLAMA3, MORE_CASES, SHORT, WINDOW, YARN
+
+ALL = CASES | MORE_CASES
 
 
 def judged_config(settings):
@@ -26,7 +29,7 @@ def judged_config(settings):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_absent_keys_take_the_defaults_of_transformers(family):
-    sparse = {"model_type": family, "sliding_window": None}
+    sparse = {"model_type": family}
     assert describe(sparse, {}) == describe(judged_config(sparse).to_dict(), {})
 
 
@@ -37,6 +40,36 @@ def test_a_program_uses_exactly_the_tensors_of_transformers(settings):
     program = compile_program(describe(settings, {}))
     expected = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
     assert {tensor.name: tensor.shape for tensor in program.tensors()} == expected
+
+
+@pytest.mark.parametrize("case", MORE_CASES)
+def test_what_transformers_saves_describes_the_same_model(case):
+    saved = json.loads(judged_config(MORE_CASES[case]).to_json_string())
+    assert describe(saved, {}) == describe(MORE_CASES[case], {})
+
+
+GEMMA3_4B = {
+    "model_type": "gemma3",
+    "text_config": {
+        "hidden_size": 2560,
+        "num_hidden_layers": 34,
+        "sliding_window": 1024,
+        "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
+        "rope_local_base_freq": 5000.0,
+        "rope_theta": 2e6,
+        "sliding_window_pattern": 4,
+    },
+}
+PHI3_FIRST = {
+    "model_type": "phi3",
+    "max_position_embeddings": 131072,
+    "rope_scaling": {"type": "yarn", "short_factor": [1.5] * 48, "long_factor": [9.0] * 48},
+}
+
+
+@pytest.mark.parametrize("old", [GEMMA3_4B, PHI3_FIRST], ids=["gemma3", "phi3"])
+def test_a_familys_old_spellings_are_read_as_transformers_reads_them(old):
+    assert describe(old, {}) == describe(judged_config(old).to_dict(), {})
 
 
 @pytest.mark.parametrize("type_key", ["type", "rope_type"])
@@ -88,6 +121,7 @@ def test_rope_is_that_of_transformers_for_a_full_context(rope, context):
 
 
 WINDOWS = {"use_sliding_window": True, "sliding_window": 16}
+SECOND = ["full_attention", "sliding_attention"]
 
 
 @pytest.mark.parametrize(
@@ -111,15 +145,56 @@ WINDOWS = {"use_sliding_window": True, "sliding_window": 16}
         ("llama", {"rms_norm_eps": -1}, "rms_norm_eps must be a positive number"),
         ("llama", {"tie_word_embeddings": "false"}, "tie_word_embeddings must be true or false"),
         ("llama", {"eos_token_id": "</s>"}, "eos_token_id"),
-        ("mistral", {"sliding_window": 2047}, "sliding_window = 2047"),
-        ("qwen2", WINDOWS | {"max_window_layers": 1}, "sliding_window = 16"),
-        ("qwen3", WINDOWS | {"layer_types": ["full_attention", "sliding_attention"]}, "window"),
+        ("mistral", {"sliding_window": 0}, "sliding_window must be a whole number"),
+        ("qwen3", {"layer_types": ["full_attention"]}, "layer_types must be a list of 2"),
+        ("mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok must be at most the 8"),
+        ("olmoe", {"num_experts": 10**9}, "num_experts must be at most 1024"),
+        ("olmoe", {"clip_qkv": "8"}, "clip_qkv must be a positive number"),
+        ("qwen3-moe", {"mlp_only_layers": 1}, "mlp_only_layers must be a list"),
+        ("phi3", {"partial_rotary_factor": 0.3}, "partial_rotary_factor = 0.3"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers must be a list of 2"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping = 50"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"hidden_activation": "gelu"}, "hidden_activation = 'gelu'"),
+        ("gemma3", {"rope_parameters": {"rope_theta": 9.0}}, "rope_parameters must be an object"),
+        ("gemma4-e2b", {"enable_moe_block": True}, "enable_moe_block"),
+        ("gemma4-e2b", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4-e2b", {"num_kv_shared_layers": 3}, "num_kv_shared_layers must be small enough"),
+        ("gemma4-e2b", {"vocab_size_per_layer_input": 9}, "vocab_size_per_layer_input = 9"),
+        ("gemma4-e2b", {"per_layer_config": {"4": {"head_dim": 8}}}, "shared KV needs one size"),
+        ("gemma4-e2b", {"per_layer_config": {"5": {}}}, "keyed by layers from 0 to 4"),
+        ("gemma4-e2b", {"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config.1.skip"),
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "layer_types = 'linear_attention'"),
     ],
 )
 def test_refusals_name_the_cause(case, change, named):
     with pytest.raises(ValueError, match=named):
-        describe(CASES[case] | change, {})
+        describe(ALL[case] | change, {})
+
+
+@pytest.mark.parametrize(
+    ("case", "change", "windows"),
+    [
+        ("mistral", {"sliding_window": 2047}, [2047, 2047]),
+        ("mistral-window", {"layer_types": SECOND}, [None, WINDOW]),
+        ("mixtral", {"sliding_window": 16}, [16, 16]),
+        ("qwen3", WINDOWS | {"layer_types": SECOND}, [None, 16]),
+        ("qwen3-moe", WINDOWS | {"max_window_layers": 1}, [16, 16]),
+        ("smollm3", WINDOWS, [None, 16]),
+    ],
+)
+def test_which_layers_have_a_window(case, change, windows):
+    assert [layer.attention.window for layer in describe(ALL[case] | change, {}).stack] == windows
+
+
+@pytest.mark.parametrize("case", MORE_CASES)
+def test_the_kernel_refuses_by_name_what_it_lacks(case):
+    model = describe(MORE_CASES[case], {})
+    if gaps := kernel_gaps(model):
+        with pytest.raises(ValueError, match=", ".join(gaps)):
+            shape_of(model)
+    else:  # and test_families.py judges its logits
+        assert shape_of(model).hidden == model.hidden
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict, dataclass
 
 from ..models import Model
+from .support import kernel_gaps
 
 WARPS = 8  # that compute; also the number of segments in every sum along k
 THREADS = 32 * (WARPS + 4)
@@ -54,6 +55,8 @@ class Shape:
 
 
 def shape_of(model: Model) -> Shape:
+    if gaps := kernel_gaps(model):
+        raise ValueError(f"the model has what the kernel does not support: {', '.join(gaps)}")
     head_width, group = round_up(model.head_size, 16), model.heads // model.kv_heads
     for name, value, limit in (
         ("num_hidden_layers", model.layers, MAX_LAYERS),
