@@ -52,12 +52,43 @@ SHAPES: dict[str, dict[str, Any]] = {
     },
 }
 
+MOE_SHAPES: dict[str, dict[str, Any]] = {
+    "OLMoE-1B-7B": {
+        "model_type": "olmoe",
+        "num_hidden_layers": 16,
+        "hidden_size": 2048,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "intermediate_size": 1024,
+        "num_experts": 64,
+        "num_experts_per_tok": 8,
+        "vocab_size": 50304,
+        "max_position_embeddings": 4096,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 10_000.0},
+    },
+    "Qwen3-30B-A3B": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 48,
+        "hidden_size": 2048,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "vocab_size": 151936,
+        "max_position_embeddings": 40960,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1_000_000.0},
+    },
+}
+
 
 def random_model(shape: str, device: torch.device) -> Any:
     """A bf16 transformers model with its usual initialisation, the same on every run."""
     import transformers
 
-    config = transformers.AutoConfig.for_model(**copy.deepcopy(SHAPES[shape]))
+    config = transformers.AutoConfig.for_model(**copy.deepcopy((SHAPES | MOE_SHAPES)[shape]))
     with torch.random.fork_rng([device]), device:
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

@@ -1,0 +1,120 @@
+"""`rooftop inspect`."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, cast, get_args
+
+import torch
+import typer
+from typer import Option
+
+from .. import probes
+from ..bench.shapes import MOE_SHAPES, SHAPES
+from ..bench.units import quantity
+from ..engine.cuda.shape import shape_of
+from ..engine.footprint import token_bytes, weight_bytes
+from ..engine.loading import has_kernel
+from ..engine.models import Format, Model, describe
+from ..engine.pages import choose_capacity
+from ..engine.program import compile_program
+from ..engine.sources import open_source
+from ..runtime.card import Card
+from ..runtime.checks import one_of
+from .gpu import Device, chosen_card
+from .terminal import write
+
+NAMED_SHAPES = SHAPES | MOE_SHAPES
+FORMATS = ("auto", *get_args(Format))
+
+Line = tuple[str, str]
+
+
+def inspect(
+    model: Annotated[
+        str, typer.Argument(help=f"A hub id, a folder, or one of {', '.join(NAMED_SHAPES)}.")
+    ],
+    max_context: Annotated[int | None, Option(help="Default: the engine's.")] = None,
+    weight_format: Annotated[str, Option(help=f"One of {', '.join(FORMATS)}.")] = "auto",
+    roof: Annotated[
+        Path | None, Option(help="A report of `rooftop probe --json`, in place of this card.")
+    ] = None,
+    device: Device = None,
+) -> None:
+    """Say whether a model runs, in how much memory and how fast, without its weights."""
+    one_of("--weight-format", weight_format, FORMATS)
+    if roof and device:
+        raise ValueError("--roof stands in for a card, and takes no --device")
+    source = None if model in NAMED_SHAPES and not Path(model).is_dir() else open_source(model)
+    configs = (source.config, source.generation_config) if source else (NAMED_SHAPES[model], {})
+    try:
+        description = describe(*configs)
+    except ValueError as refusal:
+        _print([("supported", f"by neither executor: {refusal}")])
+        raise typer.Exit(1) from None
+    if weight_format != "auto":
+        description = description.held_as(cast(Format, weight_format))
+    has_card = device or (torch.cuda.is_available() and not roof)
+    card = chosen_card("inspect", device) if has_card else None
+    _print(list(_report(description, max_context, card, roof)))
+
+
+def _report(
+    model: Model, max_context: int | None, card: Card | None, roof: Path | None
+) -> Iterator[Line]:
+    program, capacity = compile_program(model), choose_capacity(model, max_context, None)
+    yield "model", f"{model.layers} layers, {program.parameters():,} parameters"
+    yield "kernel", _kernel_verdict(model, card)
+    weights, in_bf16 = weight_bytes(program), weight_bytes(compile_program(model.held_as("bf16")))
+    dequantised = f", with the weights dequantised to {_bytes(in_bf16)}"
+    yield "PyTorch", "supported" + dequantised * (model.format != "bf16")
+
+    pool = 2 * model.kv_elements_per_token() * capacity.kv_tokens
+    free = f"; {_bytes(card.free_bytes())} are free on {card.name}" if card else ""
+    yield "weights", f"{_bytes(weights)} in {model.format}"
+    yield "KV pool", f"{_bytes(pool)} for {capacity.kv_tokens} tokens"
+    yield "memory", f"{_bytes(weights + pool)} and some scratch{free}"
+
+    first, last = token_bytes(program, 1), token_bytes(program, capacity.context)
+    at_last = f"at position {capacity.context}"
+    yield "a token reads", f"{_bytes(first)} at first, {_bytes(last)} {at_last}"
+    if found := _bandwidth(card, roof):
+        name, rate = found
+        times = f"{quantity(first / rate, 's')} at first, {quantity(last / rate, 's')} {at_last}"
+        yield "roof", f"{quantity(rate, 'B/s')} on {name}"
+        yield "a token takes", f"at least {times}"
+    else:
+        yield "a token takes", "unknown: there is no GPU to measure, and no --roof"
+
+
+def _kernel_verdict(model: Model, card: Card | None) -> str:
+    try:
+        shape_of(model)
+    except ValueError as refusal:
+        return f"not supported: {refusal}"
+    return (
+        f"supported, but not on {card.name}"
+        if card and not has_kernel(card.device)
+        else "supported"
+    )
+
+
+def _bandwidth(card: Card | None, report: Path | None) -> tuple[str, float] | None:
+    if report:
+        roof = probes.Roof.load(report)
+    elif card:
+        roof = probes.measure("memory", device=card.device)
+    else:
+        return None
+    name = str(roof.card.get("name", report))
+    if not roof.read_bandwidth:
+        raise ValueError(f"the roof of {name} lacks the read bandwidth, from the group memory")
+    return name, roof.read_bandwidth
+
+
+def _bytes(count: int) -> str:
+    return quantity(count, "B")
+
+
+def _print(lines: list[Line]) -> None:
+    write("".join(f"{label:<15}{text}\n" for label, text in lines), sys.stdout)

@@ -1,0 +1,103 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import typer
+from typer.testing import CliRunner
+
+from rooftop.bench.engine import MEAN_POSITION, step_bytes
+from rooftop.bench.shapes import MOE_SHAPES, SHAPES
+from rooftop.bench.units import quantity
+from rooftop.cli.inspect import inspect
+from rooftop.engine.footprint import token_bytes, weight_bytes
+from rooftop.engine.models import describe
+from rooftop.engine.program import compile_program
+from rooftop.probes import Roof
+
+from ..checkpoints import CASES, MORE_CASES, WINDOW, model_of
+
+H100 = Path(__file__).with_name("h100.json")
+
+app = typer.Typer()
+app.command()(inspect)
+
+
+def run(*arguments, status=0):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status
+    return {line[:15].strip(): line[15:] for line in result.stdout.splitlines()}
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+def only_config(folder, settings):
+    (folder / "config.json").write_text(json.dumps(settings), "utf-8-sig")
+    return folder
+
+
+def test_a_config_is_enough(tmp_path, no_gpu):
+    lines = run(only_config(tmp_path, CASES["llama"]))
+    assert lines["kernel"] == lines["PyTorch"] == "supported"
+    assert f"{model_of('llama').num_parameters():,} parameters" in lines["model"]
+    assert "no GPU" in lines["a token takes"]
+
+
+def test_what_is_not_supported_is_named(tmp_path, no_gpu):
+    lines = run(only_config(tmp_path, CASES["llama"] | {"head_dim": 2048}))
+    assert lines["kernel"].startswith("not supported: head_dim is 2048")
+    assert lines["PyTorch"] == "supported"
+    awq = CASES["llama"] | {"quantization_config": {"quant_method": "awq"}}
+    assert "quant_method = 'awq'" in run(only_config(tmp_path, awq), status=1)["supported"]
+
+
+def test_only_the_chosen_experts_count_towards_the_time():
+    lines = run("Qwen3-30B-A3B", "--roof", H100)
+    layer = 2048 * 128 * (2 * 32 + 2 * 4 + 1) + 8 * 3 * 768 * 2048
+    seconds = 2 * (48 * layer + 151936 * 2048) / Roof.load(H100).read_bandwidth
+    assert lines["weights"] == "61.1 GB in bf16"
+    assert lines["a token takes"].startswith(f"at least {quantity(seconds, 's')} at first")
+
+
+@pytest.mark.parametrize(("format", "bits"), [("fp8", 8 + 32 / 128), ("nf4", 4 + 32 / 64)])
+def test_a_format_shrinks_the_layers_only(format, bits, no_gpu):
+    layers, tables = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336), 2 * 128256 * 4096
+    lines = run("Llama-3.1-8B", "--weight-format", format)
+    assert lines["weights"] == f"{quantity(layers * bits / 8 + 2 * tables, 'B')} in {format}"
+    assert "dequantised to 16.1 GB" in lines["PyTorch"]
+
+
+def test_bad_options_are_named(tmp_path, no_gpu):
+    Roof(card={}, groups={}).save(tmp_path / "empty.json")
+    for options, named in (
+        (("--weight-format", "int3"), "--weight-format"),
+        (("--max-context", 10**6), "max_context=1000000 is beyond"),
+        (("--roof", tmp_path / "empty.json"), "lacks the read bandwidth"),
+        (("--roof", H100, "--device", "cuda"), "takes no --device"),
+    ):
+        with pytest.raises(ValueError, match=named):
+            run("Qwen3-0.6B", *options)
+
+
+@pytest.mark.gpu
+def test_the_card_gives_the_roof():
+    lines = run("Llama-3.1-8B")
+    assert torch.cuda.get_device_name() in lines["roof"]
+    assert " ms at first" in lines["a token takes"]
+
+
+def test_the_bytes_are_those_of_the_benchmarks():
+    program = compile_program(describe(SHAPES["Llama-3.1-8B"], {}))
+    expected = step_bytes("Llama-3.1-8B", 1)
+    assert token_bytes(program, MEAN_POSITION) == pytest.approx(expected, rel=1e-4)
+    olmoe = compile_program(describe(MOE_SHAPES["OLMoE-1B-7B"], {}))
+    assert weight_bytes(olmoe) == pytest.approx(2 * 6.92e9, rel=1e-3)
+
+
+def test_a_window_bounds_the_kv_that_a_token_reads():
+    program = compile_program(describe(MORE_CASES["mistral-window"], {}))
+    inside, edge, beyond = (token_bytes(program, WINDOW + step) for step in (-1, 0, 1))
+    assert inside < edge == beyond
