@@ -48,7 +48,7 @@ def test_a_config_is_enough(tmp_path, no_gpu):
 
 def test_what_is_not_supported_is_named(tmp_path, no_gpu):
     lines = run(only_config(tmp_path, CASES["llama"] | {"head_dim": 2048}))
-    assert lines["kernel"].startswith("not supported: head_dim is 2048")
+    assert lines["kernel"].startswith("no: head_dim is 2048")
     assert lines["PyTorch"] == "supported"
     awq = CASES["llama"] | {"quantization_config": {"quant_method": "awq"}}
     assert "quant_method = 'awq'" in run(only_config(tmp_path, awq), status=1)["supported"]

@@ -91,7 +91,7 @@ def _kernel_verdict(model: Model, card: Card | None) -> str:
     try:
         shape_of(model)
     except ValueError as refusal:
-        return f"not supported: {refusal}"
+        return f"no: {refusal}"
     return (
         f"supported, but not on {card.name}"
         if card and not has_kernel(card.device)
