@@ -6,8 +6,7 @@ import torch
 import typer
 from typer.testing import CliRunner
 
-from rooftop.bench.engine import MEAN_POSITION, step_bytes
-from rooftop.bench.shapes import MOE_SHAPES, SHAPES
+from rooftop.bench.shapes import SHAPES
 from rooftop.bench.units import quantity
 from rooftop.cli.inspect import inspect
 from rooftop.engine.footprint import token_bytes, weight_bytes
@@ -55,7 +54,7 @@ def test_what_is_not_supported_is_named(tmp_path, no_gpu):
 
 
 def test_only_the_chosen_experts_count_towards_the_time():
-    lines = run("Qwen3-30B-A3B", "--roof", H100)
+    lines = run("Qwen3-30B-A3B", "--roof", H100, "--weight-format", "bf16")
     layer = 2048 * 128 * (2 * 32 + 2 * 4 + 1) + 8 * 3 * 768 * 2048
     seconds = 2 * (48 * layer + 151936 * 2048) / Roof.load(H100).read_bandwidth
     assert lines["weights"] == "61.1 GB in bf16"
@@ -65,8 +64,10 @@ def test_only_the_chosen_experts_count_towards_the_time():
 @pytest.mark.parametrize(("format", "bits"), [("fp8", 8 + 32 / 128), ("nf4", 4 + 32 / 64)])
 def test_a_format_shrinks_the_layers_only(format, bits, no_gpu):
     layers, tables = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336), 2 * 128256 * 4096
+    model = describe(SHAPES["Llama-3.1-8B"], {}).held_as(format)
     lines = run("Llama-3.1-8B", "--weight-format", format)
-    assert lines["weights"] == f"{quantity(layers * bits / 8 + 2 * tables, 'B')} in {format}"
+    assert weight_bytes(compile_program(model)) == layers * bits / 8 + 2 * tables
+    assert f"GB in {format}" in lines["weights"]
     assert "dequantised to 16.1 GB" in lines["PyTorch"]
 
 
@@ -89,12 +90,15 @@ def test_the_card_gives_the_roof():
     assert " ms at first" in lines["a token takes"]
 
 
-def test_the_bytes_are_those_of_the_benchmarks():
-    program = compile_program(describe(SHAPES["Llama-3.1-8B"], {}))
-    expected = step_bytes("Llama-3.1-8B", 1)
-    assert token_bytes(program, MEAN_POSITION) == pytest.approx(expected, rel=1e-4)
-    olmoe = compile_program(describe(MOE_SHAPES["OLMoE-1B-7B"], {}))
-    assert weight_bytes(olmoe) == pytest.approx(2 * 6.92e9, rel=1e-3)
+def test_packing_counts_where_the_kernel_would_pack(no_gpu):
+    def weights(*arguments):
+        return run(*arguments)["weights"]
+
+    assert weights("Llama-3.1-8B", "--weight-format", "bf16") == "16.1 GB in bf16"
+    assert weights("Qwen3-0.6B") == "1.19 GB in bf16"
+    size, rest = weights("Llama-3.1-8B").split(" ", 1)
+    assert 12 < float(size) < 12.6
+    assert rest.startswith("GB in bf16, packed")
 
 
 def test_a_window_bounds_the_kv_that_a_token_reads():

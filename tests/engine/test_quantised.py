@@ -11,11 +11,11 @@ from rooftop import Engine, Launch
 from rooftop.engine import quantised
 from rooftop.engine.checkpoint import bind
 from rooftop.engine.cuda.support import kernel_gaps
-from rooftop.engine.loading import TorchBackend
 from rooftop.engine.models import describe
 from rooftop.engine.pages import Capacity
 from rooftop.engine.program import Kind
 from rooftop.engine.quantised import NF4_LEVELS, quantise
+from rooftop.engine.reference import TorchExecutor
 from rooftop.engine.sources import open_source
 from rooftop.engine.tokenizer import load_tokenizer
 
@@ -72,8 +72,9 @@ def bound(model, format=None):
 
 
 def engine_in(format, model, dtype, context=256):
-    backend = TorchBackend(torch.device("cpu"), dtype)
-    return Engine(backend.build(*bound(model, format), Capacity(context, context), Launch()), None)
+    program, weights = bound(model, format)
+    capacity, cpu = Capacity(context, context), torch.device("cpu")
+    return Engine(TorchExecutor(program, weights, capacity, Launch(), cpu, dtype), None)
 
 
 @pytest.mark.parametrize(("name", "where"), [*((n, "torch") for n in PUBLISHED), *ON_KERNEL])

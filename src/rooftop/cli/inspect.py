@@ -12,10 +12,13 @@ from typer import Option
 from .. import probes
 from ..bench.shapes import MOE_SHAPES, SHAPES
 from ..bench.units import quantity
-from ..engine.cuda.shape import shape_of
+from ..engine.cuda import matrix
+from ..engine.cuda.executor import choose_format
+from ..engine.cuda.shape import STRIP, TILE, shape_of
 from ..engine.footprint import token_bytes, weight_bytes
 from ..engine.loading import has_kernel
 from ..engine.models import Format, Model, describe
+from ..engine.options import WeightFormat
 from ..engine.pages import choose_capacity
 from ..engine.program import compile_program
 from ..engine.sources import open_source
@@ -25,7 +28,7 @@ from .gpu import Device, chosen_card
 from .terminal import write
 
 NAMED_SHAPES = SHAPES | MOE_SHAPES
-FORMATS = ("auto", *get_args(Format))
+FORMATS = tuple(dict.fromkeys(get_args(WeightFormat) + get_args(Format)))
 
 Line = tuple[str, str]
 
@@ -52,30 +55,35 @@ def inspect(
     except ValueError as refusal:
         _print([("supported", f"by neither executor: {refusal}")])
         raise typer.Exit(1) from None
-    if weight_format != "auto":
+    if weight_format in get_args(Format):
         description = description.held_as(cast(Format, weight_format))
     has_card = device or (torch.cuda.is_available() and not roof)
     card = chosen_card("inspect", device) if has_card else None
-    _print(list(_report(description, max_context, card, roof)))
+    _print(list(_report(description, cast(WeightFormat, weight_format), max_context, card, roof)))
 
 
 def _report(
-    model: Model, max_context: int | None, card: Card | None, roof: Path | None
+    model: Model, asked: WeightFormat, max_context: int | None, card: Card | None, roof: Path | None
 ) -> Iterator[Line]:
     program, capacity = compile_program(model), choose_capacity(model, max_context, None)
     yield "model", f"{model.layers} layers, {program.parameters():,} parameters"
-    yield "kernel", _kernel_verdict(model, card)
-    weights, in_bf16 = weight_bytes(program), weight_bytes(compile_program(model.held_as("bf16")))
+    obstacle = _kernel_obstacle(model, card)
+    in_bf16 = weight_bytes(compile_program(model.held_as("bf16")))
     dequantised = f", with the weights dequantised to {_bytes(in_bf16)}"
+    yield "kernel", f"no: {obstacle}" if obstacle else "supported"
     yield "PyTorch", "supported" + dequantised * (model.format != "bf16")
 
+    layout = matrix.Format.BF16 if obstacle else choose_format(program, asked)
+    bits = 8 * matrix.UNIT_BYTES[layout] / (TILE * STRIP)
+    packing = f", packed to {bits:.3g} bits" if layout is matrix.Format.PACKED else ""
+    weights = weight_bytes(program, bits)
     pool = 2 * model.kv_elements_per_token() * capacity.kv_tokens
     free = f"; {_bytes(card.free_bytes())} are free on {card.name}" if card else ""
-    yield "weights", f"{_bytes(weights)} in {model.format}"
+    yield "weights", f"{_bytes(weights)} in {model.format}{packing}"
     yield "KV pool", f"{_bytes(pool)} for {capacity.kv_tokens} tokens"
     yield "memory", f"{_bytes(weights + pool)} and some scratch{free}"
 
-    first, last = token_bytes(program, 1), token_bytes(program, capacity.context)
+    first, last = token_bytes(program, 1, bits), token_bytes(program, capacity.context, bits)
     at_last = f"at position {capacity.context}"
     yield "a token reads", f"{_bytes(first)} at first, {_bytes(last)} {at_last}"
     if found := _bandwidth(card, roof):
@@ -87,16 +95,12 @@ def _report(
         yield "a token takes", "unknown: there is no GPU to measure, and no --roof"
 
 
-def _kernel_verdict(model: Model, card: Card | None) -> str:
+def _kernel_obstacle(model: Model, card: Card | None) -> str | None:
     try:
         shape_of(model)
     except ValueError as refusal:
-        return f"no: {refusal}"
-    return (
-        f"supported, but not on {card.name}"
-        if card and not has_kernel(card.device)
-        else "supported"
-    )
+        return str(refusal)
+    return f"it does not run on {card.name}" if card and not has_kernel(card.device) else None
 
 
 def _bandwidth(card: Card | None, report: Path | None) -> tuple[str, float] | None:

@@ -8,7 +8,7 @@ from .config import Config, refuse
 Format = Literal["bf16", "fp8", "nf4"]
 
 BLOCK: dict[Format, int] = {"fp8": 128, "nf4": 64}  # the columns that share a scale
-BITS: dict[Format, int] = {"bf16": 16, "fp8": 8, "nf4": 4}
+BITS: dict[Format, int] = {"fp8": 8, "nf4": 4}  # of a code
 
 
 @dataclass(frozen=True)
