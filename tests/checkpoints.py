@@ -71,7 +71,7 @@ SLIDING = {"use_sliding_window": True, "sliding_window": WINDOW}
 EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3}
 PROPORTIONAL = {"rope_type": "proportional", "partial_rotary_factor": 0.25}
 
-# The kernel runs each of these as soon as `kernel_gaps` finds nothing in it.
+# Experts, windows, and layers that differ.
 MORE_CASES = {
     "qwen3-moe": _case("qwen3_moe", 64, 4, 2, 96, head_dim=32, **EXPERTS)
     | {"moe_intermediate_size": 40, "norm_topk_prob": True},
@@ -93,6 +93,19 @@ MORE_CASES = {
     "gemma4-31b": _gemma("gemma4_text", "sf", PROPORTIONAL, global_head_dim=512)
     | {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 4.0}
     | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+}
+
+# For the GPU: work for every block, more than eight strips, windows past a span, real head sizes.
+WIDE = {"hidden_size": 1152, "intermediate_size": 2200}
+WIDE_CASES = {
+    "wide": CASES["qwen3"] | WIDE | {"num_key_value_heads": 4},
+    "wide-window": MORE_CASES["mistral-window"] | {"head_dim": 128, "sliding_window": 300},
+    "wide-moe": MORE_CASES["qwen3-moe"] | WIDE | {"num_experts": 130, "num_experts_per_tok": 8},
+    "wide-experts": MORE_CASES["mixtral"] | WIDE | {"num_local_experts": 5},
+    "wide-gemma": MORE_CASES["gemma4-e2b"]
+    | {"hidden_size": 1152, "num_attention_heads": 16, "head_dim": 256, "global_head_dim": 512}
+    | {"sliding_window": 200, "hidden_size_per_layer_input": 256},
+    "wide-odd-heads": CASES["qwen3"] | {"head_dim": 200},
 }
 
 
@@ -143,7 +156,7 @@ def with_separated_routers(model):
 @functools.cache
 def model_of(case):
     """Shared between tests, which must not change it."""
-    return random_model((CASES | MORE_CASES)[case])
+    return random_model((CASES | MORE_CASES | WIDE_CASES)[case])
 
 
 def random_ids(count, seed=0, vocabulary=VOCABULARY):

@@ -23,6 +23,13 @@ EMULATED = pytest.param(
 KERNELS = [EMULATED, GPU]
 SLOW_KERNELS = [pytest.param("emulated", marks=[*EMULATED.marks, pytest.mark.slow]), GPU]
 
+
+def on_kernels(cases, kernels=KERNELS):
+    """Parameters that start with `where`. A case is one value, or a tuple of them."""
+    rows = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [pytest.param(*k.values, *row, marks=k.marks) for row in rows for k in kernels]
+
+
 ONE_AT_A_TIME = threading.Lock()
 MAIN = """
 extern "C" __attribute__((visibility("default")))
@@ -58,6 +65,7 @@ class EmulatedCard:
     name = "an emulated card"
     multiprocessors = 3
     shared_bytes = 232448
+    is_portable = False
     current = contextlib.nullcontext
     kernel = staticmethod(functools.cache(EmulatedKernel))
 
@@ -76,3 +84,10 @@ class EmulatedCard:
 
     def free_bytes(self):
         return 8 << 30
+
+
+class SmallEmulatedCard(EmulatedCard):
+    """Like an RTX 4090, it has none of Hopper's instructions and little shared memory."""
+
+    shared_bytes = 101376
+    is_portable = True

@@ -10,14 +10,6 @@ struct alignas(64) TensorMap {
 
 namespace machine {
 
-using Work = std::vector<std::function<void()>>;
-
-struct Transactions {
-  Work copies;
-  int bytes = 0, arrivals = 0;  // the arrivals count once the bytes have come
-};
-
-inline std::map<std::pair<unsigned, u32>, Transactions> transactions;
 inline std::map<Thread*, std::deque<Work>> products, stores;
 inline std::map<Thread*, Work> open_products;
 inline Meeting cluster;
@@ -64,29 +56,13 @@ inline void mbarrier_arrive_in(u32 block, u32 barrier) {
   machine::as_block(block, [=] { mbarrier_arrive(barrier, 1); });
 }
 
-inline void mbarrier_arrive_and_expect(u32 barrier, u32 bytes) {
-  auto& pending = machine::transactions[{machine::self->block, barrier}];
-  pending.bytes += bytes, ++pending.arrivals;
-}
-
-inline void mbarrier_arrive_after_copies(u32 barrier) {
-  machine::transactions[{machine::self->block, barrier}].copies.push_back([copies = machine::self->copies] { land(copies); });
-  machine::self->copies.clear(), mbarrier_arrive_and_expect(barrier, 0);
-}
-
-inline void mbarrier_wait_or_trap(u32 barrier, u32 parity) {
-  auto& pending = machine::transactions[{machine::self->block, barrier}];
-  for (const u64 start = nanoseconds(); !mbarrier_try_wait(barrier, parity);) {
-    REQUIRE(nanoseconds() - start < 100'000'000);
-    for (auto& copy : std::exchange(pending.copies, {})) copy();
-    if (pending.arrivals && !pending.bytes) mbarrier_arrive(barrier, std::exchange(pending.arrivals, 0));
-  }
+inline void bulk_copy_for_pair(u32 target, const void* source, u32 bytes, u32 barrier) {
+  for (unsigned block : {0, 1}) machine::as_block(block, [&] { bulk_copy(target, source, bytes, barrier, 0); });
 }
 
 inline void load_box(u32 target, const TensorMap& map, Corner at, u32 barrier) {
-  auto& pending = machine::transactions[{machine::self->block, barrier}];
   std::memset(machine::shared_at(target, 128 * map.box_rows), 0xff, 128 * map.box_rows);
-  pending.copies.push_back([=, &pending] { machine::move_box(map, at.x, at.y, at.z, at.w, target, false), pending.bytes -= 128 * map.box_rows; });
+  state_of(barrier).copies.push_back([=] { machine::move_box(map, at.x, at.y, at.z, at.w, target, false), state_of(barrier).count(0, -128 * map.box_rows); });
 }
 
 inline void load_box_for_pair(u32 target, const TensorMap& map, Corner at, u32 barrier) {

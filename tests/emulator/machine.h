@@ -43,7 +43,19 @@ struct Meeting {
 };
 
 struct Copy { unsigned target; const void* source; unsigned bytes; };
-struct Mbarrier { int arrivals, pending; unsigned phase; std::vector<Copy> copies; };
+using Work = std::vector<std::function<void()>>;
+
+struct Mbarrier {
+  int arrivals, pending, bytes = 0;
+  unsigned phase = 0;
+  Work copies;  // they land when somebody waits
+
+  void count(int arrived, int expected_bytes) {
+    REQUIRE(arrived <= pending);
+    pending -= arrived, bytes += expected_bytes;
+    if (!pending && !bytes) pending = arrivals, phase ^= 1;
+  }
+};
 
 struct Warp {
   Meeting meeting;
@@ -101,7 +113,7 @@ auto exchange(T value) {
   auto* posted = warp.posted[self->exchanges++ % 2];
   std::memcpy(posted[self->index % 32], &value, sizeof value);
   meet(warp.meeting, 32);
-  return [posted](int lane) -> const T& { return *reinterpret_cast<const T*>(posted[lane % 32]); };
+  return [posted](unsigned lane) -> const T& { return *reinterpret_cast<const T*>(posted[lane % 32]); };
 }
 
 inline char* shared_at(unsigned address, unsigned bytes) {
@@ -172,6 +184,11 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
   unsigned bits = 0;
   for (int lane = 0; lane < 32; ++lane) bits |= unsigned(votes(lane)) << lane;
   return bits;
+}
+inline unsigned __reduce_max_sync(unsigned, unsigned value) {
+  const auto values = machine::exchange(value);
+  for (int lane = 0; lane < 32; ++lane) value = std::max(value, values(lane));
+  return value;
 }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   const unsigned long long bytes = (unsigned long long)high << 32 | low;

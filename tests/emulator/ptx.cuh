@@ -38,30 +38,34 @@ inline void land(const std::vector<machine::Copy>& copies) {
   for (const auto& copy : copies) std::memcpy(machine::shared_at(copy.target, copy.bytes), copy.source, copy.bytes);
 }
 
-inline void mbarrier_init(u32 barrier, int arrivals) { machine::block().mbarriers[barrier] = {arrivals, arrivals, 0, {}}; }
+inline machine::Mbarrier& state_of(u32 barrier) { return machine::block().mbarriers.at(barrier); }
+inline void mbarrier_init(u32 barrier, int arrivals) { machine::block().mbarriers[barrier] = {arrivals, arrivals}; }
+inline void mbarrier_arrive(u32 barrier, int arrivals) { state_of(barrier).count(arrivals, 0); }
+inline void mbarrier_arrive_and_expect(u32 barrier, u32 bytes) { state_of(barrier).count(1, bytes); }
 
-inline void mbarrier_arrive(u32 barrier, int arrivals) {
-  auto& state = machine::block().mbarriers.at(barrier);
-  REQUIRE(arrivals <= state.pending);
-  if (!(state.pending -= arrivals)) state.pending = state.arrivals, state.phase ^= 1;
+inline void mbarrier_arrive_after_copies(u32 barrier) {
+  state_of(barrier).copies.push_back([=, copies = std::exchange(machine::self->copies, {})] { land(copies), mbarrier_arrive(barrier, 1); });
 }
 
 inline bool mbarrier_try_wait(u32 barrier, u32 parity) {
-  auto& state = machine::block().mbarriers.at(barrier);
+  auto& state = state_of(barrier);
   if (state.phase != parity) return true;
   machine::yield();
-  if (!state.copies.empty()) land(state.copies), mbarrier_arrive(barrier, std::exchange(state.copies, {}).size());
+  if (!state.copies.empty())
+    for (auto& copy : std::exchange(state.copies, {})) copy();
   return false;
+}
+
+inline void mbarrier_wait_or_trap(u32 barrier, u32 parity) {
+  for (const u64 start = nanoseconds(); !mbarrier_try_wait(barrier, parity);) REQUIRE(nanoseconds() - start < 100'000'000);
 }
 
 inline void fence_before_bulk() {}
 inline u64 evict_first_policy() { return 0; }
 inline u64 evict_normal_policy() { return 0; }
 
-inline void bulk_load(u32 target, const void* source, u32 bytes, u32 barrier, u64) {
-  auto& state = machine::block().mbarriers.at(barrier);
-  REQUIRE(state.copies.size() < state.pending);
-  state.copies.push_back(begin_copy(target, source, bytes));
+inline void bulk_copy(u32 target, const void* source, int bytes, u32 barrier, u64) {
+  state_of(barrier).copies.push_back([=, copy = begin_copy(target, source, bytes)] { land({copy}), state_of(barrier).count(0, -bytes); });
 }
 
 inline void copy_async(u32 target, const void* source) { machine::self->copies.push_back(begin_copy(target, source, 16)); }
@@ -134,6 +138,11 @@ inline u32 pack_bf16(float low, float high) {
     return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   };
   return round(low) | round(high) << 16;
+}
+
+inline float2 unpack_e4m3(u16 pair) {
+  const auto one = [](int code) { return std::ldexp((code & 7) + (code & 120 ? 8.f : 0.f), std::max(code >> 3 & 15, 1) - 10) * (code & 128 ? -1 : 1); };
+  return {one(pair), one(pair >> 8)};
 }
 
 inline float exp2(float x) { return std::exp2(x); }

@@ -5,7 +5,7 @@ import torch
 from rooftop import Engine
 from rooftop.engine.loading import KernelBackend, TorchBackend, choose_backend, load
 
-from ..emulator import KERNELS, EmulatedCard
+from ..emulator import KERNELS, EmulatedCard, SmallEmulatedCard
 
 EVERYWHERE = ["torch", *KERNELS]
 
@@ -14,6 +14,7 @@ BACKENDS = {
     "torch": lambda: choose_backend("cpu"),
     "torch-on-gpu": lambda: TorchBackend(torch.device("cuda", 0)),
     "emulated": lambda: KernelBackend(EmulatedCard()),
+    "small": lambda: KernelBackend(SmallEmulatedCard()),
     "gpu": lambda: choose_backend("cuda"),
 }
 
@@ -39,10 +40,10 @@ def poison(engine):
     executor = executor_of(engine)
     executor.cache.view(torch.uint8).fill_(255)
     for name, buffer in getattr(executor, "buffers", {}).items():
-        if name in ("residual", "qkv", "span_parts", "logits", "tallies", "step"):
+        if name in ("residual", "products", "gated", "span_parts", "logits", "tallies", "step"):
             buffer.fill_(255)
     if hasattr(executor, "prefill"):
-        for name in ("scale", "qkv", "queries"):
+        for name in ("residual", "scales", "products", "gated", "queries"):
             executor.prefill.buffers[name].fill_(255)
     if engine.device.type == "cuda":
         torch.cuda.synchronize()

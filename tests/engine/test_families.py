@@ -9,7 +9,6 @@ import transformers
 
 from rooftop import Launch, Sampling
 from rooftop.engine.checkpoint import bind_some
-from rooftop.engine.cuda.support import kernel_gaps
 from rooftop.engine.models import describe
 from rooftop.engine.program import compile_program
 
@@ -32,13 +31,12 @@ WINDOWED = [case for case, settings in MORE_CASES.items() if "sliding_window" in
 
 
 def runs(cases, wheres=("float32", "torch")):
-    """Pairs of a case and an executor, with the kernel wherever it has no gap."""
-    on_kernel = [case for case in cases if not kernel_gaps(describe(MORE_CASES[case], {}))]
+    """Pairs of a case and an executor."""
     on_gpu = [pytest.param(case, "torch-on-gpu", marks=pytest.mark.gpu) for case in cases]
     return [
         *((case, where) for case in cases for where in wheres),
         *on_gpu,
-        *(pytest.param(c, *k.values, marks=k.marks) for c in on_kernel for k in SLOW_KERNELS),
+        *(pytest.param(c, *k.values, marks=k.marks) for c in cases for k in SLOW_KERNELS),
     ]
 
 

@@ -1,55 +1,120 @@
+from types import SimpleNamespace
+
 import pytest
 
-from rooftop.bench.shapes import SHAPES
+from rooftop.bench.shapes import MOE_SHAPES, SHAPES
+from rooftop.engine.cuda import prefill_attention, prefill_rows
 from rooftop.engine.cuda.arguments import kernel_source
-from rooftop.engine.cuda.gemm import TILINGS, gemm_source
+from rooftop.engine.cuda.gemm import gemm_source, tilings_for
+from rooftop.engine.cuda.layout import choose_format
 from rooftop.engine.cuda.matrix import Format
-from rooftop.engine.cuda.prefill import prefill_source
 from rooftop.engine.cuda.shape import shape_of
 from rooftop.engine.models import describe
 from rooftop.engine.program import compile_program
 from rooftop.runtime.compiler import cubin
 
-from ..checkpoints import CASES
-from ..emulator import EmulatedCard
+from ..checkpoints import CASES, MORE_CASES, WIDE_CASES
 from ..machine_code import needs_compiler, opcodes, stack_bytes, undefined_registers
 
 pytestmark = needs_compiler
 
+SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90a": 227, "sm_100": 227, "sm_120": 99}
 AT_THE_LIMITS = {
-    "deepest-and-widest-heads": {"num_hidden_layers": 110, "head_dim": 256},
-    "largest-group": {"num_attention_heads": 128, "head_dim": 16, "hidden_size": 8192},
+    "deepest": CASES["qwen3"] | {"num_hidden_layers": 111, "head_dim": 256},
+    "largest-group": CASES["qwen3"] | {"num_attention_heads": 128, "hidden_size": 8192},
 }
-MODELS = (
-    SHAPES | {"qwen2": CASES["qwen2"]} | {k: CASES["qwen3"] | v for k, v in AT_THE_LIMITS.items()}
-)
+MODELS = SHAPES | MOE_SHAPES | CASES | MORE_CASES | WIDE_CASES | AT_THE_LIMITS
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_the_kernel_uses_the_intended_units_and_never_spills_or_calls(name):
-    program = compile_program(describe(MODELS[name], {}))
-    format = Format.BF16 if name == "Qwen3-0.6B" else Format.PACKED
-    code = cubin(kernel_source(program, format, EmulatedCard.shared_bytes), "sm_90a")
-    used = set(opcodes(code, "engine"))
-    assert stack_bytes(code) == 0
+def card_of(architecture):
+    shared_bytes = 1024 * SHARED_KIB[architecture]
+    return SimpleNamespace(is_portable=architecture != "sm_90a", shared_bytes=shared_bytes)
+
+
+def compiled(source, architecture, spilled=0):
+    code = cubin(source, architecture)
+    assert stack_bytes(code) <= spilled
     assert not undefined_registers(code)
-    assert {"HMMA.16816.F32.BF16", "UBLKCP.S.G", "LDSM.16.M88.4", "LDSM.16.MT88.4"} <= used
-    assert any(opcode.startswith("USETMAXREG") for opcode in used)
-    assert not [opcode for opcode in used if opcode.startswith(("CALL", "BPT"))]
+    return code
+
+
+def step_and_attention(name, weight_format, architecture, spilled=0):
+    """The opcodes of the persistent kernel. Compiling checks that shared memory suffices."""
+    model, card = describe(MODELS[name], {}), card_of(architecture)
+    program = compile_program(
+        model.held_as(weight_format) if weight_format in ("fp8", "nf4") else model
+    )
+    shape = shape_of(program)
+    plan = prefill_attention.Plan(shape, len(shape.variants) - 1, card)
+    assert plan.shared_bytes <= card.shared_bytes
+    assert "HMMA.16816.F32.BF16" in opcodes(compiled(plan.source, architecture, spilled), "attend")
+    source = kernel_source(program, choose_format(program, weight_format), card)
+    used = set(opcodes(compiled(source, architecture, spilled), "engine"))
+    assert {"HMMA.16816.F32.BF16", "LDSM.16.M88.4", "LDSM.16.MT88.4"} <= used
+    assert not [opcode for opcode in used if opcode.startswith("BPT")]
     assert not [opcode for opcode in used if opcode.startswith(("RED", "ATOM")) and ".F" in opcode]
-
-    between = cubin(prefill_source(shape_of(program.model), format), "sm_90a")
-    assert stack_bytes(between) == 0
-    assert not undefined_registers(between)
-    assert "HMMA.16816.F32.BF16" in opcodes(between, "attend")
+    return used
 
 
-@pytest.mark.parametrize("format", Format, ids=repr)
-@pytest.mark.parametrize("tiling", TILINGS, ids=repr)
-def test_prefills_products_run_eight_at_a_time_without_spills(tiling, format):
-    code = cubin(gemm_source(tiling, format, EmulatedCard.shared_bytes), "sm_90a")
-    used = opcodes(code, "gemm")
-    assert stack_bytes(code) == 0
-    assert not undefined_registers(code)
-    products = used.count(f"HGMMA.64x{tiling.tokens}x16.F32.BF16")
-    assert products == 8 * used.count("WARPGROUP.DEPBAR.LE") > 0
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("name", "weight_format"),
+    [
+        ("Llama-3.1-8B", "packed"),
+        ("Qwen3-30B-A3B", "bf16"),
+        *(slow("Llama-3.1-8B", format) for format in ("bf16", "fp8", "nf4")),
+        *(slow(name, "auto") for name in ("Qwen3-0.6B", "Llama-3.2-1B", *MOE_SHAPES, "wide-gemma")),
+        *(slow(name, "bf16") for name in AT_THE_LIMITS),
+    ],
+)
+def test_hoppers_kernel_uses_its_own_units_and_never_spills_or_calls(name, weight_format):
+    used = step_and_attention(name, weight_format, "sm_90a")
+    assert "UBLKCP.S.G" in used
+    assert any(opcode.startswith("USETMAXREG") for opcode in used)
+    assert not [opcode for opcode in used if opcode.startswith("CALL")]
+
+
+# With the above, each card, each format and each family whose kernel differs from Llama's.
+@pytest.mark.parametrize(
+    ("architecture", "name", "weight_format"),
+    [
+        ("sm_80", "phi3-partial", "fp8"),
+        ("sm_86", "gemma4-e2b", "bf16"),
+        ("sm_89", "olmoe", "nf4"),
+        ("sm_100", "gemma3", "bf16"),
+        ("sm_120", "mixtral", "bf16"),
+        ("sm_120", "mistral-window", "bf16"),
+        ("sm_80", "smollm3", "bf16"),
+        ("sm_89", "qwen2-window", "bf16"),
+        *(slow(card, "Llama-3.1-8B", "packed") for card in SHARED_KIB if card != "sm_90a"),
+        slow("sm_86", "wide-gemma", "fp8"),
+    ],
+)
+def test_other_cards_need_none_of_them(architecture, name, weight_format):
+    """Their computing warps have 168 registers, where Hopper's have 224."""
+    used = step_and_attention(name, weight_format, architecture, spilled=256)
+    assert not [opcode for opcode in used if opcode.startswith(("UBLKCP", "USETMAXREG"))]
+
+
+@pytest.mark.parametrize("format", [Format.BF16, Format.PACKED, slow(Format.FP8), slow(Format.NF4)])
+def test_prefills_products_run_eight_at_a_time_without_spills(format):
+    card = card_of("sm_90a")
+    for tiling in tilings_for(card):
+        used = opcodes(compiled(gemm_source(tiling, format, card), "sm_90a"), "gemm")
+        products = used.count(f"HGMMA.64x{tiling.tokens}x16.F32.BF16")
+        assert products == 8 * used.count("WARPGROUP.DEPBAR.LE") > 0
+        assert any("MULTICAST" in opcode for opcode in used)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "format"),
+    [("sm_80", Format.FP8), ("sm_86", Format.BF16), ("sm_120", Format.NF4)],
+)
+def test_prefill_compiles_for_other_cards(architecture, format):
+    card = card_of(architecture)
+    code = compiled(gemm_source(tilings_for(card)[0], format, card), architecture)
+    assert "HMMA.16816.F32.BF16" in opcodes(code, "gemm")
+    compiled(prefill_rows.SOURCE, architecture)

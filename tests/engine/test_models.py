@@ -13,7 +13,6 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from rooftop.bench.shapes import SHAPES
 from rooftop.engine.cuda.shape import shape_of
-from rooftop.engine.cuda.support import kernel_gaps
 from rooftop.engine.models import FAMILIES, describe
 from rooftop.engine.pages import choose_capacity
 from rooftop.engine.program import compile_program
@@ -187,16 +186,6 @@ def test_which_layers_have_a_window(case, change, windows):
     assert [layer.attention.window for layer in describe(ALL[case] | change, {}).stack] == windows
 
 
-@pytest.mark.parametrize("case", MORE_CASES)
-def test_the_kernel_refuses_by_name_what_it_lacks(case):
-    model = describe(MORE_CASES[case], {})
-    if gaps := kernel_gaps(model):
-        with pytest.raises(ValueError, match=", ".join(gaps)):
-            shape_of(model)
-    else:  # and test_families.py judges its logits
-        assert shape_of(model).hidden == model.hidden
-
-
 @pytest.mark.parametrize(
     ("case", "change"),
     [
@@ -211,12 +200,16 @@ def test_a_window_that_hides_nothing_passes(case, change):
 
 @pytest.mark.parametrize(
     "change",
-    [{"num_hidden_layers": 111}, {"head_dim": 512}, {"vocab_size": 1 << 23}],
+    [{"num_hidden_layers": 112}, {"head_dim": 514}, {"vocab_size": 1 << 23}, {"num_experts": 257}],
     ids=str,
 )
 def test_the_kernels_limits_are_named(change):
     with pytest.raises(ValueError, match=f"{next(iter(change))} is .* the kernel's limit"):
-        shape_of(describe(CASES["llama"] | change, {}))
+        shape_of(
+            compile_program(
+                describe(ALL["olmoe" if "num_experts" in change else "llama"] | change, {})
+            )
+        )
 
 
 def test_default_capacity_is_modest():

@@ -8,11 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rooftop import Engine, Launch, Sampling
+from rooftop.engine.checkpoint import bind_some
 from rooftop.engine.cuda import matrix as matrices
 from rooftop.engine.cuda.matrix import Format, Matrix
 
 from ..checkpoints import CASES, model_of, random_ids, random_model
-from ..emulator import KERNELS
+from ..emulator import KERNELS, SLOW_KERNELS, on_kernels
 from .executors import engine_on, executor_of
 
 ODD_VALUES = [0.0, -0.0, 1e-40, -3e-39, 1e-30, -1e-9, 3e38, torch.inf, -torch.inf, torch.nan]
@@ -24,12 +25,12 @@ def stored(values, format=Format.PACKED):
     matrix = Matrix(rows, padding, format, 8)
     for block in matrix.blocks():
         part = values[block.start : block.stop]
-        matrix.write(block, torch.nn.functional.pad(part, (0, len(padding) - columns)))
+        matrix.write(block, (torch.nn.functional.pad(part, (0, len(padding) - columns)),))
     return matrix
 
 
 def bits_of(matrix, columns):
-    whole = torch.cat([matrix.read(block) for block in matrix.blocks()]).view(torch.int16)
+    whole = torch.cat([matrix.read(block)[0] for block in matrix.blocks()]).view(torch.int16)
     assert not whole[:, columns:].any()
     return whole[:, :columns]
 
@@ -52,7 +53,7 @@ def sprinkle(values, odd, count, seed=0):
     st.integers(1, 1300),
     st.sampled_from([0, 0.001, 0.004, 0.3]),
     st.lists(st.sampled_from(ODD_VALUES), min_size=1),
-    st.sampled_from(Format),
+    st.sampled_from([Format.BF16, Format.PACKED]),
 )
 def test_any_matrix_survives(tiles, columns, share, odd, format):
     values = normal(8 * tiles, columns, columns)
@@ -114,8 +115,10 @@ def test_packed_weights_give_the_bits_of_bf16(where, monkeypatch):
     assert results[0][1] == results[1][1]
 
 
-@pytest.mark.parametrize("where", KERNELS)
-@pytest.mark.parametrize("weight_format", ["bf16", "packed"])
+@pytest.mark.parametrize(
+    ("where", "weight_format"),
+    [*on_kernels(["bf16", "packed"]), *on_kernels(["fp8", "nf4"], SLOW_KERNELS)],
+)
 def test_some_tensors_replaced_give_the_bits_of_a_fresh_engine(where, weight_format):
     model, other = copy.deepcopy(model_of("llama-biases")), random_model(CASES["llama-biases"], 1)
     other.model.layers[0].mlp.up_proj.weight[:, ::2] = 0
@@ -124,7 +127,7 @@ def test_some_tensors_replaced_give_the_bits_of_a_fresh_engine(where, weight_for
     options = {"weight_format": weight_format, "launch": Launch(blocks=3)}
     with engine_on(where, model, **options) as engine:
         with torch.inference_mode():
-            executor_of(engine).update(changed)
+            executor_of(engine).update(bind_some(executor_of(engine).program, changed))
         updated = engine.logits([5, 6]), engine.score([5, 6])
     model.load_state_dict(changed, strict=False)
     with engine_on(where, model, **options) as fresh:

@@ -13,12 +13,9 @@ from rooftop.engine.cuda.chunks import ROWS_BESIDE_DECODING, divide
 from rooftop.engine.options import PREFILL_ROWS
 from rooftop.engine.request import Request
 
-from ..checkpoints import CASES, model_of, random_ids, random_model
-from ..emulator import GPU, KERNELS
+from ..checkpoints import CASES, MORE_CASES, WIDE_CASES, model_of, random_ids, random_model
+from ..emulator import EMULATED, GPU, KERNELS, SLOW_KERNELS, on_kernels
 from .executors import EVERYWHERE, engine_on, executor_of, poison
-
-# More than eight strips, so that segments have several, and the last slab is narrow.
-WIDE = CASES["qwen3"] | {"hidden_size": 1152, "intermediate_size": 2200, "num_key_value_heads": 4}
 
 
 def logits_and_cache(engine, ids, **launch):
@@ -33,31 +30,44 @@ def assert_same(first, second):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [*CASES, "wide"])
+@pytest.mark.parametrize("case", [*CASES, *MORE_CASES, *WIDE_CASES])
 def test_any_chunking_gives_the_logits_and_kv_of_token_by_token_decoding(case):
-    model, ids = random_model(WIDE) if case == "wide" else model_of(case), random_ids(1100)
+    model, ids = model_of(case), random_ids(1100)
     with engine_on("gpu", model) as engine:
         decoded = logits_and_cache(engine, ids, chunk=1)
         for chunk in (17, 33, 64, 127, 500, None):
             assert_same(logits_and_cache(engine, ids, chunk=chunk), decoded)
 
 
-@pytest.mark.parametrize("where", KERNELS)
-@pytest.mark.parametrize(("case", "length"), [("qwen3-wide-heads", 141), ("llama-biases", 70)])
-def test_passes_give_the_logits_and_kv_of_steps(where, case, length):
-    ids = random_ids(length)
-    with engine_on(where, model_of(case)) as engine:
+@pytest.mark.parametrize(
+    ("where", "case", "length", "weight_format"),
+    [
+        *on_kernels([("qwen3-wide-heads", 141, "bf16"), ("gemma4-e2b", 45, "bf16")]),
+        *on_kernels([("olmoe", 45, "fp8"), ("llama-biases", 70, "nf4")], SLOW_KERNELS),
+        pytest.param("small", "qwen3-moe", 45, "nf4", marks=EMULATED.marks),
+        pytest.param(
+            "small", "gemma4-31b", 70, "packed", marks=[*EMULATED.marks, pytest.mark.slow]
+        ),
+    ],
+)
+def test_passes_give_the_logits_and_kv_of_steps(where, case, length, weight_format):
+    ids, model = random_ids(length), model_of(case)
+    with engine_on(where, model, weight_format=weight_format) as engine:
         stepped = logits_and_cache(engine, ids, chunk=16)
-        assert_same(logits_and_cache(engine, ids, chunk=length - 38), stepped)
+        assert_same(logits_and_cache(engine, ids, chunk=max(40, length - 38)), stepped)
+    with engine_on("float32", model, weight_format=weight_format) as reference:
+        expected = reference.logits(ids)
+    errors = (stepped[0].cpu() - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.median() < 0.02  # the accuracy tests apply the real rule
 
 
 @pytest.mark.parametrize("where", KERNELS)
 @pytest.mark.parametrize("weight_format", ["bf16", "packed"])
 def test_every_tiling_gives_the_same_bits(where, weight_format, monkeypatch):
     ids, results = random_ids(300 if where == "gpu" else 37), []
-    model = random_model(WIDE) if where == "gpu" else model_of("llama")
+    model = model_of("wide" if where == "gpu" else "llama")
     with engine_on(where, model, weight_format=weight_format) as engine:
-        for tiling in gemm.TILINGS:
+        for tiling in gemm.tilings_for(executor_of(engine)._card):
             monkeypatch.setattr(gemm, "choose_tiling", lambda *_, tiling=tiling: (tiling, 2))
             results.append(logits_and_cache(engine, ids))
     for result in results[1:]:

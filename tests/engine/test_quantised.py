@@ -10,7 +10,6 @@ import torch
 from rooftop import Engine, Launch
 from rooftop.engine import quantised
 from rooftop.engine.checkpoint import bind
-from rooftop.engine.cuda.support import kernel_gaps
 from rooftop.engine.models import describe
 from rooftop.engine.pages import Capacity
 from rooftop.engine.program import Kind
@@ -19,7 +18,7 @@ from rooftop.engine.reference import TorchExecutor
 from rooftop.engine.sources import open_source
 from rooftop.engine.tokenizer import load_tokenizer
 
-from ..checkpoints import CASES, MORE_CASES, model_of, random_ids
+from ..checkpoints import CASES, model_of, random_ids
 from ..emulator import SLOW_KERNELS
 from ..quantised_checkpoints import IN_LAYERS, save_fp8, save_nf4
 from .executors import engine_on
@@ -49,8 +48,7 @@ PUBLISHED = {
 }
 ON_KERNEL = [
     pytest.param(name, *kernel.values, marks=kernel.marks)
-    for name, (case, format, _) in PUBLISHED.items()
-    if not kernel_gaps(describe((CASES | MORE_CASES)[case], {}).held_as(format))
+    for name in PUBLISHED
     for kernel in SLOW_KERNELS
 ]
 
@@ -83,9 +81,8 @@ def test_a_published_checkpoint_is_its_dequantised_twin(name, where, tmp_path, c
     logits = logits_of(tmp_path, where)
     assert "Converting" not in caplog.text
     Judge(judged, IDS).check(where, logits)
-    if where == "torch":
-        assert torch.equal(logits, logits_of(judged, where))
-        assert not torch.equal(logits, logits_of(model_of(PUBLISHED[name][0]), where))
+    assert torch.equal(logits, logits_of(judged, where))
+    assert not torch.equal(logits, logits_of(model_of(PUBLISHED[name][0]), where))
 
 
 @pytest.mark.parametrize(

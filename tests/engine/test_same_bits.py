@@ -11,7 +11,7 @@ import torch
 from rooftop import Launch, Sampling
 
 from ..checkpoints import CASES, model_of, random_ids, random_model
-from ..emulator import KERNELS
+from ..emulator import GPU, KERNELS, on_kernels
 from .executors import engine_on, executor_of, poison
 
 SAMPLINGS = [
@@ -37,17 +37,22 @@ def alone(engine, prompts, samplings):
     return list(map(engine.generate, prompts, samplings))
 
 
-@pytest.mark.parametrize("where", KERNELS)
-def test_every_batch_size(where):
+@pytest.mark.parametrize(
+    ("where", "case"),
+    [*on_kernels(["llama"]), *on_kernels(["wide-moe", "wide-experts", "wide-gemma"], [GPU])],
+)
+def test_every_batch_size(where, case):
     prompts, samplings = requests_of([1 + i % 4 for i in range(17)], 30 if where == "gpu" else 2)
-    with engine_on(where, model_of("llama")) as engine:
+    with engine_on(where, model_of(case)) as engine:
         expected = alone(engine, prompts, samplings)
         for size in range(1, 18):
             poison(engine)
             assert engine.generate_batch(prompts[-size:], samplings[-size:]) == expected[-size:]
 
 
-@pytest.mark.parametrize("where", KERNELS)
+@pytest.mark.parametrize(
+    ("where", "case"), [*on_kernels(["qwen3"]), *on_kernels(["qwen3-moe", "gemma4-e2b"], [GPU])]
+)
 @pytest.mark.parametrize(
     "launch",
     [
@@ -60,12 +65,12 @@ def test_every_batch_size(where):
     ],
     ids=repr,
 )
-def test_no_launch_changes_a_bit(where, launch):
+def test_no_launch_changes_a_bit(where, case, launch):
     prompts, samplings = requests_of([20, 3, 7, 1, 2], 4)
     ids = random_ids(300 if where == "gpu" else 35)
     results = []
     for chosen in (None, launch):
-        with engine_on(where, model_of("qwen3"), launch=chosen) as engine:
+        with engine_on(where, model_of(case), launch=chosen) as engine:
             poison(engine)
             results.append((engine.generate_batch(prompts, samplings), engine.logits(ids)))
     assert results[0][0] == results[1][0]
@@ -125,14 +130,14 @@ def test_hundreds_of_repeats_under_changing_load():
     chance = random.Random(0)
     with engine_on("gpu", model) as engine, ThreadPoolExecutor(1) as neighbour:
         expected = alone(engine, prompts, samplings)
-        ids = random_ids(270)
+        ids, most_blocks = random_ids(270), executor_of(engine).blocks
         logits = engine.logits(ids)
         for _ in range(300):
             poison(engine)
             launch = Launch(
                 steps=chance.choice([None, 7]),
-                chunk=chance.choice([None, 16, 5]),
-                blocks=chance.choice([None, None, chance.randint(30, 114)]),
+                chunk=chance.choice([None, 100, 16, 5]),
+                blocks=chance.choice([None, None, chance.randint(15, most_blocks)]),
             )
             executor_of(engine).configure(launch)
             picked = chance.sample(range(len(prompts)), chance.randint(1, 20))

@@ -13,7 +13,7 @@ from .. import probes
 from ..bench.shapes import MOE_SHAPES, SHAPES
 from ..bench.units import quantity
 from ..engine.cuda import matrix
-from ..engine.cuda.executor import choose_format
+from ..engine.cuda.layout import choose_format
 from ..engine.cuda.shape import STRIP, TILE, shape_of
 from ..engine.footprint import token_bytes, weight_bytes
 from ..engine.loading import has_kernel
@@ -28,7 +28,7 @@ from .gpu import Device, chosen_card
 from .terminal import write
 
 NAMED_SHAPES = SHAPES | MOE_SHAPES
-FORMATS = tuple(dict.fromkeys(get_args(WeightFormat) + get_args(Format)))
+FORMATS = get_args(WeightFormat)
 
 Line = tuple[str, str]
 
@@ -97,7 +97,7 @@ def _report(
 
 def _kernel_obstacle(model: Model, card: Card | None) -> str | None:
     try:
-        shape_of(model)
+        shape_of(compile_program(model))
     except ValueError as refusal:
         return str(refusal)
     return f"it does not run on {card.name}" if card and not has_kernel(card.device) else None

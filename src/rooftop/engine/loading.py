@@ -7,8 +7,10 @@ import torch
 
 from ..runtime.card import Card, DeviceLike, resolve_device
 from ..runtime.checks import one_of
-from .checkpoint import Weights, bind, report_conversion
-from .cuda.executor import KernelExecutor, check_fit, choose_format
+from .checkpoint import Bound, bind, report_conversion
+from .cuda.executor import KernelExecutor
+from .cuda.layout import choose_format
+from .cuda.memory import check_fit
 from .models import describe
 from .options import Launch, WeightFormat
 from .pages import Capacity, choose_capacity
@@ -18,7 +20,7 @@ from .scheduler import Executor
 from .sources import open_source
 from .tokenizer import Tokenizer, load_tokenizer
 
-KERNEL_CAPABILITY = (9, 0)
+OLDEST_CAPABILITY = (8, 0)
 
 logger = logging.getLogger("rooftop")
 
@@ -37,7 +39,7 @@ class KernelBackend:
     def build(
         self,
         program: Program,
-        weights: Weights,
+        weights: Bound,
         capacity: Capacity,
         launch: Launch,
         format: WeightFormat,
@@ -54,15 +56,13 @@ class TorchBackend:
     def check(
         self, program: Program, capacity: Capacity, launch: Launch, format: WeightFormat
     ) -> None:
-        if format == "packed":
-            logger.warning(
-                "Only the kernel packs weights: the PyTorch executor keeps them in bf16."
-            )
+        if format not in ("auto", "bf16"):
+            logger.warning("The PyTorch executor holds %s weights in bf16.", format)
 
     def build(
         self,
         program: Program,
-        weights: Weights,
+        weights: Bound,
         capacity: Capacity,
         launch: Launch,
         format: WeightFormat,
@@ -74,7 +74,7 @@ Backend = KernelBackend | TorchBackend
 
 
 def has_kernel(gpu: torch.device) -> bool:
-    return not torch.version.hip and torch.cuda.get_device_capability(gpu) == KERNEL_CAPABILITY
+    return not torch.version.hip and torch.cuda.get_device_capability(gpu) >= OLDEST_CAPABILITY
 
 
 def choose_backend(device: DeviceLike) -> Backend:
@@ -83,7 +83,10 @@ def choose_backend(device: DeviceLike) -> Backend:
         if has_kernel(chosen):
             return KernelBackend(Card(chosen))
         name = torch.cuda.get_device_name(chosen)
-        logger.warning("The kernel needs a Hopper GPU, not %s: using the PyTorch executor.", name)
+        logger.warning(
+            "The kernel needs an NVIDIA GPU of 8.0 or later, not %s: using the PyTorch executor.",
+            name,
+        )
     elif device is None:
         logger.warning("No CUDA GPU was found: using the PyTorch executor on the CPU.")
     return TorchBackend(chosen)
@@ -103,6 +106,8 @@ def load(
     launch = launch or Launch()
     source = open_source(model)
     description = describe(source.config, source.generation_config)
+    if weight_format != "auto" and weight_format != "packed":
+        description = description.held_as(weight_format)
     capacity = choose_capacity(description, max_context, kv_tokens)
     backend.check(compile_program(description), capacity, launch, weight_format)
     tokenizer = load_tokenizer(source.folder)

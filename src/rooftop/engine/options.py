@@ -8,7 +8,7 @@ from typing import Literal
 
 from ..runtime.checks import integer
 
-WeightFormat = Literal["auto", "bf16", "packed"]
+WeightFormat = Literal["auto", "bf16", "packed", "fp8", "nf4"]
 
 ROWS = 16  # of a step: sequences at a time, or prompt tokens
 PREFILL_ROWS = 2048  # of a pass over prompts

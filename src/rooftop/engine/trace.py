@@ -1,5 +1,6 @@
 """Where a decode step's time goes, from the time stamps that the kernel's blocks leave."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from queue import SimpleQueue
@@ -12,6 +13,7 @@ import torch
 from .cuda.arguments import Mark
 from .cuda.executor import KernelExecutor
 from .cuda.operands import Operands
+from .footprint import TABLES
 from .options import Launch, Sampling
 from .pages import PagePool
 from .program import Kind, Phase
@@ -80,7 +82,9 @@ def record(
     phases, shape = executor.program.phases, executor.shape
     pool = PagePool(executor.capacity.pages(shape.page), shape.page)
     limit = tokens_needed(context, steps)
-    prompts = np.random.default_rng(0).integers(shape.vocabulary, size=(batch, context)).tolist()
+    prompts = (
+        np.random.default_rng(0).integers(shape.model.vocabulary, size=(batch, context)).tolist()
+    )
     requests = [
         Request(
             tokens=p, limit=limit, events=SimpleQueue(), sampling=sampling, pages=pool.take(limit)
@@ -106,9 +110,15 @@ def record(
         executor.arguments.stamps = None
 
     def bytes_of(phase: Phase, operands: Operands) -> float:
-        if phase.kind is Kind.ATTENTION:
-            return batch * (context + (steps + 1) / 2) * shape.kv_heads * shape.head_width * 4
-        return 0 if phase.kind is Kind.EMBED or operands.matrix is None else operands.matrix.nbytes
+        if phase.kind is Kind.ATTENTION and (attention := phase.attention):
+            seen = min(context + (steps + 1) / 2, attention.window or math.inf)
+            return batch * seen * attention.kv_elements() * 2
+        if phase.kind in TABLES or operands.matrix is None:
+            return 0
+        if phase.experts and phase.kind is not Kind.ROUTE:  # if rows choose independently
+            idle = (1 - phase.experts.chosen / phase.experts.count) ** batch
+            return operands.matrix.nbytes * (1 - idle)
+        return operands.matrix.nbytes
 
     # The card's clock has any origin, even one that a signed integer reads as negative.
     clock = stamps[:-1].cpu().numpy()

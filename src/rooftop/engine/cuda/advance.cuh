@@ -1,6 +1,6 @@
 // Between two steps one warp appends the sampled tokens, applies the stop test and plans the next step's rows.
 #pragma once
-#include "attention.cuh"
+#include "handover.cuh"
 #include "sampling.cuh"
 
 // A sequence that ends keeps its length, and so stops being live.
@@ -66,7 +66,6 @@ __device__ inline void plan_step(const Arguments& args, bool halts) {
   const Sequence& sequence = shared().sequences[slot];
   const int position = sequence.position - (__shfl_sync(ALL_LANES, end_row, slot) - lane);
   const int first_fresh = sequence.position - __shfl_sync(ALL_LANES, taken, slot);
-  const int items = is_row ? spans_of(position) * KV_HEADS : 0, end_item = lanes_running_sum(items);
   const bool samples = is_row && sequence.row == lane;
   const bool draws = samples && (sequence.inverse_temperature > 0 || sequence.wants_logprobs);
 
@@ -83,13 +82,13 @@ __device__ inline void plan_step(const Arguments& args, bool halts) {
   if (is_row) {
     float* logits = sequence.logits ? sequence.logits + u64(position) * VOCABULARY : draws ? args.logits + u64(lane) * VOCABULARY : nullptr;
     const int token = position + 1 == sequence.length ? sequence.newest : sequence.tokens[position];
-    step.row[lane] = {logits, sequence.pages, start, slot, position, token, first_fresh, sequence.pages[position / PAGE], end_item - items};
+    step.row[lane] = {logits, sequence.pages, start, slot, position, token, first_fresh, sequence.pages[position / PAGE]};
     Tally& tally = args.tallies[lane];
     tally.best = tally.drawn = tally.mass = 0;
   }
   if (draws) step.drawer[__popc(drawers & ((1u << lane) - 1))] = lane;
   if (lane == 31) {
-    step.rows = rows, step.attention_items = end_item, step.kinds = kinds, step.drawers = __popc(drawers);
+    step.rows = rows, step.kinds = kinds, step.drawers = __popc(drawers);
     control.steps_left = steps_left - (rows > 0);
   }
 }

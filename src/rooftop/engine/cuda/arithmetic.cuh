@@ -6,11 +6,11 @@
 __device__ inline float squares(float2 pair) { return fmaf(pair.x, pair.x, pair.y * pair.y); }
 
 // A row's squares are summed by tile. This is a lane's share of those sums; `load` gives four of them.
-template <int WIDTH, class Load>
-__device__ inline float lane_energy(Load load) {
+template <class Load>
+__device__ inline float lane_energy(int width, Load load) {
   float energy = 0;
 #pragma unroll
-  for (int i = 0; i < WIDTH / 128; ++i) {
+  for (int i = 0; i < width / 128; ++i) {
     const float4 tiles = load(i * 32 + lane_id());
     energy += (tiles.x + tiles.y) + (tiles.z + tiles.w);
   }
@@ -33,10 +33,29 @@ __device__ inline float2 added(float2 residual, float2 sums, float2 bias) {
   return make_float2(residual.x + (sums.x + bias.x), residual.y + (sums.y + bias.y));
 }
 
+__device__ inline float sigmoid_of_log2(float x) { return ptx::reciprocal(1 + ptx::exp2(-x)); }
+
+// SiLU, or GELU in its tanh form, which is a sigmoid too.
+__device__ inline float activated(float x, bool is_gelu) {
+  constexpr float SLOPE = 2 * 0.7978845608028654f * LOG2_E;
+  return x * sigmoid_of_log2(x * (is_gelu ? fmaf(x * x, 0.044715f * SLOPE, SLOPE) : LOG2_E));
+}
+
 // Gate and up rows alternate, so a lane holds both.
-__device__ inline u16 gated(float2 y) {
-  const float silu = y.x * ptx::reciprocal(1 + ptx::exp2(-LOG2_E * y.x));
-  return ptx::pack_bf16(silu * y.y, 0);
+__device__ inline u16 gated(float2 y, bool is_gelu) { return ptx::pack_bf16(activated(y.x, is_gelu) * y.y, 0); }
+
+__device__ inline u32 gated(float2 gates, float2 others, bool is_gelu) {
+  return ptx::pack_bf16(activated(gates.x, is_gelu) * others.x, activated(gates.y, is_gelu) * others.y);
+}
+
+// cap * tanh(logit / cap), if there is a cap. An infinite logit becomes NaN, and so stays an error.
+__device__ inline float capped(float logit, float cap) {
+  if (cap == 0) return logit;
+  return fmaf(2 * cap, sigmoid_of_log2(logit * (2 * LOG2_E * ptx::reciprocal(cap))), -cap) + (logit - logit);
+}
+
+__device__ inline float2 weighted_sum(float2 so_far, float weight, float2 y) {
+  return make_float2(fmaf(weight, y.x, so_far.x), fmaf(weight, y.y, so_far.y));
 }
 
 // Probabilities are summed as fixed-point integers, so that their order does not matter.

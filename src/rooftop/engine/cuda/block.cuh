@@ -2,31 +2,45 @@
 #pragma once
 #include <warp.cuh>
 #include "arguments.cuh"
+#include "heads.cuh"
 
 constexpr int COMPUTE_THREADS = 32 * WARPS;
 constexpr int LOADER = WARPS, SIGNALLER = WARPS + 1;
 constexpr int ACTIVE_THREADS = COMPUTE_THREADS + 64;
 
-// Registers change hands in groups of four warps, so two more warps come along only to give theirs away.
+// On Hopper registers change hands in groups of four warps, so two more warps come along only to give theirs away.
 constexpr int COMPUTE_REGISTERS = 224, OTHER_REGISTERS = 56;
-static_assert(THREADS == COMPUTE_THREADS + 128);
+static_assert(THREADS == (PORTABLE ? ACTIVE_THREADS : COMPUTE_THREADS + 128));
 
 enum { START_BARRIER, MEETING_BARRIER, COMPUTE_BARRIER, OPEN_BARRIER, CLOSE_BARRIER };
 
-constexpr int SLOT_BYTES = TILE * SLAB * 2;    // each warp multiplies one strip of it
-constexpr int STAGED_BYTES = STRIP * 2 + 16;   // a row of a strip; the padding spreads rows over the banks
+constexpr int STAGED_BYTES = STRIP * 2 + 16;  // a row of a strip; the padding spreads rows over the banks
+constexpr int SUMMED_TILES = PORTABLE ? WARPS / 2 : WARPS;  // at a time
+constexpr int EXPERT_WORDS = EXPERTS ? ceil_div(EXPERTS, 32) : 1;
 
 struct LinearScratch {
   alignas(16) char staged[WARPS][ROWS][STAGED_BYTES];
-  alignas(16) float sums[WARPS][WARPS][8][TILE];  // [strip][tile of the batch][row][column]
+  alignas(16) float sums[WARPS][SUMMED_TILES][8][TILE];  // [strip][tile of the batch][row][column]
   float scale[ROWS];
   u64 best[ROWS];
 };
 
+template <class H>
 struct AttentionScratch {
-  alignas(128) char fresh[ROWS * HEAD_WIDTH * 4];  // this step's keys and values, as a page of ROWS positions
-  alignas(16) u32 queries[GROUP][HEAD_WIDTH / 2 + 4];
-  alignas(16) float parts[WARPS][GROUP][PART_WIDTH];
+  static constexpr int TEAM = H::NUMBER ? TEAM_1 : TEAM_0;  // query heads of an item
+  static constexpr int PART_WIDTH = H::WIDTH + 4;          // a head's weighted values and its softmax
+  alignas(128) char fresh[ROWS * H::WIDTH * 4];            // this step's keys and values, as a page of ROWS positions
+  alignas(16) u32 queries[TEAM][H::WIDTH / 2 + 4];
+  alignas(16) float parts[WARPS][TEAM][PART_WIDTH];
+};
+
+struct Routing {
+  u64 wanted, listed;  // barriers: the loader waits for a list of active experts, and it is there
+  u32 turn;
+  int count;
+  unsigned char active[32 * EXPERT_WORDS];
+  u32 chosen[ROWS][EXPERT_WORDS];
+  float weights[ROWS][EXPERTS ? CHOSEN : 1];
 };
 
 struct SamplingScratch {
@@ -37,17 +51,20 @@ struct SamplingScratch {
 struct Workbench {
   union {
     LinearScratch linear;
-    AttentionScratch attention;
+    AttentionScratch<Heads<0>> attention;
+    AttentionScratch<Heads<VARIANTS - 1>> second_attention;
     SamplingScratch sampling;
     Sequence sequences[ROWS];
   };
   Step step;
+  int first_item[VARIANTS][ROWS + 1];  // of each row's attention
+  Routing routing;
   volatile bool is_late;
   bool is_leaving;  // set only while the computing warps wait for a phase
 };
 
 constexpr int SLOTS = (SHARED_BYTES - sizeof(Workbench) - 128) / (SLOT_BYTES + 16);
-static_assert(SLOTS >= WARPS, "attention holds a page for each warp at once");
+static_assert(SLOTS >= 2, "a product holds two at once");
 
 struct Shared : Workbench {
   alignas(128) char slots[SLOTS][SLOT_BYTES];

@@ -6,79 +6,31 @@ from collections.abc import Callable
 import torch
 
 from ...runtime.card import Card
-from ..checkpoint import Weights
-from ..options import ROWS, Launch, WeightFormat
+from ..checkpoint import Bound
+from ..options import ROWS, Launch
 from ..pages import Capacity
 from ..program import Kind, Phase, Program
 from ..request import Request
-from . import arguments, prefill, sequences
+from . import arguments, layout, memory
 from .chunks import divide
 from .mailbox import ARRIVALS_OFFSET, Mailbox
-from .matrix import Format, MatrixArgument, matrix_bytes
-from .operands import Operands, allocate, fill, matrix_phases, padded_size
-from .shape import THREADS, WARPS, Shape, shape_of, workers_for
-from .structures import address
+from .matrix import Format, MatrixArgument
+from .operands import Operands, allocate, fill
+from .prefill import Prefill
+from .shape import TILE, shape_of, workers_for
+from .structures import address, pointers
 
 DEFAULT_STEPS = 1024
 PATIENCE_SECONDS = 20  # far above any step, since other programs may take turns on the card
 POLL_SECONDS = 20e-6
-LOADING_BYTES = 256 << 20
-PACKS_FROM_HIDDEN = 2048
-INPUTS = {Kind.ATTENTION_OUT: "attended", Kind.DOWN: "gated"}  # all others read "normed"
-
-
-def buffer_sizes(shape: Shape, context: int) -> dict[str, int]:
-    """The bytes of each scratch buffer of arguments.cuh."""
-    spans = -(-context // (WARPS * shape.page))
-    per_row = {
-        "residual": 4 * shape.hidden_width,
-        "normed": 2 * shape.hidden_width,
-        "energy": 4 * shape.energy_width,
-        "qkv": 4 * shape.qkv_width,
-        "attended": 2 * shape.attended_width,
-        "gated": 2 * shape.gated_width,
-        "span_parts": 4 * spans * shape.kv_heads * shape.group * shape.part_width,
-        "span_tickets": 4 * shape.kv_heads,
-        "logits": 4 * shape.vocabulary,
-        "tallies": sequences.TALLY_BYTES,
-    }
-    return {name: ROWS * size for name, size in per_row.items()} | {"step": sequences.STEP_BYTES}
-
-
-def choose_format(program: Program, asked: WeightFormat) -> Format:
-    """Unpacking lengthens each phase, so it pays only where a step is bound by its bytes."""
-    is_large = program.model.hidden >= PACKS_FROM_HIDDEN
-    return Format.PACKED if asked == "packed" or (asked == "auto" and is_large) else Format.BF16
-
-
-def check_fit(
-    program: Program, format: Format, capacity: Capacity, launch: Launch, card: Card
-) -> None:
-    """Needs only the config, so that it can refuse before any weights are downloaded."""
-    shape = shape_of(program.model)
-    if (launch.blocks or 1) > card.multiprocessors:
-        raise ValueError(
-            f"blocks={launch.blocks} cannot be resident together: "
-            f"{card.name} has {card.multiprocessors} multiprocessors"
-        )
-    weights = sum(matrix_bytes(*padded_size(p, shape), format) for p in matrix_phases(program))
-    cache = program.model.layers * capacity.pages(shape.page) * shape.kv_heads * shape.page_bytes
-    scratch = sum(buffer_sizes(shape, capacity.context).values()) + LOADING_BYTES
-    scratch += prefill.pass_rows(capacity) * sum(prefill.row_bytes(shape).values())
-    if weights + cache + scratch > (free := card.free_bytes()):
-        raise torch.OutOfMemoryError(
-            f"the weights ({weights / 1e9:.1f} GB), kv_tokens={capacity.kv_tokens} "
-            f"({cache / 1e9:.1f} GB) and scratch memory ({scratch / 1e9:.1f} GB) do not fit "
-            f"the {free / 1e9:.1f} GB that are free on {card.name}"
-        )
 
 
 class KernelExecutor:
     def __init__(
         self,
         program: Program,
-        weights: Weights,
-        format: Format,
+        weights: Bound,
+        plain: Format,
         capacity: Capacity,
         launch: Launch,
         card: Card,
@@ -86,36 +38,31 @@ class KernelExecutor:
         model, device = program.model, card.device
         self.name = f"CUDA kernel on {card.name}"
         self.program, self.capacity, self.device, self._card = program, capacity, device, card
-        shape = self.shape = shape_of(model)
+        shape = self.shape = shape_of(program)
         self.page_tokens = shape.page
-        source = arguments.kernel_source(program, format, card.shared_bytes)
-        self._kernel = card.kernel(source, "engine")
+        self._kernel = card.kernel(arguments.kernel_source(program, plain, card), "engine")
 
-        self.operands = allocate(program, shape, format, device)
-        fill(program, shape, self.operands, weights)
-        layer_bytes = capacity.pages(shape.page) * shape.kv_heads * shape.page_bytes
-        self.cache = torch.empty(
-            (model.layers, layer_bytes // 2), dtype=torch.bfloat16, device=device
+        self.operands = allocate(program, shape, plain, capacity.context, device)
+        fill(program, self.operands, weights)
+        sizes = memory.cache_bytes(shape, capacity)
+        self.cache = torch.empty(sum(sizes) // 2, dtype=torch.bfloat16, device=device)
+        own, lenders = (
+            self.cache.view(torch.uint8).split(sizes),
+            (x.attention.borrows for x in model.stack),
         )
-        # Zeroed, because the padding meets zero weights and must not be NaN.
-        self.buffers = {
-            name: torch.zeros(size, dtype=torch.uint8, device=device)
-            for name, size in buffer_sizes(shape, capacity.context).items()
-        }
-        rotary = model.rope.table(capacity.context)
-        padding = 0, 0, 0, (shape.head_width - shape.head_size) // 2
-        self.buffers["rotary"] = torch.nn.functional.pad(rotary, padding).to(device)
+        self._caches = [own[n if lender is None else lender] for n, lender in enumerate(lenders)]
+        self.buffers = memory.zeroed(memory.step_bytes(program, shape, capacity.context), device)
         ends = sorted(model.end_tokens)
         self.buffers["end_tokens"] = torch.tensor(ends, dtype=torch.int32, device=device)
 
         self.arguments = arguments.new_arguments(len(program.phases))
-        for name, buffer in self.buffers.items():
-            setattr(self.arguments, name, buffer.data_ptr())
+        for name, pointer in pointers(self.arguments, self.buffers).items():
+            setattr(self.arguments, name, pointer)
         self.arguments.end_token_count = len(ends)
         self.arguments.patience = PATIENCE_SECONDS * 10**9
-        self.arguments.epsilon = model.epsilon
-        self.arguments.score_scale = shape.score_scale
-        self.prefill = prefill.Prefill(program, format, capacity, self.buffers["rotary"], card)
+        self.arguments.epsilon, self.arguments.cap = model.epsilon, model.logit_cap or 0
+        self.arguments.clip = model.stack[0].attention.clip or 0
+        self.prefill = Prefill(program, shape, capacity, card)
         self.configure(launch)
 
     def configure(self, launch: Launch) -> None:
@@ -124,7 +71,9 @@ class KernelExecutor:
         self._per_phase, self._chunk = launch.per_phase, launch.chunk
         steps = 1 if launch.per_phase else launch.steps or DEFAULT_STEPS
         shape, context = self.shape, self.capacity.context
-        mailbox = self._mailbox = Mailbox(self._card, context, shape.page, steps, shape.vocabulary)
+        mailbox = self._mailbox = Mailbox(
+            self._card, context, shape.page, steps, shape.model.vocabulary
+        )
         self.arguments.control = mailbox.uploaded.data_ptr()
         self.arguments.arrivals = mailbox.uploaded.data_ptr() + ARRIVALS_OFFSET
         self.arguments.journal = mailbox.journal.data_ptr()
@@ -133,9 +82,9 @@ class KernelExecutor:
         self.arguments.chunk = min(launch.chunk or ROWS, ROWS)
         self._bind()
 
-    def update(self, weights: Weights) -> None:
+    def update(self, weights: Bound) -> None:
         try:
-            fill(self.program, self.shape, self.operands, weights)
+            fill(self.program, self.operands, weights)
         finally:
             self._bind()  # a matrix that no longer packs well has moved
             if self.device.type == "cuda":  # steps run on another stream
@@ -143,22 +92,33 @@ class KernelExecutor:
 
     def _bind(self) -> None:
         self.arguments.program[:] = list(map(self._encode, self.program.phases, self.operands))
-        self.prefill.bind(self.operands, self.cache, self.blocks)
+        self.prefill.bind(self.operands, self._caches, self.blocks)
 
     def _encode(self, phase: Phase, operands: Operands) -> arguments.Phase:
         matrix = MatrixArgument() if operands.matrix is None else operands.matrix.argument()
+        attended = f"attended {self.shape.variant_of(phase.attention)}"
+        rows = {Kind.ATTENTION: attended, Kind.ATTENTION_OUT: attended, Kind.DOWN: "gated"}
         if phase.kind is Kind.ATTENTION:
-            matrix.data = self.cache[phase.index].data_ptr()
-        is_product = matrix.tiles and phase.kind is not Kind.EMBED
+            matrix.data = self._caches[phase.index].data_ptr()
         return arguments.Phase(
             matrix=matrix,
-            input=address(self.buffers[INPUTS.get(phase.kind, "normed")]),
-            bias=address(operands.bias),
+            rows=address(self.buffers[rows.get(phase.kind, "normed")]),
+            vector=address(operands.vector),
             gain=address(operands.gain),
             kind=phase.kind,
+            flags=arguments.flags_of(phase, self.shape),
             index=phase.index,
-            workers=workers_for(matrix.tiles, self.blocks) if is_product else self.blocks,
+            workers=self._workers(phase),
+            scale=arguments.scale_of(phase),
         )
+
+    def _workers(self, phase: Phase) -> int:
+        if phase.kind is Kind.JOIN:
+            return min(ROWS, self.blocks)
+        routes = phase.kind is Kind.GATE_UP and phase.experts  # which every block must
+        if routes or not phase.weights or phase.kind in (Kind.EMBED, Kind.LAYER_EMBED):
+            return self.blocks
+        return workers_for(layout.expert_rows(phase) // TILE, self.blocks)
 
     def run(self, requests: list[Request], interrupted: Callable[[], bool]) -> None:
         """A pass of prefill if one is due, and then steps: only one, if a prompt is waiting."""
@@ -206,7 +166,7 @@ class KernelExecutor:
         for self.arguments.first, self.arguments.last in ranges:
             self._kernel.launch(
                 self.blocks,
-                THREADS,
+                arguments.threads_on(self._card),
                 self.arguments,
                 shared=self._card.shared_bytes,
                 cooperative=True,

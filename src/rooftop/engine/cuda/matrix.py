@@ -8,11 +8,13 @@ cores load. Nothing here depends on the number of blocks.
 
 import ctypes
 import enum
-from collections.abc import Iterator
+import struct
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import Tensor
 
+from ..quantised import NF4_LEVELS
 from . import packing
 from .shape import STRIP, TILE, WARPS
 from .structures import fields
@@ -24,9 +26,16 @@ MOST_SPILLED = 1 / 64  # of a packed matrix's units: each costs a warp a trip to
 class Format(enum.IntEnum):
     BF16 = 0
     PACKED = 1
+    FP8 = 2
+    NF4 = 3
 
 
-UNIT_BYTES = {Format.BF16: 2 * TILE * STRIP, Format.PACKED: packing.UNIT_BYTES}
+QUANTISED = {Format.FP8: (STRIP, 1), Format.NF4: (STRIP // 2, 2)}  # a strip's code bytes and scales
+UNIT_BYTES = {Format.BF16: 2 * TILE * STRIP, Format.PACKED: packing.UNIT_BYTES} | {
+    format: TILE * (codes + 4 * scales) for format, (codes, scales) in QUANTISED.items()
+}
+
+Planes = tuple[Tensor, ...]  # some rows: their bf16 values, or their codes and their scales
 
 
 class MatrixArgument(ctypes.Structure):
@@ -37,15 +46,17 @@ class MatrixArgument(ctypes.Structure):
     )
 
 
-def layout_constants(format: Format) -> dict[str, int]:
-    """Those of matrix.cuh, for a kernel that reads this format and bf16."""
+def layout_constants(formats: Collection[Format]) -> dict[str, int]:
+    """Those of matrix.cuh, for a kernel that reads these formats."""
+    levels = struct.unpack("16i", struct.pack("16f", *NF4_LEVELS))
     return {
         "WARPS": WARPS,
         "TILE": TILE,
         "STRIP": STRIP,
-        "PACKED": Format.PACKED,
-        "PACKED_UNIT_BYTES": packing.UNIT_BYTES,
-        "MAY_BE_PACKED": format is Format.PACKED,
+        "FORMATS": sum(1 << format for format in formats),
+        **{format.name: format for format in Format},
+        **{f"{format.name}_UNIT_BYTES": size for format, size in UNIT_BYTES.items()},
+        **{f"NF4_{code}": bits for code, bits in enumerate(levels)},
     }
 
 
@@ -79,23 +90,39 @@ class Matrix:
         for first in range(0, self.rows, self._block_rows):
             yield range(first, min(first + self._block_rows, self.rows))
 
-    def write(self, block: range, values: Tensor) -> None:
-        if self.format is Format.PACKED:
+    def blank(self, block: range) -> Planes:
+        if self.format not in QUANTISED:
+            return (self.data.new_zeros(len(block), self.columns, dtype=torch.bfloat16),)
+        codes, scales = (self.columns // STRIP * size for size in QUANTISED[self.format])
+        zeros = self.data.new_zeros
+        return zeros(len(block), codes), zeros(len(block), scales, dtype=torch.float32)
+
+    def write(self, block: range, planes: Planes) -> None:
+        values, strips = planes[0], self.columns // STRIP
+        if self.format is Format.BF16:
+            tiles = values.view(-1, TILE, self.columns // 8, 8).transpose(1, 2).contiguous()
+            units = tiles.view(torch.uint8).view(len(tiles), strips, -1)
+        elif self.format is Format.PACKED:
             units, self._spills[block], self._exceptions[block] = packing.pack(
                 values, self._padding
             )
         else:
-            tiles = values.view(-1, TILE, self.columns // 8, 8).transpose(1, 2).contiguous()
-            units = tiles.view(torch.uint8).view(len(tiles), self.columns // STRIP, -1)
+            scales = planes[1]
+            if self.format is Format.FP8:  # older cards read its NaN as a number
+                is_nan = (values & 0x7F).view(len(block), strips, STRIP).amax(2) == 0x7F
+                scales = scales.masked_fill(is_nan, torch.nan)
+            units = packing.quantised_units(values, scales, strips)
         for slab, part in zip(self._slabs(block), units.split(WARPS, 1), strict=True):
             slab.copy_(part)
 
-    def read(self, block: range) -> Tensor:
+    def read(self, block: range) -> Planes:
         units = torch.cat(self._slabs(block), 1)
+        if self.format in QUANTISED:
+            return packing.quantised_rows(units, TILE * QUANTISED[self.format][0])
         if self.format is Format.PACKED:
-            return packing.unpack(units, self._spills[block], self._padding)
+            return (packing.unpack(units, self._spills[block], self._padding),)
         tiles = units.view(torch.bfloat16).view(len(units), -1, TILE, 8)
-        return tiles.transpose(1, 2).reshape(len(block), self.columns)
+        return (tiles.transpose(1, 2).reshape(len(block), self.columns),)
 
     def settle(self) -> None:
         """Turns to bf16 if it has packed badly."""

@@ -1,129 +1,148 @@
-"""Which of the checkpoint's rows and columns go where in each phase's matrix and vectors."""
+"""Each phase's matrix and vectors on the card, and how they are filled from a checkpoint."""
 
+import functools
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...runtime.progress import with_progress
-from ..checkpoint import Weights
+from ..checkpoint import Bound
+from ..models.rope import Rope
 from ..program import Kind, Phase, Program, Stored
-from .matrix import Format, Matrix
-from .shape import STRIP, TILE, Shape, round_up
-
-WRITES_RESIDUAL = Kind.EMBED, Kind.ATTENTION_OUT, Kind.DOWN
+from . import layout
+from .matrix import QUANTISED, Format, Matrix, Planes
+from .shape import Heads, Shape
 
 
 @dataclass(frozen=True)
 class Operands:
-    """Of one phase. Vectors are float32."""
+    """Vectors are float32. `Phase` in arguments.cuh says what they hold."""
 
     matrix: Matrix | None = None
-    bias: Tensor | None = None
+    vector: Tensor | None = None
     gain: Tensor | None = None
 
 
-def padded_size(phase: Phase, shape: Shape) -> tuple[int, int]:
-    """Rows and columns."""
-    rows, columns = sum(w.shape[0] for w in phase.weights), phase.weights[0].shape[1]
-    if phase.kind is Kind.QKV:
-        rows = shape.qkv_width
-    elif phase.kind is Kind.ATTENTION_OUT:
-        columns = shape.attended_width
-    return round_up(rows, TILE), round_up(columns, STRIP)
-
-
-def matrix_phases(program: Program) -> list[Phase]:
-    """One for each matrix: a tied output layer counts once."""
-    return list({phase.weights: phase for phase in program.phases if phase.weights}.values())
+def writes_residual(phase: Phase) -> bool:
+    """It then also applies the gain of the next phase's norm."""
+    if phase.kind in (Kind.ATTENTION_OUT, Kind.DOWN):
+        return not phase.to_branch
+    return phase.kind in (Kind.EMBED, Kind.LAYER_EMBED, Kind.JOIN)
 
 
 def allocate(
-    program: Program, shape: Shape, format: Format, device: torch.device
+    program: Program, shape: Shape, plain: Format, context: int, device: torch.device
 ) -> list[Operands]:
     """All at once, so that no temporary of the filling lies between them."""
     matrices: dict[tuple[Stored, ...], Matrix] = {}
-    for phase in matrix_phases(program):
-        rows, columns = padded_size(phase, shape)
-        padding = torch.ones(columns, dtype=torch.bool)
-        padding[_column_places(phase, shape)] = False
-        matrices[phase.weights] = Matrix(rows, padding.to(device), format, shape.head_width)
+    for phase in layout.matrix_phases(program):
+        rows, columns = layout.padded_size(phase)
+        padding = torch.ones(columns, dtype=torch.bool, device="cpu")
+        padding[layout.column_places(phase)] = False
+        format, multiple = layout.format_of(phase, plain), layout.row_multiple(phase)
+        matrices[phase.weights] = Matrix(rows, padding.to(device), format, multiple)
 
-    def vector(size: int) -> Tensor | None:
-        return torch.zeros(size, dtype=torch.float32, device=device) if size else None
+    def vector(size: int, ones: slice = slice(0)) -> Tensor:
+        values = torch.zeros(size, dtype=torch.float32, device=device)
+        values[ones] = 1
+        return values
+
+    @functools.cache
+    def rotary(rope: Rope | None, width: int) -> Tensor:
+        """Pairs that RoPE leaves alone turn by nothing."""
+        table = torch.tensor([1.0, 0.0], dtype=torch.float32, device="cpu").repeat(
+            context, width // 2, 1
+        )
+        if rope:
+            table[:, : rope.size // 2] = rope.table(context)
+        return table.to(device)
 
     def operands_of(phase: Phase) -> Operands:
-        matrix = matrices.get(phase.weights)
-        if matrix is None:
-            return Operands(gain=vector(len(phase.norms) * shape.head_width))
-        gain = vector(shape.hidden_width if phase.kind in WRITES_RESIDUAL else 0)
-        return Operands(matrix, vector(matrix.rows if phase.biases else 0), gain)
+        if phase.kind is Kind.ATTENTION and phase.attention:
+            heads = Heads.of(phase.attention)
+            gain = vector((heads.queries + heads.kv_heads) * heads.width) if phase.norms else None
+            return Operands(vector=rotary(phase.attention.rope, heads.width), gain=gain)
+        matrix, own = matrices.get(phase.weights), None
+        if matrix and phase.biases:
+            own = vector(matrix.rows)
+        elif phase.kind is Kind.JOIN:
+            own = vector(shape.hidden_width + 1, ones=slice(-1, None))  # the factor comes last
+        elif phase.kind is Kind.LAYER_EMBED:
+            own = vector(shape.own_width)
+        gain = (
+            vector(shape.hidden_width, slice(shape.model.hidden))
+            if writes_residual(phase)
+            else None
+        )
+        return Operands(matrix, own, gain)
 
     return list(map(operands_of, program.phases))
 
 
-def fill(program: Program, shape: Shape, operands: list[Operands], weights: Weights) -> None:
+def fill(program: Program, operands: list[Operands], weights: Bound) -> None:
     """What `weights` lacks stays as it is."""
 
-    def fill_vector(vector: Tensor, parts: tuple[Stored, ...], places: list[Tensor]) -> None:
-        for part, at in zip(parts, places, strict=True):
-            if part.name in weights:
-                vector[at] = weights[part.name].to(vector.device, vector.dtype)
+    def put(vector: Tensor, part: Stored, places: layout.Places | None = None) -> None:
+        """A part that is shorter than its places repeats, as one gain serves all heads."""
+        if part.name in weights:
+            values = weights[part.name].to(vector.device, vector.dtype)
+            places = np.arange(len(values)) if places is None else places
+            vector[places] = values.repeat(len(places) // len(values))
 
     filled = set()
     for number, phase in enumerate(with_progress(program.phases, "Loading")):
-        matrix, bias, gain = operands[number].matrix, operands[number].bias, operands[number].gain
+        matrix, vector, gain = vars(operands[number]).values()
         if matrix is not None and matrix not in filled:
             filled.add(matrix)
-            _fill_matrix(matrix, phase, shape, weights)
-        if bias is not None:
-            fill_vector(bias, phase.biases, _row_places(phase, shape))
-        if gain is not None and phase.kind is Kind.ATTENTION:
-            both = _head_places(2 * shape.head_size, shape, paired=True)
-            fill_vector(gain, phase.norms, list(both.chunk(2)))
-        elif gain is not None:  # whoever writes the residual applies the gain of its reader's norm
-            fill_vector(gain, program.phases[number + 1].norms, [torch.arange(shape.hidden)])
+            _fill_matrix(matrix, phase, weights)
+        if phase.biases:
+            for bias, places in zip(phase.biases, layout.row_places(phase), strict=True):
+                put(vector, bias, places)
+        if phase.kind in (Kind.JOIN, Kind.LAYER_EMBED):
+            put(vector, phase.norms[0])
+        if phase.factor:
+            put(vector[-1:], phase.factor)
+        if phase.kind is Kind.ATTENTION and (attention := phase.attention):
+            size = (attention.heads + attention.kv_heads) * attention.head_size
+            both = layout.head_places(phase, size, paired=True)
+            split = np.split(both, [attention.heads * attention.head_size])
+            for norm, places in zip(phase.norms, split, strict=False):
+                put(gain, norm, places)
+        elif writes_residual(phase):
+            for norm in program.phases[number + 1].norms:
+                put(gain, norm)
 
 
-def _fill_matrix(matrix: Matrix, phase: Phase, shape: Shape, weights: Weights) -> None:
-    parts = zip(phase.weights, _row_places(phase, shape), strict=True)
-    given = [(weights[part.name], places) for part, places in parts if part.name in weights]
-    if not given:
-        return
-    device, columns = matrix.data.device, _column_places(phase, shape)
+def _fill_matrix(matrix: Matrix, phase: Phase, weights: Bound) -> None:
+    parts = zip(phase.weights, layout.row_places(phase), strict=True)
+    given = [
+        (w.name, places, places.min(), places.max()) for w, places in parts if w.name in weights
+    ]
+    device, columns = matrix.data.device, layout.column_places(phase)
+
+    @functools.lru_cache(3)  # the parts that a block and the next can share
+    def planes_of(name: str) -> Planes:
+        if matrix.format not in QUANTISED:
+            return (weights[name],)
+        quantised = weights.quantised(name, device)
+        return quantised.codes, quantised.scales
+
     for block in matrix.blocks():
-        if len(given) == len(phase.weights):
-            values = torch.zeros(len(block), matrix.columns, dtype=torch.bfloat16, device=device)
-        else:
-            values = matrix.read(block)
-        for source, places in given:
-            # Rows move only within a head, and blocks hold whole heads.
-            first, end = (int((places < edge).sum()) for edge in (block.start, block.stop))
-            rows = places[first:end] - block.start
-            index = (rows, columns) if isinstance(columns, slice) else (rows[:, None], columns)
-            values[index] = source[first:end].to(device).to(values.dtype)
-        matrix.write(block, values)
+        inside = [part for part in given if part[2] < block.stop and part[3] >= block.start]
+        is_whole = len(given) == len(phase.weights)
+        if not (inside or is_whole):
+            continue
+        planes = matrix.blank(block) if is_whole else matrix.read(block)
+        for name, places, _, _ in inside:
+            first, end = (np.count_nonzero(places < edge) for edge in (block.start, block.stop))
+            rows = torch.from_numpy(places[first:end] - block.start).to(device)
+            for plane, source in zip(planes, planes_of(name), strict=True):
+                values = source[first:end].to(device).to(plane.dtype)
+                if isinstance(columns, slice):
+                    plane[rows, : values.shape[1]] = values
+                else:
+                    plane[rows[:, None], columns] = values
+        matrix.write(block, planes)
     matrix.settle()
-
-
-def _head_places(size: int, shape: Shape, paired: bool) -> Tensor:
-    """Pads each head. Pairing makes the dimensions that RoPE turns together neighbours."""
-    index = torch.arange(size)
-    head, within, half = index // shape.head_size, index % shape.head_size, shape.head_size // 2
-    return head * shape.head_width + (within % half * 2 + within // half if paired else within)
-
-
-def _row_places(phase: Phase, shape: Shape) -> list[Tensor]:
-    sizes = [weight.shape[0] for weight in phase.weights]
-    if phase.kind is Kind.QKV:
-        paired, plain = (_head_places(sum(sizes), shape, p) for p in (True, False))
-        return [*paired.split(sizes)[:2], plain.split(sizes)[2]]
-    # Rows of the parts alternate, which puts each gate beside its up.
-    return [torch.arange(n) * len(sizes) + part for part, n in enumerate(sizes)]
-
-
-def _column_places(phase: Phase, shape: Shape) -> Tensor | slice:
-    columns = phase.weights[0].shape[1]
-    if phase.kind is Kind.ATTENTION_OUT and shape.head_size < shape.head_width:
-        return _head_places(columns, shape, paired=False)
-    return slice(columns)

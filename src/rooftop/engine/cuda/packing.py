@@ -1,4 +1,4 @@
-"""bf16 weights in about 12 bits each, losing nothing. packing.cuh undoes this in the kernel.
+"""bf16 weights in about 12 bits each, losing nothing. unpacking.cuh undoes this in the kernel.
 
 A weight's low byte is kept. Its high byte becomes four bits: the sign, and three that count up from
 a base, which is chosen for each row of a strip. A unit of TILE rows and STRIP columns is
@@ -8,6 +8,8 @@ a base, which is chosen for each row of a strip. A unit of TILE rows and STRIP c
 in the order in which the lanes of a warp hold them. An exception is a weight below its base: ten
 bits say which, and four by how many times 8. A unit with more of them than fit is spilled: its
 high bytes lie elsewhere as they are, and their address takes the place of the exceptions.
+
+A quantised unit is its codes, in the order of those low bytes, and then its rows' scales.
 """
 
 from typing import NamedTuple
@@ -82,6 +84,25 @@ def unpack(units: Tensor, spills: Tensor, padding: Tensor) -> Tensor:
     pairs = torch.stack([low.reshape(-1, WEIGHTS), high], -1).view(torch.bfloat16)
     rows = pairs.view(tiles, strips, TILE, 4, STRIP // 8, 2).permute(0, 2, 1, 4, 3, 5)
     return rows.reshape(tiles * TILE, -1).masked_fill(padding, 0)
+
+
+def quantised_units(codes: Tensor, scales: Tensor, strips: int) -> Tensor:
+    """`codes` are bytes, of one or two weights each."""
+    tiles = len(codes) // TILE
+    lanes = codes.view(tiles, TILE, strips, STRIP // 8, 4, -1).permute(0, 2, 1, 4, 3, 5)
+    ordered = lanes[:, :, ROW_ORDER].reshape(tiles, strips, TILE, 4, -1, 16).movedim(4, 2)
+    by_strip = scales.view(tiles, TILE, strips, -1).transpose(1, 2).contiguous()
+    return torch.cat([ordered.flatten(2), by_strip.flatten(2).view(torch.uint8)], 2)
+
+
+def quantised_rows(units: Tensor, code_bytes: int) -> tuple[Tensor, Tensor]:
+    """The codes and the scales again. A unit has `code_bytes` of the former."""
+    tiles, strips, _ = units.shape
+    ordered = units[..., :code_bytes].reshape(tiles, strips, -1, TILE, 4, 16).movedim(2, 4)
+    lanes = ordered[:, :, ROW_ORDER].reshape(tiles, strips, TILE, 4, STRIP // 8, -1)
+    scales = units[..., code_bytes:].contiguous().view(torch.float32).view(tiles, strips, TILE, -1)
+    rows = lanes.permute(0, 2, 1, 4, 3, 5), scales.transpose(1, 2)
+    return rows[0].reshape(tiles * TILE, -1), rows[1].reshape(tiles * TILE, -1)
 
 
 def _by_lane(rows: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 // The ring of shared-memory slots through which weights and cached KV reach the computing warps.
 // The loader fills it in the order of use and ignores phase boundaries, so memory stays busy during hand-overs.
 #pragma once
+#include "fetch.cuh"
 #include "wait.cuh"
 
 struct Slot {
@@ -10,6 +11,13 @@ struct Slot {
   __device__ Slot operator+(int count) const {
     const bool wraps = index + count >= SLOTS;
     return {index + count - (wraps ? SLOTS : 0), lap ^ wraps};
+  }
+
+  // For a count of up to MOST, which may be more than a lap.
+  template <int MOST>
+  __device__ Slot after(int count) const {
+    if (MOST <= SLOTS) return *this + count;
+    return {(index + count) % SLOTS, lap ^ (index + count) / SLOTS % 2};
   }
 
   __device__ u32 data() const { return ptx::shared_address(shared().slots) + index * SLOT_BYTES; }
@@ -26,23 +34,27 @@ struct Slot {
 
 __device__ inline void init_ring() {
   for (int index = 0; index < SLOTS; ++index) {
-    ptx::mbarrier_init(Slot{index}.filled(), 1);
+    ptx::mbarrier_init(Slot{index}.filled(), FETCHING_LANES);
     ptx::mbarrier_init(Slot{index}.drained(), COMPUTE_THREADS);
   }
 }
 
-// Used by one thread. The ring is deep but the queue is shallow: a hand-over's own traffic waits behind every load in flight.
+// Used by the fetching lanes. The ring is deep but the queue is shallow: a hand-over's own traffic waits behind every load in flight.
 struct Loader {
   Deadline deadline;
   Slot next, oldest;
   int in_flight = 0;
+  u32 routing_turn = 0;
   bool on_time = true;
 
-  __device__ void load(const void* source, u32 bytes) {
-    if (on_time && in_flight == IN_FLIGHT) on_time = retire_oldest();
+  // A `second` source goes to the slot's second half.
+  __device__ void load(const char* source, u32 bytes, const char* second = nullptr) {
+    if (on_time && in_flight == min(IN_FLIGHT, SLOTS)) on_time = retire_oldest();
     on_time = on_time && deadline.wait([&] { return next.is_free(); });
     if (!on_time) return;
-    ptx::bulk_load(next.data(), source, bytes, next.filled(), ptx::evict_first_policy());
+    const Fetch fetch(next.filled(), second ? 2 * bytes : bytes);
+    fetch.copy(next.data(), source, bytes, true);
+    if (second) fetch.copy(next.data() + SLOT_BYTES / 2, second, bytes, true);
     next = next + 1, ++in_flight;
   }
 

@@ -46,13 +46,11 @@ struct Row {
   int slot, position, token;
   int first_fresh;  // the sequence's first position in this step; earlier ones are in the cache
   int page;         // that holds `position`
-  int first_item;   // of this row's attention work
 };
 
 // The plan of one step. Block 0 writes it, and every block keeps a copy.
 struct Step {
   int rows;
-  int attention_items;
   u32 kinds;  // a bit for each kind of phase that this step needs
   int drawers;
   int drawer[ROWS];  // the rows that need more than their largest logit

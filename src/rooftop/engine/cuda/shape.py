@@ -1,20 +1,20 @@
-"""The kernel's compile-time sizes: a pure function of the model."""
+"""The kernels' compile-time sizes and their limits: a pure function of the model."""
 
-import math
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
-from ..models import Model
-from .support import kernel_gaps
+from ..models import Attention, Model
+from ..program import Kind, Program
 
 WARPS = 8  # that compute; also the number of segments in every sum along k
-THREADS = 32 * (WARPS + 4)
 TILE = 8  # rows of a matrix that a block takes at a time
 STRIP = 128  # columns that a warp takes at a time
 DIGITS = 256  # of one round of a filter's radix selection
 
-MAX_LAYERS = 110  # the program must fit a kernel's 32 KB of arguments
-MAX_HEAD_SIZE = 256
-MAX_GROUP_WIDTH = 2048  # the queries of one KV head must fit shared memory
+MAX_PHASES = 570  # the program must fit a kernel's 32 KB of arguments
+MAX_HEAD_SIZE = 512
+MAX_VARIANTS = 2
+MAX_EXPERTS = 256
+MAX_CHOSEN = 32
 MAX_VOCABULARY = 2**23 - 1  # the sum of fixed-point masses must fit 64 bits
 
 
@@ -23,66 +23,101 @@ def round_up(size: int, multiple: int) -> int:
 
 
 @dataclass(frozen=True)
+class Heads:
+    """A variant of attention, as far as it shapes the code."""
+
+    kv_heads: int
+    group: int  # query heads for each of them
+    head_size: int
+    window: int  # 0: none
+
+    @classmethod
+    def of(cls, attention: Attention) -> "Heads":
+        group = attention.heads // attention.kv_heads
+        return cls(attention.kv_heads, group, attention.head_size, attention.window or 0)
+
+    @property
+    def queries(self) -> int:
+        return self.kv_heads * self.group
+
+    @property
+    def width(self) -> int:
+        return round_up(self.head_size, 16)
+
+    @property
+    def attended_width(self) -> int:
+        return round_up(self.queries * self.width, STRIP)
+
+
+@dataclass(frozen=True)
 class Shape:
     """Each width is a size padded with zeros."""
 
-    hidden: int
-    hidden_width: int
-    energy_width: int
-    kv_heads: int
-    group: int  # query heads for each KV head
-    head_size: int
-    head_width: int
-    head_norm: bool
-    part_width: int  # a head's weighted values, its top score and its sum of weights
-    page: int  # positions
-    qkv_width: int
-    attended_width: int
-    gated_width: int
-    vocabulary: int
+    model: Model
+    variants: tuple[Heads, ...]
 
     @property
-    def page_bytes(self) -> int:
-        """Of one layer and one KV head."""
-        return self.page * self.head_width * 4
+    def hidden_width(self) -> int:
+        return round_up(self.model.hidden, STRIP)
 
     @property
-    def score_scale(self) -> float:
-        return math.log2(math.e) / math.sqrt(self.head_size)
+    def energy_width(self) -> int:
+        return round_up(self.hidden_width // TILE, 128)
 
-    def constants(self) -> dict[str, int]:
-        return {name.upper(): value for name, value in asdict(self).items()}
+    @property
+    def own_width(self) -> int:
+        return round_up(self.model.layer_embedding, STRIP)
+
+    @property
+    def page(self) -> int:
+        """Positions. One head's keys and values then fill a slot, or two at most."""
+        widest = max(heads.width for heads in self.variants)
+        return 64 if widest <= 64 else 32 if widest <= 128 else 16
+
+    def variant_of(self, attention: Attention | None) -> int:
+        return 0 if attention is None else self.variants.index(Heads.of(attention))
+
+    def attention_constants(self) -> dict[str, int]:
+        """Those of heads.cuh."""
+        attention = self.model.stack[0].attention
+        constants = {
+            "PAGE": self.page,
+            "NORMS_HEADS": attention.norm == "head",
+            "NORMS_PROJECTIONS": attention.norm == "projection",
+            "NORMS_VALUES": attention.value_norm,
+            "CLIPS": attention.clip is not None,
+        }
+        for number, heads in enumerate((self.variants[0], self.variants[-1])):
+            constants |= {f"{name.upper()}_{number}": size for name, size in vars(heads).items()}
+        return constants
 
 
-def shape_of(model: Model) -> Shape:
-    if gaps := kernel_gaps(model):
-        raise ValueError(f"the model has what the kernel does not support: {', '.join(gaps)}")
-    head_width, group = round_up(model.head_size, 16), model.heads // model.kv_heads
+def shape_of(program: Program) -> Shape:
+    model = program.model
+    attentions = [layer.attention for layer in model.stack]
+    variants = tuple(dict.fromkeys(map(Heads.of, attentions)))
+    mixtures = {(layer.experts, layer.intermediate) for layer in model.stack if layer.experts}
+    per_layer = sum(Kind.QKV <= phase.kind < Kind.HEAD for phase in program.phases) / model.layers
+    room = MAX_PHASES - (len(program.phases) - per_layer * model.layers)
     for name, value, limit in (
-        ("num_hidden_layers", model.layers, MAX_LAYERS),
+        ("num_hidden_layers", model.layers, int(room / per_layer)),
         ("head_dim", model.head_size, MAX_HEAD_SIZE),
-        ("head_dim times the query heads per KV head", group * head_width, MAX_GROUP_WIDTH),
         ("vocab_size", model.vocabulary, MAX_VOCABULARY),
+        ("the number of head shapes and windows", len(variants), MAX_VARIANTS),
+        (
+            "the number of ways to norm heads",
+            len({(a.norm, a.value_norm, a.clip) for a in attentions}),
+            1,
+        ),
+        ("the number of expert shapes", len(mixtures), 1),
+        *(("num_experts", experts.count, MAX_EXPERTS) for experts, _ in mixtures),
+        *(("num_experts_per_tok", experts.chosen, MAX_CHOSEN) for experts, _ in mixtures),
     ):
         if value > limit:
             raise ValueError(f"{name} is {value}, and the kernel's limit is {limit}")
-    hidden_width = round_up(model.hidden, STRIP)
-    return Shape(
-        hidden=model.hidden,
-        hidden_width=hidden_width,
-        energy_width=round_up(hidden_width // TILE, 128),
-        kv_heads=model.kv_heads,
-        group=group,
-        head_size=model.head_size,
-        head_width=head_width,
-        head_norm=model.head_norm,
-        part_width=head_width + 4,
-        page=64 if head_width <= 64 else 32 if head_width <= 128 else 16,  # fills a slot
-        qkv_width=(model.heads + 2 * model.kv_heads) * head_width,
-        attended_width=round_up(model.heads * head_width, STRIP),
-        gated_width=round_up(model.intermediate, STRIP),
-        vocabulary=model.vocabulary,
-    )
+    if model.layer_embedding % 2:
+        raise ValueError("the kernel needs an even hidden_size_per_layer_input")
+    return Shape(model, variants)
 
 
 def workers_for(tiles: int, blocks: int) -> int:

@@ -1,8 +1,18 @@
-// The layout of the rows that prefill multiplies: [columns / 64][capacity][64] in bf16, with the
-// 128-byte swizzle. A plain bulk copy then brings a tile to shared memory as wgmma wants it.
+// The rows that prefill multiplies.
 #pragma once
 #include <ptx.cuh>
 
+// They are [columns / 64][capacity][64] in bf16, with the 128-byte swizzle.
+// A plain copy then brings a tile to shared memory as tensor cores want it.
 __device__ inline u64 swizzled_offset(u32 row, u32 column, u32 capacity) {
   return u64(column / 64 * capacity + row) * 128 + (column % 64 * 2 ^ row % 8 * 16);
 }
+
+// A tile of them that goes to one expert. It starts at a multiple of 8.
+struct Group {
+  int expert, first_row, end_row;
+};
+
+struct PassRow {
+  int token, position, page;
+};

@@ -22,25 +22,10 @@ __device__ inline void mbarrier_arrive_in(u32 block, u32 barrier) {
 
 __device__ inline void publish_mbarriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-__device__ inline void mbarrier_arrive_and_expect(u32 barrier, u32 bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-}
-
-// Arrives once this thread's earlier `copy_async` calls have landed.
-__device__ inline void mbarrier_arrive_after_copies(u32 barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-}
-
-// For kernels that no host waits for: after 20 s the launch fails, and takes the CUDA context with it.
-__device__ inline void mbarrier_wait_or_trap(u32 barrier, u32 parity) {
-  asm volatile(
-      "{.reg .pred p; .reg .u64 start, now;"
-      "  mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra done;"
-      "  mov.u64 start, %%globaltimer;"
-      "again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra done;"
-      "  mov.u64 now, %%globaltimer; sub.u64 now, now, start; setp.lt.u64 p, now, 20000000000; @p bra again;"
-      "  trap;"
-      "done:}" ::"r"(barrier), "r"(parity) : "memory");
+// To the same place, and the same barrier, in both blocks of a cluster of two.
+__device__ inline void bulk_copy_for_pair(u32 target, const void* source, u32 bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;"
+               ::"r"(target), "l"(source), "r"(bytes), "r"(barrier), "h"(u16(3)) : "memory");
 }
 
 // Copies of a map's box. What lies outside the tensor is loaded as zero, and is not stored.

@@ -104,15 +104,47 @@ __device__ inline void mbarrier_init(u32 barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
+// Without sm_90a these use only what sm_80 has, so that Hopper can test the code of other cards.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define POLL "mbarrier.try_wait.parity.shared::cta.b64 p,"
 __device__ inline void mbarrier_arrive(u32 barrier, u32 arrivals) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
+#else
+#define POLL "mbarrier.test_wait.parity.shared::cta.b64 p,"
+__device__ inline void mbarrier_arrive(u32 barrier, u32 arrivals) {
+  for (u32 i = 0; i < arrivals; ++i) asm volatile("{.reg .b64 state; mbarrier.arrive.shared::cta.b64 state, [%0];}" ::"r"(barrier) : "memory");
+}
+#endif
 
 __device__ inline bool mbarrier_try_wait(u32 barrier, u32 parity) {
   u32 done;
-  asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
-               : "=r"(done) : "r"(barrier), "r"(parity) : "memory");
+  asm volatile("{.reg .pred p;" POLL "[%1], %2; selp.u32 %0, 1, 0, p;}" : "=r"(done) : "r"(barrier), "r"(parity) : "memory");
   return done;
+}
+
+// For waits that no other program can prolong: after 20 s the launch fails, and takes the CUDA context with it.
+__device__ inline void mbarrier_wait_or_trap(u32 barrier, u32 parity) {
+  asm volatile(
+      "{.reg .pred p; .reg .u64 start, now;"
+      POLL "[%0], %1; @p bra done;"
+      "  mov.u64 start, %%globaltimer;"
+      "again:" POLL "[%0], %1; @p bra done;"
+      "  mov.u64 now, %%globaltimer; sub.u64 now, now, start; setp.lt.u64 p, now, 20000000000; @p bra again;"
+      "  trap;"
+      "done:}" ::"r"(barrier), "r"(parity) : "memory");
+}
+
+#undef POLL
+
+// Arrives once this thread's earlier `copy_async` calls have landed.
+__device__ inline void mbarrier_arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// The barrier's phase then completes only when these bytes have landed.
+__device__ inline void mbarrier_arrive_and_expect(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
 // Orders earlier ordinary accesses before later bulk copies.
@@ -130,11 +162,13 @@ __device__ inline u64 evict_normal_policy() {
   return policy;
 }
 
-// Arrives on `barrier`, whose phase then completes when the bytes have landed.
-__device__ inline void bulk_load(u32 target, const void* source, u32 bytes, u32 barrier, u64 policy) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+__device__ inline void bulk_copy(u32 target, const void* source, u32 bytes, u32 barrier, u64 policy) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
                ::"r"(target), "l"(source), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
+}
+
+__device__ inline void bulk_load(u32 target, const void* source, u32 bytes, u32 barrier, u64 policy) {
+  mbarrier_arrive_and_expect(barrier, bytes), bulk_copy(target, source, bytes, barrier, policy);
 }
 
 // Copies by single threads. Those of 16 bytes bypass L1.
@@ -200,6 +234,18 @@ __device__ inline u32 pack_bf16(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+// Two e4m3 numbers, the first in the low byte. Their NaN comes out finite before sm_89.
+__device__ inline float2 unpack_e4m3(u16 pair) {
+  float2 values;
+#if __CUDA_ARCH__ >= 890
+  asm("{.reg .b32 both; .reg .b16 x, y; cvt.rn.f16x2.e4m3x2 both, %2; mov.b32 {x, y}, both; cvt.f32.f16 %0, x; cvt.f32.f16 %1, y;}"
+      : "=f"(values.x), "=f"(values.y) : "h"(pair));
+#else
+  values = make_float2(__int_as_float(int(pair) << 24 >> 4 & 0x87f00000) * 0x1p120f, __int_as_float(int(pair) << 16 >> 4 & 0x87f00000) * 0x1p120f);
+#endif
+  return values;
 }
 
 __device__ inline float exp2(float x) {
