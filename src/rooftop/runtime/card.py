@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator
 
 import torch
@@ -12,18 +13,30 @@ from .kernel import Kernel
 
 DeviceLike = str | int | torch.device | None
 
+HOPPER = 9, 0
+
 
 class Card:
+    """The environment can make it pass for a lesser card, so that one GPU tests the paths of all.
+
+    ROOFTOP_PORTABLE=1 takes Hopper's own instructions away. ROOFTOP_SHARED_BYTES and ROOFTOP_BLOCKS
+    lower `shared_bytes` and `multiprocessors`.
+    """
+
     def __init__(self, device: torch.device) -> None:
         facts = torch.cuda.get_device_properties(device)
         self.device = device
         self.name: str = facts.name
         self.uuid = str(facts.uuid)
         self.capability: tuple[int, int] = facts.major, facts.minor
-        self.multiprocessors: int = facts.multi_processor_count
-        self.shared_bytes = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.l2_bytes = self.attribute("L2_CACHE_SIZE")
-        self.architecture = f"sm_{facts.major}{facts.minor}" + "a" * (self.capability == (9, 0))
+        shared_bytes = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.shared_bytes = _lowered(shared_bytes, "ROOFTOP_SHARED_BYTES", least=48 * 1024)
+        self.multiprocessors = _lowered(facts.multi_processor_count, "ROOFTOP_BLOCKS", least=1)
+        # No bulk copies, clusters or wgmma. Without the "a", the compiler itself rejects wgmma.
+        self.is_forced_portable = _is_set("ROOFTOP_PORTABLE")
+        self.is_portable = self.is_forced_portable or self.capability != HOPPER
+        self.architecture = f"sm_{facts.major}{facts.minor}" + "a" * (not self.is_portable)
         self._stream = torch.cuda.Stream(device)
         self._kernels: dict[tuple[Source, str], Kernel] = {}
 
@@ -66,6 +79,21 @@ class Card:
         """The card must be the current one."""
         driver.call("cuCtxSetCurrent", driver.primary_context(self.device.index))
         return tensor_map.encode(description)
+
+
+def _is_set(variable: str) -> bool:
+    text = os.environ.get(variable) or "0"
+    if text not in ("0", "1"):
+        raise ValueError(f"{variable} must be 0 or 1, not {text!r}")
+    return text == "1"
+
+
+def _lowered(real: int, variable: str, least: int) -> int:
+    if not (text := os.environ.get(variable)):
+        return real
+    if not text.isdecimal() or int(text) < least:
+        raise ValueError(f"{variable} must be a whole number of at least {least}, not {text!r}")
+    return min(real, int(text))
 
 
 @functools.cache
