@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.card import Card
+from ..runtime.integers import ceil_div
 from ..runtime.kernel import Kernel
 from . import plan
 
@@ -136,7 +137,7 @@ class Backward:
         arguments = self._arguments.packed([*addresses, partials.data_ptr()])
         backward, finish = (card.kernel(launch.source, name) for name in ("backward", "finish"))
         backward.launch(self._blocks, launch.threads, arguments, shared=launch.shared)
-        finish.launch(-(-problem.hidden // 32), FINISH_THREADS, arguments, shared=FINISH_SHARED)
+        finish.launch(ceil_div(problem.hidden, 32), FINISH_THREADS, arguments, shared=FINISH_SHARED)
 
 
 # The kernels' `Rows` are an address and a stride in bytes.

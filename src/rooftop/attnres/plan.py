@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ..runtime.compiler import Source
+from ..runtime.integers import ceil_div
 
 CUDA = Path(__file__).with_name("cuda")
 FORWARD, BACKWARD = Source(CUDA / "forward.cu"), Source(CUDA / "backward.cu")
@@ -104,12 +105,12 @@ def choose_tiling(problem: Problem, spare: int, elements: int | None = None) -> 
 
 def _registers(warps: int) -> int:
     """For each thread. A multiprocessor's four schedulers have 512 a lane, and 12 warps each."""
-    each = -(-warps // 4)
+    each = ceil_div(warps, 4)
     return min(512 // each // 8 * 8, 255) if each <= 12 else 0
 
 
 def _warps(problem: Problem, elements: int) -> int:
-    return -(-problem.hidden // (32 * elements))
+    return ceil_div(problem.hidden, 32 * elements)
 
 
 def _tables_bytes(warps: int) -> int:

@@ -8,8 +8,8 @@ import functools
 import math
 
 from ..runtime.card import Card
+from ..runtime.integers import ceil_div
 from . import plan
-from .plan import ceil_div
 from .script import NOWHERE, SCRATCH, Launch, Layout, Script, View
 
 LARGEST_COUNT = 1 << 30  # of matrices, rows or columns, which the kernels count in 32 bits

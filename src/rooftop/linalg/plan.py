@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..runtime.compiler import Source
+from ..runtime.integers import ceil_div
 
 CUDA = Path(__file__).with_name("cuda")
 COPY = Source(CUDA / "copy.cu")
@@ -22,10 +23,6 @@ UPDATE_BLOCKS_AT_ONCE = 3
 ENOUGH_THREADS = 1 << 17  # to hide latency on any card
 
 remembered = functools.lru_cache(maxsize=4096)
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def _power_of_two(at_least: int) -> int:

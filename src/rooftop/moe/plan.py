@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from ..runtime.integers import ceil_div
+
 FEW_ROWS = 12  # a group's mean; then nearly every group fits one tile of 16
 SOME_ROWS = 96
 
@@ -75,7 +77,7 @@ def shared_operand(gathered: Operand, height: int, width: int, is_mean: bool) ->
     They need tiles side by side, or one above the other, and one of them idles where the count is
     odd, which sharing must make up for. A mean height is odd half the time.
     """
-    down, across = -(-height // 128), -(-width // 256)
+    down, across = ceil_div(height, 128), ceil_div(width, 256)
     gain = {
         Operand.NEITHER: 0.0,
         Operand.A: 0.08 - across % 2 / across,

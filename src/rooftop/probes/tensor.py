@@ -5,6 +5,7 @@ import torch
 from ..runtime.card import Card
 from ..runtime.checks import integer, one_of
 from ..runtime.compiler import Source
+from ..runtime.integers import ceil_div
 from . import limits
 from .harness import rates
 from .measurement import Measurement, summarise, unsupported
@@ -73,7 +74,7 @@ def mma_from_memory(size: int, *, blocks: int | None = None, threads: int = 512)
     card, tile, chains = current_card(), 16 * block_threads(threads, 512), 8
     size, grid = memory_size(card, size, 0, tile), grid_blocks(card, blocks)
     per_round = grid * tile * chains
-    rounds = -(-max(2 * size, 16 * MIB * min(grid, card.multiprocessors)) // per_round)
+    rounds = ceil_div(max(2 * size, 16 * MIB * min(grid, card.multiprocessors)), per_round)
     kernel = card.kernel(mma_source("bf16", chains), "from_memory")
     arguments = noise(card, size, torch.bfloat16), size // tile, rounds, words(card)
     operations = rounds * per_round // 512 * (2 * 16 * 8 * 16)

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launching import blocks, launch, strided
+from ...runtime.integers import ceil_div
+from .launching import launch, strided
 
 BLOCK = 1024
 LOCAL_BINS = (256, 1024)  # more than these are counted straight in memory
@@ -73,7 +74,7 @@ def histogram_kernel(
 def histogram(x: Tensor, bins: int) -> Tensor:
     rows, length = x.shape
     counts = x.new_zeros(rows, bins, dtype=torch.int32)
-    programs = rows * blocks(length, BLOCK)
+    programs = rows * ceil_div(length, BLOCK)
     launch(histogram_kernel, programs, *strided(x), counts, length, bins, local_bins(bins), BLOCK)
     return counts
 
@@ -108,7 +109,7 @@ def indices_kernel(
 
 def indices(padded_bins: Tensor, block_size: int, out: Tensor) -> None:
     launch(
-        indices_kernel, blocks(out.numel(), 256),
+        indices_kernel, ceil_div(out.numel(), 256),
         *strided(padded_bins), *strided(out.view(-1)), len(padded_bins), block_size, *out.shape,
         BLOCK=256,
     )  # fmt: skip
@@ -133,6 +134,6 @@ def replicate_kernel(
 def replicate(x: Tensor, bins: Tensor, out: Tensor) -> None:
     rows, length = out.shape
     launch(
-        replicate_kernel, rows * blocks(length, 256),
+        replicate_kernel, rows * ceil_div(length, 256),
         *strided(x), *strided(bins), *strided(out), len(bins), length, BLOCK=256,
     )  # fmt: skip

@@ -4,10 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...runtime.integers import ceil_div
 from ..activations import Activation
 from ..plan import Tiles, most_row_tiles
 from .activating import activate, activate_gated
-from .launching import blocks, early, launch, strided, take_turn
+from .launching import early, launch, strided, take_turn
 from .tiling import accumulate, choose_tiles, find_tile, row_starts, tile_options
 
 
@@ -104,7 +105,7 @@ def multiply_and_activate(
     tiles = choose_tiles("forward", rows, groups, parts * width, *matrices)
     tiles = tiles._replace(n=tiles.n // parts)
     launch(
-        activate_kernel, most_row_tiles(rows, groups, tiles.m) * blocks(width, tiles.n),
+        activate_kernel, most_row_tiles(rows, groups, tiles.m) * ceil_div(width, tiles.n),
         *strided(x), *strided(gate), *strided(up, 3), *strided(bias, 3),
         pre, hidden, offsets, sources, groups, depth, width, activation.alpha, activation.limit,
         activation.name, parts, is_paired, _pieces(tiles, 16), **tile_options(tiles), **early(x),
@@ -183,7 +184,7 @@ def multiply_and_differentiate(
 ) -> Tensor:
     (rows, parts, _), (groups, depth, width) = pre.shape, down.shape
     tiles = choose_tiles("activation_backward", rows, groups, width, dy, down, scaled_hidden)
-    column_tiles = blocks(width, tiles.n)
+    column_tiles = ceil_div(width, tiles.n)
     d_scale_terms = scales.new_empty(rows, column_tiles)
     launch(
         differentiate_kernel, most_row_tiles(rows, groups, tiles.m) * column_tiles,

@@ -37,7 +37,3 @@ def take_turn(EARLY: tl.constexpr):
 def strided(tensor: Tensor | None, dimensions: int = 0) -> tuple[object, ...]:
     """A tensor and its strides, as a kernel takes them. An absent one needs its `dimensions`."""
     return (None,) * (1 + dimensions) if tensor is None else (tensor, *tensor.stride())
-
-
-def blocks(length: int, block: int) -> int:
-    return -(-length // block)

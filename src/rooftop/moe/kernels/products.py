@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...runtime.integers import ceil_div
 from ..plan import most_row_tiles
-from .launching import blocks, early, launch, strided, take_turn
+from .launching import early, launch, strided, take_turn
 from .tiling import accumulate, banded, choose_tiles, find_tile, row_starts, tile_options
 
 
@@ -45,7 +46,7 @@ def multiply(
     rows, (groups, depth, width) = len(out), b.shape
     tiles = choose_tiles("forward", rows, groups, width, a, b, out)
     launch(
-        multiply_kernel, most_row_tiles(rows, groups, tiles.m) * blocks(width, tiles.n),
+        multiply_kernel, most_row_tiles(rows, groups, tiles.m) * ceil_div(width, tiles.n),
         *strided(a), *strided(b), *strided(bias, 2), *strided(out),
         offsets, sources, groups, depth, width, **tile_options(tiles), **early(a, starts=False),
     )  # fmt: skip
@@ -98,7 +99,7 @@ def multiply_transposed(
     # Groups begin at any row, so a vector that ran along the rows would not be aligned.
     tiles = choose_tiles("transposed", len(a), groups, width, a[:, None], b[:, None], out)
     launch(
-        multiply_transposed_kernel, groups * blocks(height, tiles.m) * blocks(width, tiles.n),
+        multiply_transposed_kernel, groups * ceil_div(height, tiles.m) * ceil_div(width, tiles.n),
         *strided(a), *strided(b), *strided(out),
         offsets, sources, height, width, **tile_options(tiles),
     )  # fmt: skip

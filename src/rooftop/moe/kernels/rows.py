@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launching import blocks, early, launch, strided, take_turn
+from ...runtime.integers import ceil_div
+from .launching import early, launch, strided, take_turn
 
 BLOCK = 1024
 
@@ -39,7 +40,7 @@ def combine_kernel(
 def combine(rows: Tensor, positions: Tensor, weights: Tensor | None, out: Tensor) -> None:
     (tokens, top_k), width = positions.shape, rows.shape[1]
     launch(
-        combine_kernel, tokens * blocks(width, BLOCK),
+        combine_kernel, tokens * ceil_div(width, BLOCK),
         *strided(rows), *strided(positions), *strided(weights, 2), out, len(rows), top_k, width,
         CHOICES=2 if top_k <= 2 else 8, BLOCK=BLOCK, **early(rows),
     )  # fmt: skip
@@ -106,7 +107,7 @@ def sum_groups(
     groups, width = out.shape
     columns = 64 if width > 8 else 8
     launch(
-        sum_groups_kernel, groups * blocks(width, columns),
+        sum_groups_kernel, groups * ceil_div(width, columns),
         *strided(x), *strided(out), offsets, sources, scales, width,
         ROWS=4096 // columns, COLUMNS=columns, num_warps=8,
     )  # fmt: skip

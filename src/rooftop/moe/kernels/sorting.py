@@ -10,9 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...runtime.integers import ceil_div
 from ..routing import Routing, empty_routing, routing_of_sorted, sort_keys
 from .bins import cumsum, local_bins
-from .launching import blocks, early, launch, strided, take_turn
+from .launching import early, launch, strided, take_turn
 
 SHORT = 1024  # ranking compares every pair of keys
 RANKED_BY_A_WARP = 4
@@ -110,11 +111,11 @@ def _counting_sort(
     routing, length, top_k = empty_routing(keys, last), keys.numel(), keys.shape[1]
     digits = *strided(keys.reshape(-1)), length, last, shift, mask, flip
     if length <= SHORT:
-        programs = blocks(max(length, last + 1), RANKED_BY_A_WARP)
+        programs = ceil_div(max(length, last + 1), RANKED_BY_A_WARP)
         sizes = {"OWN": RANKED_BY_A_WARP, "CHUNK": 64, "num_warps": 1}
         launch(rank_kernel, programs, *digits, *routing, top_k, **sizes, **early(keys))
         return routing
-    programs, bins = blocks(length, BLOCK), local_bins(last)
+    programs, bins = ceil_div(length, BLOCK), local_bins(last)
     table = keys.new_empty(last + 1, programs, dtype=torch.int32)
     launch(count_kernel, programs, *digits, table, bins, BLOCK, num_warps=8)
     cumsum(table, False, table)
