@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from rooftop.runtime.card import OLDEST
+
 from .checkpoints import SMOLLM, byte_tokenizer, model_of
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -14,8 +16,8 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     is_large = item.get_closest_marker("large")
     if is_large or item.get_closest_marker("gpu"):
-        if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
-            pytest.skip("needs a Hopper GPU")
+        if not torch.cuda.is_available() or torch.cuda.get_device_capability() < OLDEST:
+            pytest.skip("needs a GPU of compute capability 8.0 or newer")
         if is_large and torch.cuda.get_device_properties().total_memory < 75e9:
             pytest.skip("needs 80 GB of GPU memory")
 

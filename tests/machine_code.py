@@ -34,6 +34,10 @@ def stack_bytes(cubin):
     return max(map(int, re.findall(r"STACK:(\d+)", _dump(cubin, "-res-usage"))))
 
 
+def static_shared_bytes(cubin):
+    return max(map(int, re.findall(r"SHARED:(\d+)", _dump(cubin, "-res-usage"))))
+
+
 def undefined_registers(cubin):
     """Those that a kernel's PTX reads and never writes, as when the compiler drops a zero."""
     target = re.compile(r"[\s{]*(?:@!?%?\w+\s+)?[a-z][\w.:]*\s+(\{[^}]*\}|[%\w|]+)")

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from rooftop import probes
 
@@ -55,7 +56,14 @@ def test_time_a_kernel(monkeypatch, capsys):
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.parametrize("runs", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_stamps(runs, tmp_path):
-    command = "nvcc", "-arch=sm_90", "-I", probes.include_folder(), EXAMPLES / "stamps.cu"
+    major, minor = torch.cuda.get_device_capability() if runs else (9, 0)
+    command = (
+        "nvcc",
+        f"-arch=sm_{major}{minor}",
+        "-I",
+        probes.include_folder(),
+        EXAMPLES / "stamps.cu",
+    )
     subprocess.run([*command, "-o", tmp_path / "stamps"], check=True)
     assert os.access(tmp_path / "stamps", os.X_OK)
     if runs:

@@ -7,7 +7,7 @@ from ..emulator import EmulatedCard
 
 
 class CardWithClusters(EmulatedCard):
-    capability = 9, 0
+    is_portable = False
     multiprocessors = 8
 
 

@@ -1,12 +1,21 @@
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rooftop.attnres import plan
+from rooftop.attnres import kernels, plan
 from rooftop.runtime.compiler import cubin
 
-from ..machine_code import needs_compiler, opcodes, stack_bytes, undefined_registers
-from .judge import BF16, F32
+from ..cards import CARDS, on_every_card
+from ..machine_code import (
+    needs_compiler,
+    opcodes,
+    stack_bytes,
+    static_shared_bytes,
+    undefined_registers,
+)
+from .judge import BF16, F32, inputs, weights_of
 
 AMPERE_SHARED = 99 * 1024  # the least of any supported card
 
@@ -39,6 +48,20 @@ def test_a_cluster_has_the_threads_and_groups_of_a_block(hidden, sources, dtype,
     assert set(changed) <= {"SPLIT"}
 
 
+@pytest.mark.parametrize("name", CARDS)
+def test_only_hopper_splits_a_token_over_a_cluster(name):
+    loaded, x = [], inputs(1, 7168, 8)
+
+    def kernel(source, _):
+        loaded.append(source.path)
+        return SimpleNamespace(launch=lambda *_, **__: None)
+
+    facts = CARDS[name]
+    card = SimpleNamespace(**facts._asdict(), is_portable=facts.is_portable, kernel=kernel)
+    kernels.mix(card, weights_of(x), [x.blocks.transpose(0, 1)], x.delta, (1, 1))([0] * 5)
+    assert loaded == [(plan.FORWARD_SPLIT if name == "H100" else plan.FORWARD).path]
+
+
 @needs_compiler
 def test_a_cluster_exchanges_its_sums_without_a_fence():
     code = cubin(plan.forward(plan.Problem(7168, 9, BF16, BF16, True), 132).source, "sm_90a")
@@ -50,10 +73,10 @@ def test_a_cluster_exchanges_its_sums_without_a_fence():
 
 
 @needs_compiler
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90a"])
-def test_machine_code_of_kimi_k3(architecture):
+@on_every_card("attnres")
+def test_machine_code_of_kimi_k3(card):
     problem = plan.Problem(7168, 9, BF16, BF16, True)
-    code = cubin(plan.forward(problem).source, architecture)
+    code = cubin(plan.forward(problem).source, card.architecture)
     found = opcodes(code, "forward")
     assert stack_bytes(code) == 0
     assert not undefined_registers(code)
@@ -62,7 +85,9 @@ def test_machine_code_of_kimi_k3(architecture):
     arithmetic = next(i for i, op in enumerate(found) if op in ("FADD", "FMUL", "FFMA"))
     assert sum(op.startswith("LDG") for op in found[:arithmetic]) == 2 * (9 + 3)  # all but the gain
 
-    code = cubin(plan.backward(problem, True, AMPERE_SHARED).source, architecture)
+    launch = plan.backward(problem, True, card.shared_bytes)
+    code = cubin(launch.source, card.architecture)
+    assert launch.shared + static_shared_bytes(code) <= card.shared_bytes
     found = opcodes(code, "backward")
     assert stack_bytes(code) <= 32
     assert not undefined_registers(code)

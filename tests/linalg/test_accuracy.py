@@ -72,7 +72,7 @@ def test_a_batch_that_is_updated_in_pieces(device, monkeypatch):
     monkeypatch.setattr(plan, "WORKSPACE_BYTES", 4 * plan.TILE_BYTES)
     monkeypatch.setattr(plan, "update", plan.update.__wrapped__)
     monkeypatch.setattr(kernels, "qr", kernels.qr.__wrapped__)
-    assert plan.update(3, 100, 26, True, False, 3).matrices == 2
+    assert plan.update(3, 100, 26, True, False, 9).matrices == 2
     for piecewise, expected in zip(linalg.qr(a), whole, strict=True):
         assert_near(piecewise, expected)
 

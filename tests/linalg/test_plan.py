@@ -1,11 +1,17 @@
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rooftop.linalg import kernels, plan
 from rooftop.runtime.compiler import cubin
 
-from ..machine_code import needs_compiler, opcodes, stack_bytes, undefined_registers
+from ..cards import on_every_card
+from ..machine_code import (
+    needs_compiler,
+    opcodes,
+    stack_bytes,
+    static_shared_bytes,
+    undefined_registers,
+)
 
 counts = st.integers(0, 20).flatmap(lambda power: st.integers(1, 2 << power))
 cards = st.sampled_from([3, 58, 108, 132])
@@ -24,26 +30,32 @@ def test_a_panel_covers_its_rows_and_its_teams_are_resident(batch, rows, columns
 
 @given(counts, counts, counts, cards)
 def test_an_update_covers_its_rows_in_bounded_memory(batch, rows, columns, card):
-    shape = plan.update(batch, rows, columns, True, False, card)
+    shape = plan.update(batch, rows, columns, True, False, 3 * card)
     assert (shape.parts - 1) * shape.part_rows < rows <= shape.parts * shape.part_rows
     assert (shape.ranges - 1) * shape.range_rows < rows <= shape.ranges * shape.range_rows
     assert shape.workspace_bytes <= max(plan.WORKSPACE_BYTES, 4 * 64 * (columns + 128))
 
 
 def test_every_block_fits_the_shared_memory_of_any_ampere_card():
-    assert max(kernels.PROJECT_SHARED, kernels.SUBTRACT_SHARED) <= 99 * 1024
+    assert max(plan.PROJECT_SHARED, plan.SUBTRACT_SHARED) <= 99 * 1024
+    assert [plan.update_slots(10, 1024 * size) for size in (99, 163, 227)] == [10, 20, 30]
 
 
 @needs_compiler
-@pytest.mark.parametrize("architecture", [pytest.param("sm_80", marks=pytest.mark.slow), "sm_90a"])
-def test_machine_code(architecture):
+@on_every_card("linalg")
+def test_machine_code(card):
     panels = (20, 32, 32), (40, 256, 64), (640, 513, 64), (60, 1024, 64), (1, 10**6, 16)
-    others = plan.direct(9999, 512, 8, 8).source, plan.COPY
-    for source in (*(plan.panel(*shape, 132).source for shape in panels), *others):
-        assert stack_bytes(code := cubin(source, architecture)) == 0, source
+    shared = {plan.direct(9999, 512, 8, 8).source: 0, plan.COPY: kernels.TRANSPOSE_SHARED}
+    for shape in panels:
+        panel = plan.panel(*shape, card.multiprocessors)
+        shared[panel.source] = panel.shared
+    for source, size in shared.items():
+        assert stack_bytes(code := cubin(source, card.architecture)) == 0, source
+        assert size + static_shared_bytes(code) <= card.shared_bytes, source
         assert not undefined_registers(code), source
     for aligned, tf32 in (True, False), (False, False), (True, True):
-        code = cubin(plan.update(1, 512, 512, aligned, tf32, 132).source, architecture)
+        code = cubin(plan.update(1, 512, 512, aligned, tf32, 132).source, card.architecture)
+        assert plan.PROJECT_SHARED + static_shared_bytes(code) <= card.shared_bytes
         assert stack_bytes(code) == 0
         assert not undefined_registers(code)
         for kernel, products in ("project", 32), ("subtract", 32):

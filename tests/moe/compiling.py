@@ -9,11 +9,13 @@ from triton.runtime import JITFunction, driver
 
 from rooftop.moe import plan
 
+from .conftest import gpu_of
+
 
 @contextlib.contextmanager
-def compiling_for(gpu):
+def compiling_for(card):
     """Yields the list of compiled kernels. Triton specialises them as it would for a launch."""
-    architecture = 10 * gpu.capability[0] + gpu.capability[1]
+    architecture = 10 * card.capability[0] + card.capability[1]
     stand_in = SimpleNamespace(
         get_current_device=lambda: f"sm_{architecture}",
         get_current_stream=lambda device: 0,
@@ -27,6 +29,6 @@ def compiling_for(gpu):
     with (
         mock.patch.object(driver, "_active", stand_in),
         mock.patch.object(JITFunction, "run", compile_only),
-        mock.patch.object(plan, "gpu_of", return_value=gpu),
+        mock.patch.object(plan, "gpu_of", return_value=gpu_of(card)),
     ):
         yield compiled

@@ -12,8 +12,13 @@ import torch
 
 from rooftop.moe import dispatch, plan
 
-H100 = plan.Gpu((9, 0), 132)
+from ..cards import H100
+
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def gpu_of(card):
+    return plan.Gpu(card.is_portable, card.multiprocessors, card.shared_bytes)
 
 
 class Target(NamedTuple):
@@ -38,7 +43,7 @@ def target(request):
     with pytest.MonkeyPatch.context() as patch:
         if IS_INTERPRETED:
             patch.setattr(dispatch, "KERNEL_DEVICES", ("cpu",))
-            patch.setattr(plan, "gpu_of", lambda device: H100)
+            patch.setattr(plan, "gpu_of", lambda device: gpu_of(H100))
             _hasten_the_interpreter(patch)
         yield request.param
 

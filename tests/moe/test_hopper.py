@@ -1,14 +1,17 @@
 """The CUDA kernel behind large products, on a card and in the emulator."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from rooftop.moe import ClampedSwiGLU, experts, gemm, hopper, reference
 from rooftop.moe.plan import Operand, shared_operand
+from rooftop.runtime.card import shared_card
 from rooftop.runtime.compiler import cubin
 
+from ..cards import CARDS, H100
 from ..emulator import KERNELS, EmulatedCard
 from ..machine_code import needs_compiler, opcodes, stack_bytes, undefined_registers
 from .judge import (
@@ -31,9 +34,16 @@ def device(request, monkeypatch):
     """Products that miss the kernel fail."""
     monkeypatch.setattr(gemm, "implementation", lambda tensor: Others(tensor))
     if request.param == "gpu":
+        skip_without_the_kernel()
         return "cuda"
     monkeypatch.setattr(hopper, "card_of", lambda tensor: EmulatedCard())
     return "cpu"
+
+
+def skip_without_the_kernel():
+    card = shared_card(torch.cuda.current_device())
+    if card.is_portable or card.shared_bytes < hopper.SHARED_BYTES:
+        pytest.skip(f"needs Hopper's instructions and shared memory, which {card.name} lacks")
 
 
 class Others:
@@ -132,6 +142,17 @@ def test_it_takes_only_what_the_copy_engine_can_address(monkeypatch):
         assert not hopper.takes(200, [x], stacks)
 
 
+@pytest.mark.parametrize(
+    "card",
+    [*CARDS.values(), H100._replace(shared_bytes=101376), H100._replace(multiprocessors=1)],
+    ids=[*CARDS, "less shared memory", "one block"],
+)
+def test_it_runs_only_on_a_hopper_that_has_room(card, monkeypatch):
+    monkeypatch.setattr(hopper, "shared_card", lambda index: card)
+    tensor = SimpleNamespace(is_cuda=True, device=torch.device("cuda", 0))
+    assert hopper.card_of(tensor) is (H100 if card is H100 else None)
+
+
 def test_two_blocks_share_an_operand_only_where_both_have_work():
     assert shared_operand(Operand.NEITHER, 2048, 2048, is_mean=False) is Operand.B
     assert shared_operand(Operand.NEITHER, 300, 2048, is_mean=True) is Operand.A
@@ -143,6 +164,7 @@ def test_two_blocks_share_an_operand_only_where_both_have_work():
 @pytest.mark.gpu
 def test_operands_that_start_their_allocations():
     """The copy engine touches a map's address, even where no box reaches it."""
+    skip_without_the_kernel()
     torch.cuda.empty_cache()
     a, out = (torch.ones(2**16, 512, dtype=BF16, device="cuda") for _ in range(2))
     b = torch.ones(2, 512, 512, dtype=BF16, device="cuda")
@@ -162,7 +184,7 @@ def test_operands_that_start_their_allocations():
     ],
 )
 def test_machine_code(variant):
-    code = cubin(variant.source(EmulatedCard.shared_bytes), "sm_90a")
+    code = cubin(variant.source(), "sm_90a")
     found = opcodes(code, "grouped")
     assert stack_bytes(code) == 0
     assert not undefined_registers(code)

@@ -1,6 +1,7 @@
-"""Every kernel compiles for Ampere and Hopper, as a real launch would specialise it."""
+"""Every kernel compiles for every card, as a real launch would specialise it."""
 
 import importlib
+import itertools
 import pkgutil
 import re
 
@@ -10,14 +11,11 @@ import torch
 from rooftop.moe import plan
 from rooftop.moe.activations import Activation
 
+from ..cards import H100, on_every_card
 from ..machine_code import opcodes, stack_bytes
-from .conftest import H100
 
 kernels = pytest.importorskip("rooftop.moe.kernels")
 compiling_for = importlib.import_module(".compiling", __package__).compiling_for
-
-GPUS = {"sm_80": plan.Gpu((8, 0), 108), "sm_90": H100}
-SHARED_BYTES = {"sm_80": 99 * 1024, "sm_90": 227 * 1024}  # the least of sm_80, sm_86 and sm_89
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -64,24 +62,50 @@ def names_of_all_kernels():
     return {name for name in names if name.endswith("_kernel")}
 
 
-@pytest.mark.parametrize("architecture", [pytest.param("sm_80", marks=pytest.mark.slow), "sm_90"])
-def test_every_kernel_compiles_without_spills(architecture):
-    with compiling_for(GPUS[architecture]) as compiled:
+def assert_fit(compiled, card):
+    for kernel in compiled:
+        assert stack_bytes(kernel.asm["cubin"]) == 0, kernel.name
+        assert kernel.metadata.shared <= card.shared_bytes, kernel.name
+        if card.is_portable:
+            assert not re.search("cp.async.bulk|cluster|griddep", kernel.asm["ptx"]), kernel.name
+
+
+@on_every_card("moe")
+def test_every_kernel_compiles_without_spills(card):
+    with compiling_for(card) as compiled:
         launch_gemms(tokens=16384, training=True)
         launch_gemms(tokens=1, training=False)
         launch_the_rest()
     assert {kernel.name for kernel in compiled} == names_of_all_kernels()
-    for kernel in compiled:
-        assert stack_bytes(kernel.asm["cubin"]) == 0, kernel.name
-        assert kernel.metadata.shared <= SHARED_BYTES[architecture], kernel.name
+    assert_fit(compiled, card)
 
-    product = "HGMMA" if architecture == "sm_90" else "HMMA"
+    product = {9: "HGMMA", 10: "UTCHMMA"}.get(card.capability[0], "HMMA")  # Triton's choice
     for number, kernel in enumerate(compiled[:6]):
         found = " ".join(opcodes(kernel.asm["cubin"], kernel.name))
         assert (product if number < 4 else "HMMA") in found, kernel.name
         assert re.search(r"LDGSTS\S*\.128", found), f"{kernel.name} must copy 16 bytes at a time"
-        assert "ATOM" not in found
-        assert "RED.E" not in found
+        assert not re.search(r"ATOM[G.]|RED\.E" if product == "UTCHMMA" else r"ATOM|RED\.E", found)
+
+
+@pytest.mark.slow
+@on_every_card("moe")
+def test_the_tiles_of_small_groups_fit_too(card):
+    with compiling_for(card) as compiled:
+        for tokens in 16, 512:
+            launch_gemms(tokens, training=True)
+    assert_fit(compiled, card)
+
+
+@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("kind", ["forward", "activation_backward", "transposed"])
+def test_stages_shrink_to_the_shared_memory_and_not_on_an_h100(kind, portable):
+    for rows, vectorised in itertools.product([8, 512, 4096, 2**17], [True, False]):
+        shape = plan.Shape(kind, rows, 64, 2048, vectorised)
+        least, h100, ample = (
+            plan.plan(shape, plan.Gpu(portable, 132, 1024 * size)) for size in (99, 227, 9999)
+        )
+        assert h100 == ample
+        assert 2 <= least.stages <= 99 * 1024 / (2 * (least.m + least.n) * least.k)
 
 
 def test_float32_stays_off_the_tensor_cores():

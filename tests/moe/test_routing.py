@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from rooftop.moe import plan, steps
 from rooftop.moe.routing import Routing
 
-from .conftest import H100
+from ..cards import H100
+from .conftest import gpu_of
 from .judge import poisoned
 
 
@@ -57,5 +58,5 @@ def test_the_grid_has_a_tile_for_every_row(sizes, height):
 @pytest.mark.parametrize("tokens", [1, 2, 8, 64])
 @pytest.mark.parametrize(("experts", "top_k", "columns"), [(64, 8, 2048), (8, 2, 4096)])
 def test_few_tokens_still_occupy_nearly_every_multiprocessor(tokens, experts, top_k, columns):
-    tiles = plan.plan(plan.Shape("forward", tokens * top_k, experts, columns, True), H100)
+    tiles = plan.plan(plan.Shape("forward", tokens * top_k, experts, columns, True), gpu_of(H100))
     assert min(tokens * top_k, experts) * columns // tiles.n >= 0.9 * H100.multiprocessors

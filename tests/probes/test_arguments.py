@@ -21,6 +21,7 @@ def an_a100_that_cannot_launch(monkeypatch):
     card = SimpleNamespace(
         name="a test card",
         capability=(8, 0),
+        is_portable=True,
         multiprocessors=108,
         shared_bytes=163 << 10,
         l2_bytes=40 << 20,

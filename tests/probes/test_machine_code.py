@@ -2,10 +2,18 @@
 
 import pytest
 
-from rooftop.probes import atomics, card, cores, harness, latency, memory, shared, sync, tensor
+from rooftop.probes import atomics, cores, harness, latency, memory, shared, sync, tensor
+from rooftop.probes.card import SOURCE as CARD_SOURCE
 from rooftop.runtime.compiler import cubin
 
-from ..machine_code import needs_compiler, opcodes, stack_bytes, undefined_registers
+from ..cards import CARDS, on_every_card
+from ..machine_code import (
+    needs_compiler,
+    opcodes,
+    stack_bytes,
+    static_shared_bytes,
+    undefined_registers,
+)
 
 pytestmark = needs_compiler
 
@@ -71,7 +79,7 @@ CLAIMS = [
     (atomics.SOURCE, "add_shared", "ATOMS.ADD", atomics.UNROLL),
     (sync.SOURCE, "barriers", "MEMBAR.ALL.GPU", 2),
     (sync.SOURCE, "barriers", "LDG.E.128", sync.UNROLL),
-    (card.SOURCE, "stamped", "STG.E.64", 2),
+    (CARD_SOURCE, "stamped", "STG.E.64", 2),
 ]
 
 
@@ -82,19 +90,21 @@ def test_claim(source, kernel, opcode, expected):
     assert count(source, kernel, opcode) == expected
 
 
-@pytest.mark.parametrize(
-    "architecture",
-    [
-        "sm_80",
-        pytest.param("sm_89", marks=pytest.mark.slow),
-        pytest.param("sm_120", marks=pytest.mark.slow),
-    ],
-)
-def test_other_cards_compile_what_they_have(architecture):
-    lacking = {tensor.wgmma_source(kind) for kind in tensor.WGMMA_KINDS}
-    if architecture != "sm_120":
+@on_every_card("probes")
+def test_each_card_compiles_what_it_has(card):
+    lacking = set()
+    if card.is_portable:
+        lacking |= {tensor.wgmma_source(kind) for kind in tensor.WGMMA_KINDS}
+    if card.capability < (9, 0):
         lacking.add(memory.BULK)
-    if architecture == "sm_80":
+    if card.capability < (8, 9):
         lacking.add(tensor.mma_source("fp8", 8))
     for source, kernel in {claim[:2] for claim in CLAIMS if claim[0] not in lacking}:
-        assert opcodes(cubin(source, architecture), kernel)
+        code = cubin(source, card.architecture)
+        assert opcodes(code, kernel)
+        assert static_shared_bytes(code) <= card.shared_bytes
+
+
+def test_the_compiler_rejects_wgmma_on_the_portable_path():
+    with pytest.raises(RuntimeError, match=r"wgmma.* not supported"):
+        cubin(tensor.wgmma_source("bf16"), CARDS["portable H100"].architecture)

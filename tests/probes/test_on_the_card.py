@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rooftop import probes
-from rooftop.probes import card, suite
+from rooftop.probes import card, limits, suite, sync, tensor
 from rooftop.probes.rig import current_card
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::rooftop.probes.TimingWarning")]
@@ -16,6 +16,18 @@ def spinner(microseconds):
     kernel = current_card().kernel(card.SOURCE, "spin")
     counts = torch.zeros(2, dtype=torch.int64, device="cuda")
     return lambda: kernel.launch(1, 1, 1000 * microseconds, counts)
+
+
+def assert_all_that_the_card_has_was_measured(measurements):
+    gpu, lacking = current_card(), set()
+    if gpu.is_portable:
+        lacking |= {f"wgmma {kind}" for kind in tensor.WGMMA_KINDS}
+    if gpu.capability < (9, 0) or gpu.is_forced_portable:
+        lacking.add("bulk read")
+    if gpu.capability < (8, 9):
+        lacking.add("mma fp8")
+    for m in measurements:
+        assert m.value is None if m.name in lacking else m.value > 0, m
 
 
 @pytest.mark.parametrize("cold", [True, False])
@@ -80,7 +92,11 @@ def test_counts_give_the_bound_and_cannot_be_impossible():
     ):
         timing = probes.time(spin, **options)
         assert (timing.bound, timing.share_of_roof) == (bound, pytest.approx(share, rel=0.04))
-    for options in ({"bytes": 4 * size}, {"flops": 8 * flops}):
+    gpu = current_card()
+    impossible = [{"bytes": max(4 * size, 3 * size + gpu.l2_bytes)}]
+    if limits.operation_rate(gpu, "bf16"):  # not known for every card
+        impossible.append({"flops": 8 * flops})
+    for options in impossible:
         with pytest.warns(probes.TimingWarning, match="impossible"):
             probes.time(spin, **options)
 
@@ -95,7 +111,9 @@ def test_the_whole_roof_is_physically_possible_and_is_cached(tmp_path, monkeypat
     state = torch.cuda.get_rng_state()
     roof = probes.measure()
     assert torch.equal(state, torch.cuda.get_rng_state())
-    assert all(m.value > 0 and (m.share_of_limit or 0) <= 1.01 for m in roof.measurements())
+    assert_all_that_the_card_has_was_measured(roof.measurements())
+    assert all((m.share_of_limit or 0) <= 1.01 for m in roof.measurements())
+    assert roof.card["name"] == current_card().name
     assert roof.shared_latency < roof.l2_latency < roof.dram_latency
     conflicts = [round(m.value) for m in roof.series("bank conflicts")]
     assert conflicts == [min(stride & -stride, 32) for stride in range(1, 65)]
@@ -106,6 +124,8 @@ def test_the_whole_roof_is_physically_possible_and_is_cached(tmp_path, monkeypat
 
 
 def test_sweeps_at_uneven_sizes():
+    gpu = current_card()
+    resident = gpu.kernel(sync.SOURCE, "barriers").resident_blocks(32 + sync.STREAMING_THREADS)
     results = [
         *(probes.bandwidth(k, size=4004, width=4, threads=96, blocks=2) for k in ("copy", "triad")),
         probes.footprint_bandwidth(3 * 16 * 96, threads=96, blocks=5),
@@ -121,8 +141,8 @@ def test_sweeps_at_uneven_sizes():
             probes.atomic_rate(k, slots=5, stride=3, blocks=2, threads=64)
             for k in ("global", "shared")
         ),
-        probes.grid_barrier(2 * current_card().multiprocessors, loaded=True),
+        probes.grid_barrier(resident * gpu.multiprocessors, loaded=True),
     ]
-    assert all(result.value > 0 for result in results)
+    assert_all_that_the_card_has_was_measured(results)
     starts, ends = probes.block_stamps(blocks=7, microseconds=30)
     assert (ends - starts).tolist() == pytest.approx([30e-6] * 7, abs=2e-6)

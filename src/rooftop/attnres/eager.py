@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.card import Card, shared_card
+from ..runtime.card import OLDEST, Card, shared_card
 from . import kernels, reference
 from .arguments import STEP_TENSORS, check_mix, check_step, check_unit_strides
 from .kernels import WEIGHTS
@@ -24,7 +24,7 @@ def card_of(device: torch.device) -> Card | None:
     if device.type != "cuda":
         return None
     card = shared_card(device.index)
-    if card.capability < (8, 0):
+    if card.capability < OLDEST:
         raise RuntimeError(f"rooftop.attnres needs an Ampere or newer GPU, not {card.name}")
     return card
 

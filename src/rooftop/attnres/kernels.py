@@ -80,7 +80,7 @@ class Forward:
 
     def _load(self, aligned: bool) -> tuple[Kernel, plan.Launch]:
         card = self._card
-        idle = card.multiprocessors // self._tokens if card.capability == (9, 0) else 0
+        idle = 0 if card.is_portable else card.multiprocessors // self._tokens
         launch = plan.forward(self._problem._replace(aligned=aligned), idle)
         return self._loaded.setdefault(aligned, (card.kernel(launch.source, "forward"), launch))
 

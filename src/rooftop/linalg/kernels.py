@@ -13,8 +13,6 @@ from . import plan
 from .script import NOWHERE, SCRATCH, Launch, Layout, Script, View
 
 LARGEST_COUNT = 1 << 30  # of matrices, rows or columns, which the kernels count in 32 bits
-PROJECT_SHARED = 4 * 2 * 64 * 36 * 4
-SUBTRACT_SHARED = 2 * 2 * 64 * 68 * 4
 TRANSPOSE_SHARED = 64 * 65 * 4
 IDENTITY = View(NOWHERE)
 
@@ -205,7 +203,8 @@ class _Writer:
             return
         m, _, n = sizes
         aligned = v.is_aligned(m + padding) and c.is_aligned(m + padding)
-        shape = plan.update(self.batch, m, n, aligned, tf32, self._card.multiprocessors)
+        slots = plan.update_slots(self._card.multiprocessors, self._card.shared_bytes)
+        shape = plan.update(self.batch, m, n, aligned, tf32, slots)
         self._tile_entries = max(self._tile_entries, shape.workspace_bytes // 4)
         integers = (
             *sizes,
@@ -216,9 +215,9 @@ class _Writer:
             shape.range_rows,
         )
         steps = (
-            ("project", (1 + shape.strips) * shape.parts, 128, PROJECT_SHARED),
+            ("project", (1 + shape.strips) * shape.parts, 128, plan.PROJECT_SHARED),
             ("weigh_forward" if forward else "weigh_backward", shape.strips, 256, plan.TILE_BYTES),
-            ("subtract", shape.strips * shape.ranges, 128, SUBTRACT_SHARED),
+            ("subtract", shape.strips * shape.ranges, 128, plan.SUBTRACT_SHARED),
         )
         for first in range(0, self.batch, shape.matrices):
             count = min(shape.matrices, self.batch - first)

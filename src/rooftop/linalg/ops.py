@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.card import Card, shared_card
+from ..runtime.card import OLDEST, Card, shared_card
 from ..runtime.operators import LIBRARY, Function, define
 from . import kernels, reference
 from .script import batch_stride, layout_of
@@ -124,7 +124,7 @@ def _on_cpu(function: Function) -> Function:
 def _on_gpu(function: Function) -> Function:
     def call(a: Tensor, *rest: Any) -> Any:
         card = shared_card(index := a.get_device())
-        if card.capability < (8, 0):
+        if card.capability < OLDEST:
             raise RuntimeError(f"rooftop.linalg needs an Ampere or newer GPU, not {card.name}")
         if index == torch._C._cuda_getDevice():
             return function(card, a, *rest)

@@ -18,8 +18,9 @@ WORKSPACE_BYTES = 48 << 20  # a batch that needs more is updated in pieces
 PADDING_BYTES = 8 << 20  # with the workspace, under 64 MB
 # Below this TF32 saves next to nothing, and its error is largest beside n eps.
 FEWEST_TF32_ROWS = 512
-# The blocks of `project` and `subtract` that a multiprocessor holds.
-UPDATE_BLOCKS_AT_ONCE = 3
+PROJECT_SHARED = 4 * 2 * 64 * 36 * 4
+SUBTRACT_SHARED = 2 * 2 * 64 * 68 * 4
+UPDATE_BLOCKS_AT_ONCE = 3  # of `project` and `subtract`, that a multiprocessor has registers for
 ENOUGH_THREADS = 1 << 17  # to hide latency on any card
 
 remembered = functools.lru_cache(maxsize=4096)
@@ -126,14 +127,17 @@ class Update:
         return self.matrices * (1 + self.strips) * self.parts * TILE_BYTES
 
 
+def update_slots(multiprocessors: int, shared_limit: int) -> int:
+    """The blocks of an update that the card holds at once. The driver adds 1 KB to each."""
+    fitting = (shared_limit + 1024) // (max(PROJECT_SHARED, SUBTRACT_SHARED) + 1024)
+    return multiprocessors * min(fitting, UPDATE_BLOCKS_AT_ONCE)
+
+
 @remembered
-def update(
-    batch: int, rows: int, columns: int, aligned: bool, tf32: bool, multiprocessors: int
-) -> Update:
+def update(batch: int, rows: int, columns: int, aligned: bool, tf32: bool, slots: int) -> Update:
     strips, steps = ceil_div(columns, BLOCK), ceil_div(rows, BLOCK)
     pieces = ceil_div(batch, max(WORKSPACE_BYTES // ((1 + strips) * TILE_BYTES), 1))
     matrices = ceil_div(batch, pieces)
-    slots = UPDATE_BLOCKS_AT_ONCE * multiprocessors
 
     # One block adds up a strip's parts, so too many of them cost more than they save.
     most_parts = min(math.isqrt(2 * steps), max(4 * slots // (matrices * (1 + strips)), 1))

@@ -17,6 +17,7 @@ from .plan import SOME_ROWS, Operand, shared_operand
 
 KERNEL = Source(Path(__file__).with_name("cuda") / "grouped.cu")
 THREADS = 384
+SHARED_BYTES = 227 * 1024
 LOADED_ROWS, STORED_ROWS = 64, 16  # of a box
 MAP_ROWS = 1 << 30
 ACTIVATIONS = ("identity", *NAMES, "clamped_swiglu")
@@ -38,20 +39,21 @@ class Variant(NamedTuple):
     activation: int = 0
     keeps_pre: bool = False
 
-    def source(self, shared_bytes: int) -> Source:
+    def source(self) -> Source:
         return KERNEL.where(
             **{name.upper(): value for name, value in self._asdict().items()},
             **{name.upper(): number for number, name in enumerate(ACTIVATIONS)},
-            SHARED_BYTES=shared_bytes,
+            SHARED_BYTES=SHARED_BYTES,
             ARGUMENTS_BYTES=_ARGUMENTS.size,
             MAP_ROWS=MAP_ROWS,
         )
 
 
 def card_of(tensor: Tensor) -> Card | None:
-    """None unless the kernel can run there."""
-    card = shared_card(tensor.device.index) if tensor.is_cuda else None
-    return card if card and card.architecture == "sm_90a" else None
+    """None unless the kernel can run there. Its blocks come in pairs."""
+    if not tensor.is_cuda or (card := shared_card(tensor.device.index)).is_portable:
+        return None
+    return card if card.shared_bytes >= SHARED_BYTES and card.multiprocessors > 1 else None
 
 
 def takes(sorted_rows: int, by_rows: Sequence[Tensor], stacks: Sequence[Tensor]) -> bool:
@@ -170,7 +172,7 @@ def _launch(
         activation.alpha,
         activation.limit,
     )
-    kernel = card.kernel(variant.source(card.shared_bytes), "grouped")
+    kernel = card.kernel(variant.source(), "grouped")
     with torch.cuda.device_of(gathered):
         arguments = _ARGUMENTS.pack(*map(card.encode, maps), *[b""] * (6 - len(maps)), *values)
-        kernel.launch(card.multiprocessors // 2 * 2, THREADS, arguments, shared=card.shared_bytes)
+        kernel.launch(card.multiprocessors // 2 * 2, THREADS, arguments, shared=SHARED_BYTES)

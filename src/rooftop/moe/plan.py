@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from ..runtime.card import shared_card
 from ..runtime.integers import ceil_div
 
 FEW_ROWS = 12  # a group's mean; then nearly every group fits one tile of 16
@@ -13,8 +14,9 @@ SOME_ROWS = 96
 
 
 class Gpu(NamedTuple):
-    capability: tuple[int, int]
+    is_portable: bool
     multiprocessors: int
+    shared_bytes: int
 
 
 class Shape(NamedTuple):
@@ -35,11 +37,18 @@ class Tiles(NamedTuple):
 
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu:
-    facts = torch.cuda.get_device_properties(device)
-    return Gpu((facts.major, facts.minor), facts.multi_processor_count)
+    card = shared_card(device.index)
+    return Gpu(card.is_portable, card.multiprocessors, card.shared_bytes)
 
 
 def plan(shape: Shape, gpu: Gpu) -> Tiles:
+    tiles = _preferred(shape, gpu)
+    stage_bytes = (tiles.m + tiles.n) * tiles.k * (2 if shape.vectorised else 4)
+    fitting = gpu.shared_bytes // stage_bytes
+    return tiles if tiles.stages <= fitting else tiles._replace(stages=fitting)
+
+
+def _preferred(shape: Shape, gpu: Gpu) -> Tiles:
     if not shape.vectorised:
         # Each element needs an address of its own, or float32 a register: small tiles.
         return Tiles(64, 64, 16, warps=8, stages=2)
@@ -48,16 +57,16 @@ def plan(shape: Shape, gpu: Gpu) -> Tiles:
     if shape.kind != "transposed" and shape.rows <= FEW_ROWS * groups_in_use:
         # The time is that of reading the weights, so nearly every multiprocessor must take part.
         share = groups_in_use * shape.columns / gpu.multiprocessors
-        if share >= 120 and gpu.capability[0] == 9:
+        if share >= 120 and not gpu.is_portable:
             return Tiles(16, 128, 128, warps=4, stages=4)
         return Tiles(16, 64 if share >= 60 else 32, 128, warps=4, stages=4)
     if shape.rows <= SOME_ROWS * groups_in_use:
         return Tiles(64, 128, 64, warps=8, stages=4)
-    if gpu.capability[0] == 9:
+    if not gpu.is_portable:
         return Tiles(128, 256, 64, warps=8, stages=4)
     if shape.kind == "transposed":  # every step has new addresses, which take registers
         return Tiles(128, 128, 32, warps=8, stages=5)
-    return Tiles(128, 128, 64, warps=8, stages=3)  # fits 99 KB of shared memory
+    return Tiles(128, 128, 64, warps=8, stages=3)
 
 
 def most_row_tiles(rows: int, groups: int, height: int) -> int:

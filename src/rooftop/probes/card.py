@@ -44,8 +44,8 @@ def occupancy(threads: int = 256, shared: int = 0) -> Measurement:
     card, threads = current_card(), block_threads(threads)
     shared = integer("shared", shared, 0, card.shared_bytes)
     expected = card.kernel(SOURCE, "stamped").resident_blocks(threads, shared)
-    blocks = (expected + 1) * card.multiprocessors
+    blocks = (expected + 1) * card.all_multiprocessors
     starts, ends = block_stamps(blocks=blocks, threads=threads, shared=shared, microseconds=200)
-    resident = int((starts < ends.min()).sum()) / card.multiprocessors
+    resident = int((starts < ends.min()).sum()) / card.all_multiprocessors
     parameters = {"threads": threads, "shared": shared}
     return summarise("occupancy", [resident], "blocks", parameters, expected)

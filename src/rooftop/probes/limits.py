@@ -31,9 +31,9 @@ def memory_bandwidth(card: Card) -> float:
 
 
 def shared_bandwidth(card: Card) -> float:
-    return SHARED_BYTES_PER_CYCLE * card.multiprocessors * clock(card)
+    return SHARED_BYTES_PER_CYCLE * card.all_multiprocessors * clock(card)
 
 
 def operation_rate(card: Card, kind: str) -> float | None:
     per_cycle = OPERATIONS.get(card.capability, {}).get(kind)
-    return per_cycle and per_cycle * card.multiprocessors * clock(card)
+    return per_cycle and per_cycle * card.all_multiprocessors * clock(card)

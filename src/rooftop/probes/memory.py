@@ -5,6 +5,7 @@ import math
 
 import torch
 
+from ..runtime.card import HOPPER
 from ..runtime.checks import integer, one_of
 from ..runtime.compiler import Source
 from . import limits
@@ -122,7 +123,7 @@ def bulk_bandwidth(
     shared = integer("depth * (width + 8)", depth * (width + 8), 1, card.shared_bytes)
     size, grid = memory_size(card, size, LARGE, width), grid_blocks(card, blocks)
     parameters = {"width": width, "depth": depth}
-    if card.capability < (9, 0):
+    if card.capability < HOPPER or card.is_forced_portable:
         return unsupported("bulk read", "B/s", parameters)
     kernel, data, expired = card.kernel(BULK, "bulk_read"), noise(card, size), words(card)
     arguments = data, size // width, width, depth, PATIENCE_NANOSECONDS, expired

@@ -4,14 +4,13 @@ from pathlib import Path
 
 import torch
 
-from ..runtime.card import Card, shared_card
+from ..runtime.card import OLDEST, Card, shared_card
 from ..runtime.checks import integer
 from ..runtime.compiler import Source
 
 MIB = 1 << 20
 MAX_BLOCKS = 1 << 16  # of a probe in which every block does the same amount of work
 PATIENCE_NANOSECONDS = 10 * 10**9
-OLDEST_CAPABILITY = (8, 0)
 
 
 def source(name: str) -> Source:
@@ -22,7 +21,7 @@ def current_card() -> Card:
     if not torch.cuda.is_available() or torch.version.hip:
         raise RuntimeError("measuring needs an NVIDIA GPU, and PyTorch sees none")
     card = shared_card(torch.cuda.current_device())
-    if card.capability < OLDEST_CAPABILITY:
+    if card.capability < OLDEST:
         raise RuntimeError(f"measuring needs compute capability 8.0, which {card.name} lacks")
     return card
 

@@ -143,5 +143,6 @@ def _run(card: Card, groups: list[str]) -> dict[str, tuple[Measurement, ...]]:
 
 
 def _cache_entry(card: Card) -> Path:
-    key = f"{card.uuid} {card.multiprocessors} {driver_version(card)} {__version__}"
+    """A card that passes for a lesser one has another name, and so a roof of its own."""
+    key = f"{card.uuid} {card.name} {card.multiprocessors} {driver_version(card)} {__version__}"
     return cache_folder() / f"roof-{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"

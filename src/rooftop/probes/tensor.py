@@ -98,7 +98,7 @@ def wgmma_rate(kind: str = "bf16", *, blocks: int | None = None, threads: int = 
     card, threads = current_card(), block_threads(threads, 256, multiple=128)
     code, grid = wgmma_source(kind), grid_blocks(card, blocks)
     name, parameters = f"wgmma {kind}", {"warps": threads // 32}
-    if card.capability != (9, 0):
+    if card.is_portable:
         return unsupported(name, _unit(kind), parameters)
     dtype, rounds = DTYPES[kind], 256
     left, right = (

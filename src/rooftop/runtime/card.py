@@ -13,14 +13,15 @@ from .kernel import Kernel
 
 DeviceLike = str | int | torch.device | None
 
-HOPPER = 9, 0
+OLDEST, HOPPER = (8, 0), (9, 0)
+LEAST_SHARED_BYTES = 99 * 1024  # for a block, on any card from the oldest up
 
 
 class Card:
     """The environment can make it pass for a lesser card, so that one GPU tests the paths of all.
 
     ROOFTOP_PORTABLE=1 takes Hopper's own instructions away. ROOFTOP_SHARED_BYTES and ROOFTOP_BLOCKS
-    lower `shared_bytes` and `multiprocessors`.
+    lower `shared_bytes` and `multiprocessors`. Its name then says so.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -31,12 +32,20 @@ class Card:
         self.capability: tuple[int, int] = facts.major, facts.minor
         self.l2_bytes = self.attribute("L2_CACHE_SIZE")
         shared_bytes = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.shared_bytes = _lowered(shared_bytes, "ROOFTOP_SHARED_BYTES", least=48 * 1024)
-        self.multiprocessors = _lowered(facts.multi_processor_count, "ROOFTOP_BLOCKS", least=1)
-        # No bulk copies, clusters or wgmma. Without the "a", the compiler itself rejects wgmma.
+        self.shared_bytes = _lowered(shared_bytes, "ROOFTOP_SHARED_BYTES", LEAST_SHARED_BYTES)
+        self.all_multiprocessors: int = facts.multi_processor_count
+        self.multiprocessors = _lowered(self.all_multiprocessors, "ROOFTOP_BLOCKS", least=1)
         self.is_forced_portable = _is_set("ROOFTOP_PORTABLE")
+        # No bulk copies, clusters or wgmma. Without the "a", the compiler itself rejects wgmma.
         self.is_portable = self.is_forced_portable or self.capability != HOPPER
         self.architecture = f"sm_{facts.major}{facts.minor}" + "a" * (not self.is_portable)
+        restrictions = {
+            "portable": self.is_forced_portable,
+            f"{self.multiprocessors} blocks": self.multiprocessors < self.all_multiprocessors,
+            f"{self.shared_bytes} shared bytes": self.shared_bytes < shared_bytes,
+        }
+        if held := [words for words, holds in restrictions.items() if holds]:
+            self.name += f" ({', '.join(held)})"  # so that no figure passes for the real card's
         self._stream = torch.cuda.Stream(device)
         self._kernels: dict[tuple[Source, str], Kernel] = {}
 

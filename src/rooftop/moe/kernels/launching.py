@@ -23,7 +23,7 @@ def early(tensor: Tensor, starts: bool = True) -> dict[str, bool]:
 
     A GEMM behind another must not start so: its blocks would crowd the few free multiprocessors.
     """
-    is_possible = not tensor.is_cpu and plan.gpu_of(tensor.device).capability >= (9, 0)
+    is_possible = not tensor.is_cpu and not plan.gpu_of(tensor.device).is_portable
     return {"EARLY": is_possible, "launch_pdl": is_possible and starts}
 
 
