@@ -19,8 +19,9 @@ BACKENDS = {
 }
 
 
-def engine_on(where, model, **options):
-    return Engine(*load(model, BACKENDS[where](), **options))
+def engine_on(where, model, prefix_cache=False, **options):
+    """Without the cache unless asked, since most tests compare two ways to compute one prompt."""
+    return Engine(*load(model, BACKENDS[where](), **options), prefix_cache)
 
 
 def executor_of(engine):
@@ -30,14 +31,16 @@ def executor_of(engine):
 
 
 def free_pages(engine):
+    """Those that nobody holds, cached or not."""
     engine._scheduler.join()
-    return sorted(engine._scheduler.pool.free)
+    return sorted([*engine._scheduler.pool.free, *engine._scheduler.pool.idle])
 
 
 @torch.inference_mode()
 def poison(engine):
     """Fills with NaN the KV pages, and the kernel's buffers that have no padding to keep zero."""
     executor = executor_of(engine)
+    engine._scheduler.pool.forget()
     executor.cache.view(torch.uint8).fill_(255)
     for name, buffer in getattr(executor, "buffers", {}).items():
         if name in ("residual", "products", "gated", "span_parts", "logits", "tallies", "step"):

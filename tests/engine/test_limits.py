@@ -102,7 +102,7 @@ def test_abandoning_a_stream_stops_the_work_and_frees_the_pages(where, how):
             executor_of(engine).configure(Launch(steps=65536))
         stream = engine.stream([5], ENDLESS)
         next(stream)
-        (request,) = engine._scheduler._running
+        (request,) = engine._scheduler.batch.running
         if how == "closed":
             stream.close()
         elif how == "dropped":
@@ -140,7 +140,7 @@ def test_a_request_joins_a_running_one(where):
         stream = engine.stream([5], ENDLESS)
         next(stream)
         assert engine.generate([7, 8], SHORT) == expected
-        assert not engine._scheduler._running[0].finished
+        assert not engine._scheduler.batch.running[0].finished
 
 
 @pytest.mark.parametrize("where", ["float32", GPU])

@@ -78,8 +78,11 @@ def test_the_kernel_draws_the_tokens_of_the_reference(where):
         completions = engine.generate_batch([prompt] * len(samplings), samplings)
         for sampling, done in zip(samplings, completions, strict=True):
             logits = engine.logits(prompt + done.token_ids[:-1])
-            expected = [sample(row, sampling, done.seed, at) for at, row in enumerate(logits)]
-            assert done.token_ids == [token for token, _ in expected], sampling
+            expected = [
+                sample(row, sampling, done.seed, prompt, done.token_ids[:at])
+                for at, row in enumerate(logits)
+            ]
+            assert done.token_ids == [each.token for each in expected], sampling
             raw = logits.double().log_softmax(-1)[range(count), done.token_ids]
             assert done.logprobs == pytest.approx(raw.tolist(), abs=1e-5)
 
@@ -100,8 +103,8 @@ def test_a_filter_that_keeps_the_sample_does_not_change_it():
     kept = kept_tokens(logits - logits.max(), filtered)
     outcomes = collections.Counter()
     for seed in range(200):
-        token = sample(logits, free, seed, 0)[0]
-        outcomes[bool(kept[token]), sample(logits, filtered, seed, 0)[0] == token] += 1
+        token = sample(logits, free, seed, [0])[0]
+        outcomes[bool(kept[token]), sample(logits, filtered, seed, [0])[0] == token] += 1
     assert outcomes.keys() == {(True, True), (False, False)}
 
 

@@ -2,8 +2,9 @@
 
 import math
 import numbers
-from collections.abc import Sequence
-from dataclasses import dataclass
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ..runtime.checks import integer
@@ -13,14 +14,17 @@ WeightFormat = Literal["auto", "bf16", "packed", "fp8", "nf4"]
 ROWS = 16  # of a step: sequences at a time, or prompt tokens
 PREFILL_ROWS = 2048  # of a pass over prompts
 MAX_STEPS = 65536
+MAX_TOP_LOGPROBS = 20
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 1024
 
 
-def _real(name: str, value: object, high: float) -> float:
+def _real(name: str, value: object, low: float, high: float) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r:.40}")
-    if not (0 <= float(value) <= high and math.isfinite(value)):
-        bounds = "finite and at least 0" if high == math.inf else f"from 0 to {high}"
-        raise ValueError(f"{name} must be {bounds}, not {value}")
+    if not low <= value <= min(high, sys.float_info.max):  # type: ignore[operator]
+        bounds = f"finite and at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"{name} must be {bounds}, not {value!s:.40}")
     return float(value)
 
 
@@ -36,14 +40,35 @@ def _stop_strings(stop: object) -> tuple[str, ...]:
         raise TypeError(f"stop must be a string or a list of strings, not {stop!r:.40}")
     if "" in strings:
         raise ValueError("stop holds an empty string, which would match before any text")
+    if len(strings) > MAX_STOP_STRINGS or any(len(s) > MAX_STOP_CHARACTERS for s in strings):
+        raise ValueError(
+            f"stop may hold {MAX_STOP_STRINGS} strings of {MAX_STOP_CHARACTERS} characters at most"
+        )
     return tuple(strings)
+
+
+class _Biases(dict[int, float]):
+    """A private copy, which hashes so that a `Sampling` does."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+
+def _biases(biases: object) -> _Biases:
+    if not isinstance(biases, Mapping | None):
+        raise TypeError(f"logit_bias must map token ids to numbers, not {biases!r:.40}")
+    return _Biases(
+        (integer("logit_bias key", token, 0), _real(f"logit_bias of {token}", bias, -100, 100))
+        for token, bias in (biases or {}).items()
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     """How to choose tokens and when to stop.
 
-    Temperature 0 is greedy. Otherwise temperature, top-k, top-p and min-p apply in that order.
+    The bias and the penalties change the logits first. Temperature 0 is then greedy. Otherwise
+    temperature, top-k, top-p and min-p apply in that order. Log-probs come before all of these.
     """
 
     max_tokens: int = 256
@@ -51,22 +76,34 @@ class Sampling:
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     stop: str | Sequence[str] = ()
     ignore_eos: bool = False
     logprobs: bool = False
+    top_logprobs: int = 0
+    prompt_logprobs: bool = False
 
     def __post_init__(self) -> None:
         checked = {
-            "max_tokens": integer("max_tokens", self.max_tokens, 1),
-            "temperature": _real("temperature", self.temperature, math.inf),
+            "max_tokens": integer("max_tokens", self.max_tokens, 0 if self.prompt_logprobs else 1),
+            "temperature": _real("temperature", self.temperature, 0, math.inf),
             "top_k": integer("top_k", self.top_k, 0),
-            "top_p": _real("top_p", self.top_p, 1),
-            "min_p": _real("min_p", self.min_p, 1),
+            "top_p": _real("top_p", self.top_p, 0, 1),
+            "min_p": _real("min_p", self.min_p, 0, 1),
+            "repetition_penalty": _real("repetition_penalty", self.repetition_penalty, 0.01, 100),
+            "presence_penalty": _real("presence_penalty", self.presence_penalty, -2, 2),
+            "frequency_penalty": _real("frequency_penalty", self.frequency_penalty, -2, 2),
+            "logit_bias": _biases(self.logit_bias),
             "seed": None if self.seed is None else integer("seed", self.seed, 0, 2**64 - 1),
             "stop": _stop_strings(self.stop),
             "ignore_eos": _flag("ignore_eos", self.ignore_eos),
-            "logprobs": _flag("logprobs", self.logprobs),
+            "logprobs": _flag("logprobs", self.logprobs) or bool(self.top_logprobs),
+            "top_logprobs": integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS),
+            "prompt_logprobs": _flag("prompt_logprobs", self.prompt_logprobs),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)

@@ -1,15 +1,20 @@
-"""The KV pool: how large it is, and which of its pages are free."""
+"""The KV pool: its size, its free pages, and those that hold a prefix worth keeping."""
 
 import logging
+from collections import OrderedDict
 from dataclasses import dataclass
 
 from ..runtime.checks import integer
 from .models import Model
 from .options import ROWS
+from .request import Request
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_KV_BYTES = 2 << 30
 MAX_KV_TOKENS = 1 << 30
+NO_PAGE = -1
+
+Prefix = tuple[int, tuple[int, ...]]  # the page before, and this page's tokens
 
 logger = logging.getLogger("rooftop")
 
@@ -47,15 +52,86 @@ def choose_capacity(model: Model, max_context: int | None, kv_tokens: int | None
 
 
 class PagePool:
-    def __init__(self, pages: int, page_tokens: int) -> None:
-        self._page_tokens = page_tokens
-        self.free = list(reversed(range(pages)))
+    """A page is free, or one request's own, or in the prefix cache, where any number may read it.
 
-    def fits(self, tokens: int) -> bool:
-        return tokens <= len(self.free) * self._page_tokens
+    A cached page is found by its tokens and the page before it, so a hit is exact and no hash is
+    trusted. Whoever uses a page uses those before it and lets go of them later. Pages are
+    therefore evicted from the end of a prefix, and no key names a page that has gone.
+    """
+
+    def __init__(self, pages: int, page_tokens: int) -> None:
+        self.size, self.page_tokens = pages, page_tokens
+        self.free = list(reversed(range(pages)))
+        self.idle: OrderedDict[int, None] = OrderedDict()  # cached and unused, the oldest first
+        self._pages: dict[Prefix, int] = {}
+        self._prefixes: dict[int, Prefix] = {}
+        self._users: dict[int, int] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self.free) + len(self.idle)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
 
     def take(self, tokens: int) -> list[int]:
-        return [self.free.pop() for _ in range(0, tokens, self._page_tokens)]
+        return [
+            self.free.pop() if self.free else self._evict() for _ in range(self.pages_for(tokens))
+        ]
 
-    def give_back(self, pages: list[int]) -> None:
-        self.free.extend(reversed(pages))
+    def resize(self, request: Request, pages: int) -> None:
+        """Takes or gives back pages at the end, which hold nothing yet."""
+        self.free += reversed(request.pages[pages:])
+        request.pages[pages:] = self.take((pages - len(request.pages)) * self.page_tokens)
+
+    def find(self, request: Request) -> list[int]:
+        """The cached pages that could start the request."""
+        found: list[int] = []
+        for number in range(request.reusable_tokens // self.page_tokens):
+            if (page := self._pages.get(self._prefix(request, found, number))) is None:
+                break
+            found.append(page)
+        return found
+
+    def start(self, request: Request, found: list[int]) -> None:
+        for page in found:
+            self._use(page)
+        request.pages, request.shared_pages = found, len(found)
+        request.position = len(found) * self.page_tokens
+
+    def share(self, request: Request) -> None:
+        """Caches the pages that the request has filled. Where there is a twin, it takes that."""
+        for number in range(request.shared_pages, request.position // self.page_tokens):
+            prefix, own = self._prefix(request, request.pages, number), request.pages[number]
+            page = request.pages[number] = self._pages.setdefault(prefix, own)
+            if page != own:
+                self.free.append(own)
+            self._prefixes[page] = prefix
+            self._use(page)
+            request.shared_pages += 1
+
+    def release(self, request: Request) -> None:
+        self.resize(request, request.shared_pages)
+        for page in reversed(request.pages):
+            self._users[page] -= 1
+            if not self._users[page]:
+                self.idle[page] = None
+        request.pages, request.shared_pages = [], 0
+
+    def forget(self) -> None:
+        """Empties the cache. No request may hold pages."""
+        self.free += [self._evict() for _ in range(len(self.idle))]
+
+    def _prefix(self, request: Request, pages: list[int], number: int) -> Prefix:
+        start = number * self.page_tokens
+        before = pages[number - 1] if number else NO_PAGE
+        return before, tuple(request.tokens[start : start + self.page_tokens])
+
+    def _use(self, page: int) -> None:
+        self.idle.pop(page, None)
+        self._users[page] = self._users.get(page, 0) + 1
+
+    def _evict(self) -> int:
+        page, _ = self.idle.popitem(last=False)
+        del self._pages[self._prefixes.pop(page)], self._users[page]
+        return page

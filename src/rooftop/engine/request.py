@@ -1,8 +1,7 @@
 """One sequence on its way through the engine."""
 
 from dataclasses import dataclass, field
-from queue import SimpleQueue
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -22,8 +21,14 @@ class Event(NamedTuple):
     request: "Request"
     token: int = -1
     logprob: float = 0.0
+    top_logprobs: dict[int, float] | None = None
     finish_reason: FinishReason | None = None
     error: BaseException | None = None
+
+
+class Listener(Protocol):
+    def put(self, event: Event, /) -> None:
+        """Runs in the scheduler's thread, so it must neither wait nor raise."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -31,24 +36,45 @@ class Request:
     """Once it is submitted only the scheduler's thread changes it, except for `cancelled`."""
 
     tokens: list[int]  # the prompt, and then what is generated
-    limit: int  # the length at which it ends; if that is the prompt's, nothing is sampled
-    events: SimpleQueue[Event]
+    limit: int  # the length that an executor may reach; if that is the prompt's, nothing is sampled
+    events: Listener
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
     end_tokens: frozenset[int] = frozenset()
-    continues_text: bool = False  # unlike the answer in a chat
     logits: torch.Tensor | None = None  # if set, it is filled
     scores: Scores | None = None  # likewise
     position: int = 0  # tokens whose KV is in the pages
     pages: list[int] = field(default_factory=list)
     finished: bool = False
     cancelled: bool = False  # a plain flag, since a finaliser may set it in any thread
+    # The scheduler keeps `limit` within the request's pages, and raises it until it is `end`.
+    end: int = field(init=False)
+    prompt_length: int = field(init=False)
+    shared_pages: int = 0  # the leading pages, which are in the prefix cache
+    cached_tokens: int | None = None  # of the prompt, found there when it first started
+
+    def __post_init__(self) -> None:
+        self.end, self.prompt_length = self.limit, len(self.tokens)
+
+    @property
+    def is_over(self) -> bool:
+        return self.finished or self.cancelled
+
+    @property
+    def reusable_tokens(self) -> int:
+        """The positions before the first one whose logits it needs."""
+        if self.logits is not None:
+            return 0
+        if self.scores is not None and not self.scores.is_complete:
+            return len(self.scores.logprobs)
+        return len(self.tokens) - 1
 
     def sample_from(self, logits: torch.Tensor) -> None:
         """For an executor that does not sample by itself."""
-        self.append(*sample(logits, self.sampling, self.seed, len(self.tokens) - 1))
+        prompt, generated = self.tokens[: self.prompt_length], self.tokens[self.prompt_length :]
+        self.append(*sample(logits, self.sampling, self.seed, prompt, generated))
 
-    def append(self, token: int, logprob: float) -> None:
+    def append(self, token: int, logprob: float, top: dict[int, float] | None = None) -> None:
         """The host's stop test. The kernel applies the same one by itself."""
         if token == NOT_FINITE:
             self.fail(not_finite_error())
@@ -57,15 +83,15 @@ class Request:
         reason: FinishReason | None = None
         if token in self.end_tokens:
             reason = "stop"
-        elif len(self.tokens) == self.limit:
+        elif len(self.tokens) == self.end:
             reason = "length"
         self.finished = reason is not None
-        self.events.put(Event(self, token, logprob, reason))
+        self.events.put(Event(self, token, logprob, top, reason))
 
     def reach(self, position: int) -> None:
         """To be called once the results up to `position` are in memory."""
         self.position = position
-        if position == self.limit:
+        if position == self.end and not self.finished:
             self.finished = True
             self.events.put(Event(self, finish_reason="length"))
 

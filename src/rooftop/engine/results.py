@@ -1,44 +1,53 @@
 """What generation returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Piece:
-    """A part of a stream. The last one has a `finish_reason`.
+class _Result:
+    text: str
+    token_ids: list[int]
+    logprobs: list[float] | None
+    top_logprobs: list[dict[int, float]] | None = None
+    prompt_logprobs: list[float] | None = None  # of each token of the prompt after the first
+    prompt_top_logprobs: list[dict[int, float]] | None = None
+    seed: int
+    cached_tokens: int = field(default=0, compare=False)  # it changes the speed, not the result
+
+
+@dataclass(frozen=True, kw_only=True)
+class Piece(_Result):
+    """A part of a stream. The first has the prompt's log-probs, and the last a `finish_reason`.
 
     `text` is empty while the newest characters are incomplete or could become a stop string.
     """
 
-    text: str
-    token_ids: list[int]
-    logprobs: list[float] | None
     finish_reason: FinishReason | None
-    seed: int
 
 
 @dataclass(frozen=True, kw_only=True)
-class Completion:
+class Completion(_Result):
     """`token_ids` includes a final end token; `text` leaves out that token and the stop string."""
 
-    text: str
-    token_ids: list[int]
-    logprobs: list[float] | None
     finish_reason: FinishReason
-    seed: int
 
 
 def join(pieces: list[Piece]) -> Completion:
-    last = pieces[-1]
+    first, last = pieces[0], pieces[-1]
     assert last.finish_reason is not None
     logprobs = [logprob for piece in pieces for logprob in piece.logprobs or ()]
+    top_logprobs = [top for piece in pieces for top in piece.top_logprobs or ()]
     return Completion(
         text="".join(piece.text for piece in pieces),
         token_ids=[token for piece in pieces for token in piece.token_ids],
         logprobs=None if last.logprobs is None else logprobs,
+        top_logprobs=None if last.top_logprobs is None else top_logprobs,
+        prompt_logprobs=first.prompt_logprobs,
+        prompt_top_logprobs=first.prompt_top_logprobs,
         finish_reason=last.finish_reason,
         seed=last.seed,
+        cached_tokens=last.cached_tokens,
     )

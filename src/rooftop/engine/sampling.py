@@ -5,6 +5,8 @@ function of (seed, position, token id) alone, so no filter and no neighbour can 
 """
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -15,6 +17,54 @@ from .options import Sampling
 NOT_FINITE = -2  # in place of a token, where the logits hold NaN or have no finite maximum
 
 Words = npt.NDArray[np.uint64]
+
+
+class Sample(NamedTuple):
+    token: int
+    logprob: float = 0.0
+    top_logprobs: dict[int, float] | None = None
+
+
+class History(NamedTuple):
+    """What the bias and the penalties need to know of each token of the vocabulary."""
+
+    bias: npt.NDArray[np.float32]
+    prompted: npt.NDArray[np.bool_]
+    generated: npt.NDArray[np.int32]  # how often
+
+
+def adjusts_logits(sampling: Sampling) -> bool:
+    penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+    return bool(sampling.logit_bias) or penalties != (1, 0, 0)
+
+
+def history_of(
+    sampling: Sampling, prompt: Sequence[int], generated: Sequence[int], vocabulary: int
+) -> History:
+    bias, prompted = np.zeros(vocabulary, np.float32), np.zeros(vocabulary, np.bool_)
+    bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
+    prompted[list(prompt)] = True
+    counts = np.bincount(np.array(generated, np.int64), minlength=vocabulary)
+    return History(bias, prompted, counts.astype(np.int32))
+
+
+def adjust(logits: torch.Tensor, sampling: Sampling, history: History) -> torch.Tensor:
+    """In float32, and rounded at the same steps as in the kernel."""
+    bias, prompted, counts = map(torch.from_numpy, history)
+    repetition = torch.full_like(bias, sampling.repetition_penalty)
+    logits = logits + bias
+    repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
+    logits = torch.where(prompted | (counts > 0), repeated, logits)
+    penalty = counts.float() * sampling.frequency_penalty + sampling.presence_penalty
+    return torch.where(counts > 0, logits - penalty, logits)
+
+
+def likeliest_tokens(logits: torch.Tensor, count: int) -> torch.Tensor:
+    """Best first along the last axis. `topk` orders ties as it likes, so it gets none."""
+    bits = (logits.float() + 0.0).view(torch.int32)
+    keys = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits).long() << 32
+    keys -= torch.arange(keys.shape[-1], device=keys.device)
+    return keys.topk(min(count, keys.shape[-1])).indices
 
 
 def inverse_temperature(sampling: Sampling) -> float:
@@ -49,19 +99,32 @@ def kept_tokens(log_ratios: torch.Tensor, sampling: Sampling) -> torch.Tensor:
     return log_ratios >= floor
 
 
-def sample(logits: torch.Tensor, sampling: Sampling, seed: int, position: int) -> tuple[int, float]:
-    """The token that follows `position`, and its log-prob before temperature and filters."""
-    logits = logits.cpu()
-    top = logits.max().item()
+def sample(
+    logits: torch.Tensor,
+    sampling: Sampling,
+    seed: int,
+    prompt: Sequence[int],
+    generated: Sequence[int] = (),
+) -> Sample:
+    """The token that comes next. Log-probs are those of `logits` as they are given."""
+    scores = logits = logits.cpu()
+    if adjusts_logits(sampling):
+        scores = adjust(logits, sampling, history_of(sampling, prompt, generated, len(logits)))
+    top = scores.max().item()
     if not math.isfinite(top):
-        return NOT_FINITE, 0.0
-    scores = logits
+        return Sample(NOT_FINITE)
     if sampling.temperature:
-        log_ratios = (logits.double() - top) * inverse_temperature(sampling)
-        scores = log_ratios + gumbel_noise(seed, position, len(logits))
+        log_ratios = (scores.double() - top) * inverse_temperature(sampling)
+        scores = log_ratios + gumbel_noise(seed, len(prompt) + len(generated) - 1, len(logits))
         scores.masked_fill_(~kept_tokens(log_ratios, sampling), -math.inf)
     token = int(scores.argmax())
-    return token, logits.double().log_softmax(0)[token].item() if sampling.logprobs else 0.0
+    if not sampling.logprobs:
+        return Sample(token)
+    logprobs, ranked = logits.double().log_softmax(0), None
+    if sampling.top_logprobs:
+        best = likeliest_tokens(logits, sampling.top_logprobs)
+        ranked = dict(zip(best.tolist(), logprobs[best].tolist(), strict=True))
+    return Sample(token, logprobs[token].item(), ranked)
 
 
 def _branch(key: Words, index: Words) -> Words:

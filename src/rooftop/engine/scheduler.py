@@ -1,4 +1,4 @@
-"""Admits requests, first come first served, and drives the executor from a thread of its own.
+"""Drives the executor from a thread of its own, and plans the batch between its runs.
 
 Callers only submit, read events and set `cancelled`, so Ctrl-C never lands in the bookkeeping.
 """
@@ -7,17 +7,17 @@ import os
 import threading
 import traceback
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import torch
 
+from .batch import Batch
 from .checkpoint import Weights
-from .options import ROWS
 from .pages import Capacity, PagePool
 from .program import Program
 from .request import Request
+from .updates import Update
 
 
 class Executor(Protocol):
@@ -35,11 +35,11 @@ class Executor(Protocol):
 
 
 class Scheduler:
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Executor, prefix_cache: bool = True) -> None:
         self.executor: Executor | None = executor
         self.pool = PagePool(executor.capacity.pages(executor.page_tokens), executor.page_tokens)
-        self._waiting: deque[Request] = deque()
-        self._running: list[Request] = []
+        self.batch = Batch(self.pool, prefix_cache)
+        self.fault: str | None = None  # why the executor's last run failed, if it did
         self._lock = threading.Lock()
         self._worker: threading.Thread | None = None  # exists only while there is work
         self._idle = threading.Event()  # since Ctrl-C during a join makes later ones return early
@@ -50,7 +50,7 @@ class Scheduler:
         with self._lock:
             if self.executor is None:
                 raise closed_error()
-            self._waiting.extend(requests)
+            self.batch.waiting.extend(requests)
             if self._worker is None:
                 worker = threading.Thread(target=self._work, name="rooftop", daemon=True)
                 worker.start()
@@ -70,57 +70,48 @@ class Scheduler:
         while self._reschedule():
             try:
                 self._run()
+                self.fault = None
             except BaseException as error:  # every caller must hear of it
+                self.fault = f"{type(error).__name__}: {error}"
                 # As text, because the frames would keep the weights alive for as long as the error.
                 error.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
-                for request in self._running:
+                for request in self.batch.running:
+                    request.position = 0  # its newest pages are not to be trusted, nor cached
                     request.fail(error.with_traceback(None))
 
     @torch.inference_mode()
     def _run(self) -> None:
-        if (executor := self.executor) is not None:
-            executor.run(self._running, self._should_reschedule)
+        if (executor := self.executor) is None:
+            return
+        if isinstance(update := self.batch.running[0], Update):
+            self.pool.forget()
+            executor.update(update.weights)
+            if executor.device.type != "cpu":
+                torch.accelerator.synchronize(executor.device)
+            update.reach(update.end)
+        else:
+            executor.run(self.batch.running, self._should_reschedule)
 
     def _forget_parent(self) -> None:
         """A forked child has the requests, but not the thread that would finish them."""
         self._lock, self._worker, self._idle = threading.Lock(), None, threading.Event()
         self._idle.set()
-        for request in (*self._running, *self._waiting):
-            request.fail(
-                RuntimeError("this request stayed with the parent when the process forked")
-            )
+        self.batch.fail(RuntimeError("this request stayed with the parent when the process forked"))
 
     def _reschedule(self) -> bool:
         with self._lock:
             if self._worker is not threading.current_thread():
                 return False  # Ctrl-C came between this thread's start and its appointment
             if self.executor is None:
-                for request in (*self._running, *self._waiting):
-                    request.fail(closed_error())
-            for request in [r for r in self._running if _is_over(r)]:
-                self._running.remove(request)
-                self.pool.give_back(request.pages)
-            while self._can_admit():
-                request = self._waiting.popleft()
-                if not _is_over(request):
-                    # All pages at once: a running request can then never run out.
-                    request.pages = self.pool.take(request.limit)
-                    self._running.append(request)
-            if not self._running:
+                self.batch.fail(closed_error())
+            self.batch.plan()
+            if not self.batch.running:
                 self._worker = None
                 self._idle.set()
-            return bool(self._running)
-
-    def _can_admit(self) -> bool:
-        if not self._waiting:
-            return False
-        first = self._waiting[0]
-        return _is_over(first) or (len(self._running) < ROWS and self.pool.fits(first.limit))
+            return bool(self.batch.running)
 
     def _should_reschedule(self) -> bool:
-        if self.executor is None or self._can_admit():
-            return True
-        return any(bool(self._waiting) if r.finished else r.cancelled for r in self._running)
+        return self.executor is None or self.batch.is_stale()
 
 
 _schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
@@ -133,10 +124,6 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-
-
-def _is_over(request: Request) -> bool:
-    return request.finished or request.cancelled
 
 
 def closed_error() -> RuntimeError:

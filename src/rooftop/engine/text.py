@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 INCOMPLETE = "\ufffd"  # what a decoder makes of part of a character
 CONTEXT_TOKENS = 6
+LONGEST_WINDOW = 64  # tokens; no character needs as many
 
 
 class TextStream:
@@ -41,7 +42,12 @@ class TextStream:
         if new and not text.endswith(INCOMPLETE):
             del self._window[: self._settled]
             self._settled, self._taken = len(self._window), len(self._decode(self._window))
-        return self._release(new)
+        elif len(self._window) > LONGEST_WINDOW:  # else each token would cost more than the last
+            unfinished = text.endswith(INCOMPLETE)
+            new += text[self._taken : len(text) - unfinished]
+            del self._window[:-CONTEXT_TOKENS]
+            self._settled, self._taken = 0, max(0, len(self._decode(self._window)) - unfinished)
+        return self._release(new) if self._stop else new
 
     def flush(self) -> str:
         if self.stopped:

@@ -1,15 +1,18 @@
 """A checkpoint's tokenizer and chat template, safe to use from several threads."""
 
 import hashlib
+import inspect
 import json
+import re
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..runtime.cache import remembered
 from ..runtime.json_file import read_json
+from .text import INCOMPLETE
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TOKENIZER_FILES = (
@@ -22,16 +25,35 @@ TOKENIZER_FILES = (
 )
 # The keys of config.json by which transformers chooses a tokenizer.
 CONFIG_HINTS = ("model_type", "tokenizer_class", "transformers_version", "_name_or_path")
+NAMED_TOKENS = ("bos_token", "eos_token", "pad_token")
+# Byte-level BPE spells a printable byte as itself, and the others as the letters from 256 on.
+UNPRINTABLE = (*range(33), *range(127, 161), 173)
+BYTE_OF_LETTER = {
+    chr(256 + UNPRINTABLE.index(byte) if byte in UNPRINTABLE else byte): byte for byte in range(256)
+}
 
 
 class Tokenizer:
     def __init__(self, backend: Any) -> None:
         self._backend = backend
         self._lock = threading.Lock()
+        # The Rust tokenizer needs no lock, and decodes a token several times faster than its
+        # wrapper. One call through the wrapper turns its padding and truncation off.
+        self._core = getattr(backend, "backend_tokenizer", None)
+        backend.encode("")
+        self._bytes: dict[int, bytes] = {}
+
+    @property
+    def template(self) -> str:
+        return str(self._backend.get_chat_template()) if self.has_template else ""
 
     @property
     def has_template(self) -> bool:
         return bool(self._backend.chat_template)
+
+    @property
+    def named_tokens(self) -> dict[str, str | None]:
+        return {name: getattr(self._backend, name) for name in NAMED_TOKENS}
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         try:
@@ -40,6 +62,8 @@ class Tokenizer:
             raise ValueError(
                 f"the prompt is not valid Unicode at character {error.start}"
             ) from None
+        if self._core is not None:  # the batch form lets go of the GIL
+            return list(self._core.encode_batch_fast([text], False, special_tokens)[0].ids)
         with self._lock:
             return list(
                 self._backend.encode(text, add_special_tokens=special_tokens, verbose=False)
@@ -54,26 +78,59 @@ class Tokenizer:
             if ids and not self.decode(ids) and self._backend.convert_ids_to_tokens(ids[-1]) == text
         )
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
         if not self.has_template:
             raise ValueError("this model has no chat template; give the prompt as a string")
         conversation = [_plain_message(number, m) for number, m in enumerate(messages)]
         try:
             return str(
                 self._backend.apply_chat_template(
-                    conversation, add_generation_prompt=True, tokenize=False
+                    conversation,
+                    tools,
+                    add_generation_prompt=True,
+                    tokenize=False,
+                    **variables or {},
                 )
             )
         except Exception as error:  # a template may raise anything
             raise ValueError(f"the chat template refused the messages: {error}") from error
 
-    def decode(self, token_ids: list[int]) -> str:
+    def reserved_variables(self) -> Collection[str]:
+        """Names that transformers would take as its own options, and not give to the template."""
+        return {"messages", *inspect.signature(self._backend.apply_chat_template).parameters}
+
+    def decode(self, token_ids: list[int], special_tokens: bool = False) -> str:
+        if self._core is not None:
+            return str(self._core.decode(token_ids, not special_tokens))
         with self._lock:
             return str(
                 self._backend.decode(
-                    token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+                    token_ids,
+                    skip_special_tokens=not special_tokens,
+                    clean_up_tokenization_spaces=False,
                 )
             )
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token stands for, which may be part of a character. Empty for an unknown id."""
+        if (found := self._bytes.get(token)) is None:
+            found = self._bytes[token] = self._spell(token)
+        return found
+
+    def _spell(self, token: int) -> bytes:
+        piece: str = self._backend.convert_ids_to_tokens(token) or ""
+        alone = self.decode([token], special_tokens=True)
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        if INCOMPLETE in alone and BYTE_OF_LETTER.keys() >= set(piece):
+            return bytes(BYTE_OF_LETTER[letter] for letter in piece)
+        # SentencePiece drops the space before a text's first word.
+        return (alone if alone == piece or "▁" not in piece else piece.replace("▁", " ")).encode()
 
 
 def load_tokenizer(folder: Path | None) -> Tokenizer | None:
