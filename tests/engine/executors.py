@@ -4,7 +4,11 @@ import torch
 
 from rooftop import Engine
 from rooftop.engine.loading import KernelBackend, TorchBackend, choose_backend, load
+from rooftop.engine.models import describe
+from rooftop.engine.pages import Capacity
+from rooftop.engine.program import compile_program
 
+from ..checkpoints import CASES, VOCABULARY
 from ..emulator import KERNELS, EmulatedCard, SmallEmulatedCard
 
 EVERYWHERE = ["torch", *KERNELS]
@@ -50,3 +54,64 @@ def poison(engine):
             executor.prefill.buffers[name].fill_(255)
     if engine.device.type == "cuda":
         torch.cuda.synchronize()
+
+
+class Ledger:
+    """Stands in for the kernel where only the scheduling matters, and is as exact.
+
+    A position's KV is a hash of the KV before it and its token, and the next token follows from
+    that. So a page that is stale, missing or someone else's changes the answer. Like the kernel it
+    runs on by itself up to each request's limit, unless it is interrupted.
+    """
+
+    name, device = "ledger", torch.device("cpu")
+
+    def __init__(self, context=512, kv_tokens=4096, page_tokens=8, vocabulary=VOCABULARY):
+        config = CASES["llama"] | {"vocab_size": vocabulary}
+        self.program = compile_program(describe(config, {}))
+        self.capacity, self.page_tokens = Capacity(context, kv_tokens), page_tokens
+        self.cells = [None] * self.capacity.pages(page_tokens) * page_tokens
+        self.chunk, self.version = 32, 0
+        self.computed = 0  # positions, of all requests
+        self.widest = 0  # batch
+        self.script = None  # if set, the tokens of every answer
+        self.before_step = lambda: None
+
+    def update(self, weights):
+        self.version += 1
+
+    def run(self, requests, interrupted):
+        self.widest = max(self.widest, len(requests))
+        for request in requests:
+            self._check_pages(request)
+        while live := [r for r in requests if not r.finished and len(r.tokens) < r.limit]:
+            self.before_step()
+            for request in live:
+                self._step(request)
+            if interrupted():
+                return
+
+    def _cell(self, request, position):
+        page, offset = divmod(position, self.page_tokens)
+        return request.pages[page] * self.page_tokens + offset
+
+    def _check_pages(self, request):
+        state = self.version
+        for position, token in enumerate(request.tokens[: request.position]):
+            state = hash((state, token))
+            assert self.cells[self._cell(request, position)] == state
+
+    def _step(self, request):
+        start, end = request.position, min(len(request.tokens), request.position + self.chunk)
+        state = self.cells[self._cell(request, start - 1)] if start else self.version
+        for position in range(start, end):
+            state = hash((state, request.tokens[position]))
+            self.cells[self._cell(request, position)] = state
+        self.computed += end - start
+        request.reach(end)
+        if end == len(request.tokens):
+            seed = request.seed if request.sampling.temperature else 0
+            token = hash((state, seed)) % self.program.model.vocabulary
+            if self.script is not None:
+                token = self.script[end - request.prompt_length]
+            request.append(token, -(state % 1000) / 64)

@@ -7,11 +7,18 @@ from typing import Annotated
 import typer
 
 from ..version import __version__
-from . import bench, generate, probe, trace
+from . import bench, generate, probe, serve, trace
 from .terminal import note
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (generate.generate, generate.chat, trace.trace, probe.probe, bench.bench):
+for command in (
+    generate.generate,
+    generate.chat,
+    serve.serve,
+    trace.trace,
+    probe.probe,
+    bench.bench,
+):
     app.command()(command)
 
 

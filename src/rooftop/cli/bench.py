@@ -10,12 +10,13 @@ import torch
 import typer
 from typer import Option
 
-from ..bench import attnres, engine, moe, plots, qr, tables
+from ..bench import attnres, engine, moe, plots, qr, serve, tables
 from ..probes.facts import describe_card
+from ..serve import require_extra
 from .gpu import Device, chosen_card
 from .terminal import note, show
 
-BENCHMARKS = {"engine": engine, "moe": moe, "attnres": attnres, "qr": qr}
+BENCHMARKS = {"engine": engine, "serve": serve, "moe": moe, "attnres": attnres, "qr": qr}
 Subject = enum.StrEnum("Subject", list(BENCHMARKS))  # type: ignore[misc]
 
 
@@ -36,6 +37,8 @@ def bench(
         raise ValueError(f"--only {min(unknown)} is not one of {', '.join(groups)}")
     figure = plot and plots.new_figure(plot)
     card = chosen_card("bench", device)
+    if any(groups[group] is serve for group in only or groups):
+        require_extra()  # now, and not after minutes of other cases
 
     cases = []
     with torch.cuda.device(card.device):

@@ -55,6 +55,8 @@ class _Biases(dict[int, float]):
 
 
 def _biases(biases: object) -> _Biases:
+    if isinstance(biases, _Biases):  # checked already, and it may be as long as the vocabulary
+        return biases
     if not isinstance(biases, Mapping | None):
         raise TypeError(f"logit_bias must map token ids to numbers, not {biases!r:.40}")
     return _Biases(
