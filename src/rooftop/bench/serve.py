@@ -30,8 +30,10 @@ PROMPT_TOKENS = 128
 PREFIX_TOKENS = 2048
 QUESTION_TOKENS = 16  # new in each request, after the prefix
 CLIENTS = Path(__file__).with_name("serve_clients.py")
-TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}assistant:"
-FIRST_WORD = 256  # the ids below are single bytes
+TEMPLATE = (
+    "{% for m in messages %}<|turn|>{{ m.role }}:{{ m.content }}{% endfor %}<|turn|>assistant:"
+)
+FIRST_WORD = 257  # after the special token and the single bytes
 
 
 class Stream(NamedTuple):
@@ -103,12 +105,13 @@ class Bench:
         """With the prefix in the cache, and with a new one."""
         prefixes = [self._words(PREFIX_TOKENS) for _ in range(self._samples)]
         asks = 5  # of each prefix: once cold, and then cached
-        prompts = [p + self._words(QUESTION_TOKENS) for p in prefixes for _ in range(asks)]
-        rounds = self._send([[self._chat(p) if as_chat else p] for p in prompts], new_tokens=8)
+        pairs = [(p, self._words(QUESTION_TOKENS)) for p in prefixes for _ in range(asks)]
+        prompts = [self._chat(p, "system") + self._chat(q) if as_chat else p + q for p, q in pairs]
+        rounds = self._send([[prompt] for prompt in prompts], new_tokens=8)
         times: tuple[list[float], list[float]] = [], []
         for number, (stream,) in enumerate(rounds):
             is_cold = number % asks == 0
-            if stream.cached_tokens != (0 if is_cold else PREFIX_TOKENS):
+            if (stream.cached_tokens < PREFIX_TOKENS) != is_cold:
                 raise RuntimeError(f"request {number} found {stream.cached_tokens} tokens cached")
             times[is_cold].append(stream.first - stream.start)
         return times
@@ -116,9 +119,9 @@ class Bench:
     def _words(self, count: int) -> list[int]:
         return self._chance.choices(range(FIRST_WORD, self._core.model.vocabulary), k=count)
 
-    def _chat(self, words: list[int]) -> list[dict[str, str]]:
+    def _chat(self, words: list[int], role: str = "user") -> list[dict[str, str]]:
         assert self._core.tokenizer is not None
-        return [{"role": "user", "content": self._core.tokenizer.decode(words)}]
+        return [{"role": role, "content": self._core.tokenizer.decode(words)}]
 
     def _send(self, rounds: list[list[Any]], new_tokens: int) -> list[list[Stream]]:
         options = {"max_tokens": new_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
@@ -181,10 +184,11 @@ def word_tokenizer(vocabulary: int) -> Tokenizer:
     spellings = (itertools.product(string.ascii_lowercase, repeat=n) for n in itertools.count(1))
     letters = itertools.islice(itertools.chain.from_iterable(spellings), vocabulary - FIRST_WORD)
     words = ["Ġ" + "".join(each) for each in letters]
-    ids = {piece: number for number, piece in enumerate(bytes_as_letters + words)}
+    ids = {piece: number for number, piece in enumerate(["<|turn|>", *bytes_as_letters, *words])}
     core = tokenizers.Tokenizer(tokenizers.models.BPE(ids, [(w[:-1], w[-1]) for w in words]))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
+    core.add_special_tokens(["<|turn|>"])
     return Tokenizer(
         transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE)
     )

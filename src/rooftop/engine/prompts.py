@@ -24,16 +24,16 @@ def prompt_ids(
         if tokenizer is None:
             raise ValueError("this model came without a tokenizer, so a prompt must be token ids")
         text = tokenizer.render(prompt) if chat else prompt
-        prompt = text_ids(text, tokenizer, context, templated=chat)
+        check_length(text, context)
+        prompt = tokenizer.encode(text, special_tokens=not chat)  # a template has its own BOS
     return checked_ids(prompt, vocabulary, context)
 
 
-def text_ids(text: str, tokenizer: Tokenizer, context: int, templated: bool) -> list[int]:
+def check_length(text: str, context: int) -> None:
     if len(text) > context * MAX_CHARACTERS_PER_TOKEN:
         raise ValueError(
             f"the prompt's {len(text)} characters cannot fit max_context={context} tokens"
         )
-    return tokenizer.encode(text, special_tokens=not templated)  # a template has its own BOS
 
 
 def checked_ids(ids: Any, vocabulary: int, context: int) -> list[int]:

@@ -78,6 +78,16 @@ class Tokenizer:
             if ids and not self.decode(ids) and self._backend.convert_ids_to_tokens(ids[-1]) == text
         )
 
+    def boundary_tokens(self) -> list[str]:
+        """Special tokens that always begin a token, and change nothing in the text before them."""
+        added = self._core.get_added_tokens_decoder().values() if self._core else ()
+        if any(token.lstrip or token.single_word for token in added):
+            return []
+        inner = {letter for token in added for letter in token.content[1:]}
+        return [
+            t.content for t in added if t.special and not t.normalized and t.content[0] not in inner
+        ]
+
     def render(
         self,
         messages: Sequence[Mapping[str, Any]],

@@ -9,7 +9,7 @@ from typing import Any
 from ..engine import Sampling
 from ..engine.answer import Answer
 from ..engine.core import SEED_BITS, Core
-from ..engine.prompts import checked_ids, is_chat, text_ids
+from ..engine.prompts import checked_ids, is_chat
 from . import conversation
 from .bodies import ChatBody, CompletionBody, DetokenizeBody, Generating, TokenizeBody
 from .choices import ChatChoice, Choice, TextChoice
@@ -73,8 +73,7 @@ class Intake:
         prompt = conversation.render(body, self.tokenizer)
         tools = {tool["function"]["name"] for tool in body.tools or ()} if body.offers_tools else ()
         with blaming("messages"):
-            ids = text_ids(prompt, self.tokenizer, self._core.capacity.context, templated=True)
-            ids = self._core.ids(ids)
+            ids = self._core.templated_ids(prompt)
             job.answers = self._answers(job, ids, sampling)
         for _ in job.answers:
             splitter = Splitter(self._dialect, prompt, tools)

@@ -1,0 +1,99 @@
+"""Real servers on loopback, and what their tests share."""
+
+import contextlib
+import functools
+import json
+import threading
+import time
+from dataclasses import dataclass
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from rooftop import Engine
+from rooftop.engine.engine import core_of
+from rooftop.engine.tokenizer import Tokenizer
+from rooftop.serve.server import serving
+from rooftop.serve.settings import Settings
+
+from ..checkpoints import byte_tokenizer
+from ..engine.executors import Ledger
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+@dataclass
+class Served:
+    engine: Engine
+    url: str
+    http: httpx.Client
+
+    @property
+    def executor(self):
+        return self.engine._scheduler.executor
+
+    def post(self, path, **body):
+        response = self.http.post(path, json=body)
+        assert response.status_code == 200, response.text
+        return events_of(response.text) if body.get("stream") else response.json()
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples]
+        return sum(s.value for s in samples if (s.name, s.labels) == (f"rooftop_{name}", labels))
+
+
+@contextlib.contextmanager
+def served(engine, **settings):
+    with (
+        engine,
+        serving(core_of(engine), Settings(name="test", **settings)) as url,
+        httpx.Client(base_url=url, timeout=120, trust_env=False, verify=False) as http,
+    ):
+        yield Served(engine, url, http)
+
+
+@functools.cache
+def tokenizer_with(template=None):
+    backend = byte_tokenizer()
+    backend.chat_template = template or backend.chat_template
+    return Tokenizer(backend)
+
+
+def ledger_engine(template=None, **options):
+    return Engine(Ledger(**options), tokenizer_with(template))
+
+
+def events_of(text):
+    *events, done, rest = text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    return [json.loads(event.removeprefix("data: ")) for event in events]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+class Brake:
+    """Lets a `Ledger` take some steps, and then holds it until the block ends."""
+
+    def __init__(self, executor, steps):
+        self._executor, self._steps = executor, steps
+        self.holds, self._released = threading.Event(), threading.Event()
+
+    def __enter__(self):
+        self._executor.before_step = self._before_step
+        return self
+
+    def __exit__(self, *exception):
+        self._released.set()
+
+    def _before_step(self):
+        self._steps -= 1
+        if self._steps < 0:
+            self.holds.set()
+            self._released.wait()
