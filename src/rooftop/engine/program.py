@@ -10,6 +10,7 @@ Phases talk through named buffers of up to 16 rows, and each needs all of the on
     GATE_UP        gated = activation(gate @ norm(residual)) * (up @ norm(residual))
     DOWN           residual += matrix @ gated
     HEAD           logits = matrix @ norm(residual)
+    SURVEY         apply the bias and the penalties, and bound the likeliest tokens from below
     TOP_K, TOP_P   find the filter's threshold, a digit to a phase
     DRAW           sample, and sum the softmax for the log-prob
 
@@ -52,6 +53,7 @@ class Kind(enum.IntEnum):
     LAYER_EMBED = enum.auto()
     LAYER_GATE = enum.auto()
     HEAD = enum.auto()
+    SURVEY = enum.auto()
     TOP_K = enum.auto()
     TOP_P = enum.auto()
     DRAW = enum.auto()
@@ -114,6 +116,7 @@ def compile_program(model: Model) -> Program:
         *_layer_embeddings(model),
         *(_in_format(model, phase) for n in range(model.layers) for phase in _layer(model, n)),
         Phase(Kind.HEAD, 0, output, norms=(_gain(model, "model.norm"),), cap=model.logit_cap),
+        Phase(Kind.SURVEY),
         *(Phase(kind, r) for kind in (Kind.TOP_K, Kind.TOP_P) for r in range(FILTER_ROUNDS)),
         Phase(Kind.DRAW),
     )
