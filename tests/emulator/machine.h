@@ -169,7 +169,7 @@ template <class T> T max(T a, T b) { return std::max(a, b); }
 template <class T> T __ldg(const T* at) { REQUIRE(size_t(at) % alignof(T) == 0); return *at; }
 template <class T> T __ldcg(const T* at) { return __ldg(at); }
 template <class T> T atomicAdd(T* at, T value) { return (*at += value) - value; }
-template <class T> void atomicMax(T* at, T value) { *at = max(*at, value); }
+template <class T> T atomicMax(T* at, T value) { const T old = *at; *at = max(old, value); return old; }
 template <class T> void atomicCAS(T* at, T expected, T value) { if (*at == expected) *at = value; }
 
 inline void __syncthreads() { machine::meet(machine::block().barriers[0], machine::block().threads); }
