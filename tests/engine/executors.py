@@ -1,5 +1,8 @@
 """Engines on each of the executors, by name."""
 
+import threading
+import time
+
 import torch
 
 from rooftop import Engine
@@ -115,3 +118,31 @@ class Ledger:
             if self.script is not None:
                 token = self.script[end - request.prompt_length]
             request.append(token, -(state % 1000) / 64)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+class Brake:
+    """Lets a `Ledger` take some steps, and then holds it until the block ends."""
+
+    def __init__(self, executor, steps):
+        self._executor, self._steps = executor, steps
+        self.holds, self._released = threading.Event(), threading.Event()
+
+    def __enter__(self):
+        self._executor.before_step = self._before_step
+        return self
+
+    def __exit__(self, *exception):
+        self._released.set()
+
+    def _before_step(self):
+        self._steps -= 1
+        if self._steps < 0:
+            self.holds.set()
+            self._released.wait()

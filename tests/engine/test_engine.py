@@ -102,7 +102,15 @@ def test_the_pytorch_executor_says_that_it_serves(monkeypatch, caplog):
         ("stop", ""),
         ("stop", ["a", ""]),
         ("stop", [2]),
+        pytest.param("stop", "a" * 1025, id="long-stop"),
         ("logprobs", 5),
+        ("top_logprobs", 21),
+        ("prompt_logprobs", 1),
+        ("repetition_penalty", 0),
+        ("frequency_penalty", -2.5),
+        ("logit_bias", [1]),
+        ("logit_bias", {"1": 1}),
+        ("logit_bias", {1: float("-inf")}),
     ],
 )
 def test_a_bad_sampling_field_is_named(name, value):

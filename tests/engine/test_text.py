@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rooftop.engine.prompts import prompt_ids
-from rooftop.engine.text import TextStream
+from rooftop.engine.text import LONGEST_WINDOW, TextStream
 from rooftop.engine.tokenizer import Tokenizer, load_tokenizer
+from rooftop.engine.turns import Turns
 
 from ..checkpoints import VOCABULARY, byte_tokenizer
 
@@ -91,6 +92,44 @@ def test_a_special_token_can_be_a_stop_string():
     stream = TextStream(tokenizer.decode, stop[:2], (), {1})
     assert "".join(map(stream.push, tokenizer.encode("a fox</s>"))) == "a fox"
     assert stream.stopped
+
+
+def test_a_run_of_tokens_without_text_costs_no_more_as_it_grows():
+    tokenizer, widths = tokenizer_of("byte-level"), []
+    stray = tokenizer.encode("😀", special_tokens=False)[1]
+    ids = [0] * 200 + [stray] * 200 + tokenizer.encode("😀 fox")
+    stream = TextStream(lambda ids: widths.append(len(ids)) or tokenizer.decode(ids), ())
+    assert "".join([*map(stream.push, ids), stream.flush()]) == tokenizer.decode(ids)
+    assert max(widths) == LONGEST_WINDOW + 1
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "byte-fallback"])
+@given(text=TEXTS)
+def test_the_bytes_of_tokens_spell_their_text(kind, text):
+    tokenizer = tokenizer_of(kind)
+    spelt = b"".join(map(tokenizer.token_bytes, tokenizer.encode(f"x{text}", False)))
+    assert spelt.decode().removeprefix(" ") == f"x{text}"
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "byte-fallback"])
+@given(parts=st.lists(st.sampled_from(["<s>", "</s>", "<", "s>", " ", "the", " fox", "\n", "日"])))
+def test_turns_have_the_ids_of_the_whole_text(kind, parts):
+    tokenizer, text = tokenizer_of(kind), "".join(parts)
+    assert {"<s>", "</s>"} <= set(tokenizer.boundary_tokens())
+    assert Turns(tokenizer).encode(text) == tokenizer._backend.encode(
+        text, add_special_tokens=False
+    )
+
+
+def test_a_turn_is_tokenised_once_and_only_where_that_is_exact(monkeypatch):
+    backend, encoded = byte_tokenizer(), []
+    turns = Turns(tokenizer := Tokenizer(backend))
+    monkeypatch.setattr(tokenizer, "encode", lambda text, **_: encoded.append(text) or [])
+    turns.encode("<s>the fox</s>a")
+    turns.encode("<s>the fox</s>b")
+    assert encoded == ["", "<s>the fox", "</s>a", "</s>b"]
+    backend.add_tokens([transformers.AddedToken("<m>", lstrip=True, special=True)])
+    assert Tokenizer(backend).boundary_tokens() == []
 
 
 def ids_of(prompt):

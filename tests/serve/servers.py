@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import json
-import threading
-import time
 from dataclasses import dataclass
 
 import httpx
@@ -69,31 +67,3 @@ def events_of(text):
     *events, done, rest = text.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
     return [json.loads(event.removeprefix("data: ")) for event in events]
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
-
-
-class Brake:
-    """Lets a `Ledger` take some steps, and then holds it until the block ends."""
-
-    def __init__(self, executor, steps):
-        self._executor, self._steps = executor, steps
-        self.holds, self._released = threading.Event(), threading.Event()
-
-    def __enter__(self):
-        self._executor.before_step = self._before_step
-        return self
-
-    def __exit__(self, *exception):
-        self._released.set()
-
-    def _before_step(self):
-        self._steps -= 1
-        if self._steps < 0:
-            self.holds.set()
-            self._released.wait()

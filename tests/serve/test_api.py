@@ -59,6 +59,7 @@ def test_a_stream_joins_to_the_whole_reply(server, path):
         | {"n": 2}
         | (chat if path == CHAT else {"prompt": "fox", "logprobs": 3, "echo": True})
     )
+    server.post(path, **body)  # PyTorch's bits differ between a hit and a miss
     whole = server.post(path, **body)
     *chunks, last = server.post(path, **body, stream=True, stream_options={"include_usage": True})
     assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 24)

@@ -12,8 +12,8 @@ from rooftop.engine.engine import core_of
 from rooftop.serve.server import serving
 from rooftop.serve.settings import MAX_BODY_BYTES, Settings
 
-from ..engine.executors import free_pages
-from .servers import CHAT, HELLO, TEXT, Brake, events_of, eventually, ledger_engine, served
+from ..engine.executors import Brake, eventually, free_pages
+from .servers import CHAT, HELLO, TEXT, events_of, ledger_engine, served
 
 LONG = {"prompt": [5], "max_tokens": 400, "ignore_eos": True}
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]

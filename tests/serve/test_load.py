@@ -15,8 +15,8 @@ from rooftop.bench.serve import SHAPE, word_tokenizer
 from rooftop.bench.shapes import SHAPES, random_model
 from rooftop.engine.loading import choose_backend, load
 
-from ..engine.executors import Ledger, free_pages
-from .servers import CHAT, TEXT, events_of, eventually, served
+from ..engine.executors import Ledger, eventually, free_pages
+from .servers import CHAT, TEXT, events_of, served
 
 SAMPLINGS = [{"temperature": 0}, {}, {"top_p": 0.8}, {"top_k": 20, "min_p": 0.01}, {"n": 3}]
 SAMPLINGS += [{"presence_penalty": -1.5, "frequency_penalty": 0.4}, {"repetition_penalty": 1.3}]

@@ -7,7 +7,6 @@ from .answer import Answer
 from .options import Sampling
 from .prompts import Prompt, check_length, checked_ids, prompt_ids
 from .request import Listener, Request
-from .sampling import adjusts_logits
 from .scheduler import Executor, Scheduler, closed_error
 from .scores import Scores
 from .text import TextStream
@@ -49,10 +48,6 @@ class Core:
             )
         if (token := max(sampling.logit_bias, default=0)) >= vocabulary:
             raise ValueError(f"logit_bias key must be from 0 to {vocabulary - 1}, not {token}")
-        if hasattr(self.scheduler.executor, "_mailbox") and (
-            adjusts_logits(sampling) or sampling.top_logprobs
-        ):
-            raise ValueError("the kernel has no logit_bias, penalties or top_logprobs")
         limit = min(len(ids) + sampling.max_tokens, context)
         self._check_room(limit, f"{len(ids)} prompt tokens and {limit - len(ids)} new ones")
         request = Request(

@@ -153,7 +153,7 @@ class Engine:
         Sequences that came before the call finish on the old weights; later ones get the new.
         """
         weights = checked_update(self._core.program, state_dict)
-        for device in {tensor.device for tensor in weights.values() if tensor.is_cuda}:
+        for device in {tensor.device for tensor in state_dict.values() if tensor.is_cuda}:
             torch.cuda.current_stream(device).synchronize()  # an optimiser may still be writing
         self._await(Update, weights=weights)
 

@@ -69,10 +69,13 @@ class Request:
             return len(self.scores.logprobs)
         return len(self.tokens) - 1
 
+    def split_tokens(self) -> tuple[list[int], list[int]]:
+        """The prompt, and what has been generated."""
+        return self.tokens[: self.prompt_length], self.tokens[self.prompt_length :]
+
     def sample_from(self, logits: torch.Tensor) -> None:
         """For an executor that does not sample by itself."""
-        prompt, generated = self.tokens[: self.prompt_length], self.tokens[self.prompt_length :]
-        self.append(*sample(logits, self.sampling, self.seed, prompt, generated))
+        self.append(*sample(logits, self.sampling, self.seed, *self.split_tokens()))
 
     def append(self, token: int, logprob: float, top: dict[int, float] | None = None) -> None:
         """The host's stop test. The kernel applies the same one by itself."""

@@ -51,9 +51,8 @@ def history_of(
 def adjust(logits: torch.Tensor, sampling: Sampling, history: History) -> torch.Tensor:
     """In float32, and rounded at the same steps as in the kernel."""
     bias, prompted, counts = map(torch.from_numpy, history)
-    repetition = torch.full_like(bias, sampling.repetition_penalty)
-    logits = logits + bias
-    repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
+    logits, repetition = logits + bias, sampling.repetition_penalty
+    repeated = torch.where(logits > 0, logits * (1 / repetition), logits * repetition)
     logits = torch.where(prompted | (counts > 0), repeated, logits)
     penalty = counts.float() * sampling.frequency_penalty + sampling.presence_penalty
     return torch.where(counts > 0, logits - penalty, logits)

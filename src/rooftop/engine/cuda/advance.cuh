@@ -10,12 +10,14 @@ __device__ inline void append_token(const Arguments& args, Sequence& sequence, i
   const float top = value_of(best);
   int token = NOT_FINITE;
   float logprob = 0;
-  if (is_finite(top)) {
-    token = token_of(sequence.inverse_temperature > 0 ? drawn : best);
+  const u64 favourite = adjusts(sequence) ? __ldcg(&sequence.survey->favourite) : best;
+  if (is_finite(top) && is_finite(value_of(favourite))) {
+    token = token_of(sequence.inverse_temperature > 0 ? drawn : favourite);
     if (sequence.wants_logprobs)
       logprob = (__ldcg(args.logits + u64(sequence.row) * VOCABULARY + token) - top) - log_of_mass(mass);
+    if (sequence.survey) close_survey(*sequence.survey, token, sequence.sampled, top, log_of_mass(mass));
   }
-  ptx::store_to_host(args.journal + slot * args.journal_width + sequence.sampled++, u64(__float_as_uint(logprob)) << 32 | u32(token));
+  ptx::store_to_host(args.journal + slot * args.journal_width + sequence.sampled++, journal_entry(token, logprob));
 
   bool ends = token == NOT_FINITE || sequence.length + 1 == sequence.limit;
   if (!sequence.ignore_eos)
@@ -67,11 +69,12 @@ __device__ inline void plan_step(const Arguments& args, bool halts) {
   const int position = sequence.position - (__shfl_sync(ALL_LANES, end_row, slot) - lane);
   const int first_fresh = sequence.position - __shfl_sync(ALL_LANES, taken, slot);
   const bool samples = is_row && sequence.row == lane;
-  const bool draws = samples && (sequence.inverse_temperature > 0 || sequence.wants_logprobs);
+  const bool draws = samples && (sequence.inverse_temperature > 0 || sequence.wants_logprobs || sequence.survey);
 
   const auto if_any = [](bool needed, int kind) { return __ballot_sync(ALL_LANES, needed) ? 1u << kind : 0; };
   u32 kinds = resumes ? 1u << EMBED : (1u << HEAD) - 1;
   kinds |= if_any(samples || (is_row && sequence.logits), HEAD);
+  kinds |= if_any(samples && sequence.survey, SURVEY);
   kinds |= if_any(samples && filters_by(sequence, TOP_K), TOP_K);
   kinds |= if_any(samples && filters_by(sequence, TOP_P), TOP_P);
   kinds |= if_any(draws, DRAW);

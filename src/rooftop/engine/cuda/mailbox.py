@@ -5,28 +5,29 @@ import struct
 from collections.abc import Mapping
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from ...runtime.card import Card
 from ..options import ROWS
 from ..request import Request
-from ..sampling import inverse_temperature, log_min_p
-from .sequences import Control, Sequence
+from ..sampling import NOT_FINITE, inverse_temperature, log_min_p
+from .sequences import UNWRITTEN, Control, Sequence, Survey
 from .shape import round_up
 from .structures import address
+from .surveys import Surveys
 
-UNWRITTEN = -1  # a journal entry with token -1, which the kernel never gives
-# The arrival counter has a cache line to itself. Tokens and page tables follow it.
+# The arrival counter has a cache line to itself. Surveys, tokens and page tables follow it.
 ARRIVALS_OFFSET = round_up(ctypes.sizeof(Control), 256)
 LISTS_OFFSET = ARRIVALS_OFFSET + 256
 
 
 class Mailbox:
-    """A launch's whole input goes up in one copy, so the kernel keeps no state but the KV pages."""
+    """A launch's whole input goes up in one copy, but for the KV pages and penalties' tables."""
 
     def __init__(self, card: Card, context: int, page: int, steps: int, vocabulary: int) -> None:
         self._vocabulary, self._steps = vocabulary, steps
-        size = LISTS_OFFSET + 4 * ROWS * (context + context // page + 1)
+        size = LISTS_OFFSET + ROWS * (ctypes.sizeof(Survey) + 4 * (context + context // page + 1))
         self._staged = card.host_memory(size)
         self._words = self._staged.numpy().view(np.int32)
         self.control = Control.from_address(self._staged.data_ptr())
@@ -37,6 +38,7 @@ class Mailbox:
         self.journal = card.host_memory(8 * ROWS * steps)
         self._entries = self.journal.numpy().view(np.int64).reshape(ROWS, steps)
         self._delivered = [0] * ROWS
+        self._surveys = Surveys(card, steps, vocabulary)
 
     def post(
         self, requests: list[Request], residuals: Mapping[Request, torch.Tensor], steps: int | None
@@ -48,12 +50,17 @@ class Mailbox:
         end = LISTS_OFFSET // 4
         self._words[:end] = 0
 
-        def address_of(values: list[int]) -> int:
+        def address_of(values: list[int] | npt.NDArray[np.int32]) -> int:
             nonlocal end
             start, end = end, end + len(values)
             self._words[start:end] = values
             return self.uploaded.data_ptr() + 4 * start
 
+        # First, while the words are still aligned for their pointers.
+        surveys = [
+            None if survey is None else address_of(np.frombuffer(bytes(survey), np.int32))
+            for survey in self._surveys.prepare(requests)
+        ]
         self.control.steps_left = min(steps or self._steps, self._steps)
         for sequence in self.control.sequences:
             sequence.row = -1
@@ -66,6 +73,7 @@ class Mailbox:
                 tokens=address_of(request.tokens[position:]) - 4 * position,
                 pages=address_of(request.pages),
                 residual=address(residual),
+                survey=surveys[slot],
                 newest=request.tokens[-1],
                 position=position,
                 length=len(request.tokens),
@@ -90,5 +98,11 @@ class Mailbox:
             while (at := self._delivered[slot]) < self._steps:
                 if (entry := self._entries.item(slot, at)) == UNWRITTEN:
                     break
+                token, logprob = struct.unpack("<if", struct.pack("<q", entry))
+                ranking, count = None, request.sampling.top_logprobs
+                if count and token != NOT_FINITE:
+                    ranking = self._surveys.ranking(slot, at, count)
+                    if ranking is None:
+                        break
                 self._delivered[slot] += 1
-                request.append(*struct.unpack("<if", struct.pack("<q", entry)))
+                request.append(token, logprob, ranking)

@@ -5,7 +5,7 @@
 #pragma once
 #include "arithmetic.cuh"
 #include "ballot.cuh"
-#include "block.cuh"
+#include "survey.cuh"
 
 constexpr int DIGIT_BITS = 32 / ROUNDS;
 static_assert(DIGITS == 1 << DIGIT_BITS && DIGITS == COMPUTE_THREADS && VOCABULARY < 1 << 23);
@@ -55,33 +55,11 @@ __device__ inline u32 find_threshold(const Tally& tally, const Sequence& sequenc
   return digits;
 }
 
-// One block's share of one row's logits.
-struct Share {
-  const Row& row;
-  const Sequence& sequence;
-  Tally& tally;
-  int first, end;
-
-  // Loads run ahead of the visits, whose atomics would otherwise keep them in order.
-  template <class Visit>
-  __device__ void for_each_logit(Visit visit) const {
-    constexpr int AHEAD = 4;
-    for (int token = first + threadIdx.x; token < end; token += AHEAD * COMPUTE_THREADS) {
-      float logits[AHEAD];
-#pragma unroll
-      for (int i = 0; i < AHEAD; ++i) logits[i] = __ldcg(row.logits + min(token + i * COMPUTE_THREADS, end - 1));
-#pragma unroll
-      for (int i = 0; i < AHEAD; ++i)
-        if (token + i * COMPUTE_THREADS < end) visit(token + i * COMPUTE_THREADS, logits[i]);
-    }
-  }
-};
-
-__device__ inline void count_digits(const Share& share, int kind, int round, float top) {
+__device__ inline void count_digits(const Share& share, const float* logits, int kind, int round, float top) {
   SamplingScratch& scratch = shared().sampling;
   const u32 digits = scratch.threshold[kind == TOP_P], floor = kind == TOP_P ? scratch.threshold[0] : 0;
   const float inverse_temperature = share.sequence.inverse_temperature;
-  share.for_each_logit([&](int, float logit) {
+  share.for_each_logit(logits, [&](int, float logit) {
     const u32 key = key_of(logit), leading = key >> (32 - DIGIT_BITS * (round + 1));
     if (key < floor || leading / DIGITS != digits) return;
     const u64 weight = kind == TOP_P ? mass_of((logit - top) * inverse_temperature) : 1;
@@ -94,12 +72,12 @@ __device__ inline void count_digits(const Share& share, int kind, int round, flo
     atomicAdd(&share.tally.histograms[kind == TOP_P][round][threadIdx.x], weight);
 }
 
-__device__ inline void draw(const Share& share, float top) {
+__device__ inline void draw(const Share& share, const float* logits, float top) {
   const Sequence sequence = share.sequence;
   const u32 floor = max(shared().sampling.threshold[0], shared().sampling.threshold[1]);
   const u64 key = branch(branch(sequence.seed, 0), share.row.position);
   u64 drawn = 0, mass = 0;
-  share.for_each_logit([&](int token, float logit) {
+  share.for_each_logit(logits, [&](int token, float logit) {
     mass += mass_of(logit - top);
     const float log_ratio = (logit - top) * sequence.inverse_temperature;
     if (sequence.inverse_temperature > 0 && key_of(logit) >= floor && log_ratio >= sequence.log_min_p)
@@ -107,10 +85,10 @@ __device__ inline void draw(const Share& share, float top) {
   });
   drawn = lanes_max(drawn), mass = lanes_sum(mass);
   if (lane_id() == 0 && drawn) atomicMax(&share.tally.drawn, drawn);
-  if (lane_id() == 0 && sequence.wants_logprobs) atomicAdd(&share.tally.mass, mass);
+  if (lane_id() == 0 && sequence.wants_logprobs && logits == share.row.logits) atomicAdd(&share.tally.mass, mass);
 }
 
-// A round of TOP_K or TOP_P, or the DRAW.
+// The SURVEY, a round of TOP_K or TOP_P, or the DRAW.
 __device__ inline void sample(const Arguments& args, const Phase& phase) {
   SamplingScratch& scratch = shared().sampling;
   const Step& step = shared().step;
@@ -118,8 +96,16 @@ __device__ inline void sample(const Arguments& args, const Phase& phase) {
   for (int number = blockIdx.x; number < step.drawers * shares; number += gridDim.x) {
     const int row = step.drawer[number / shares], first = number % shares * width;
     const Share share = {step.row[row], args.control->sequences[step.row[row].slot], args.tallies[row], first, min(first + width, VOCABULARY)};
-    const float top = value_of(__ldcg(&share.tally.best));
-    if (!is_finite(top) || (phase.kind != DRAW && !filters_by(share.sequence, phase.kind))) continue;
+    const float* logits = share.row.logits;
+    float top = value_of(__ldcg(&share.tally.best));
+    if (!is_finite(top)) continue;
+    if (const Survey* survey = share.sequence.survey) {
+      if (phase.kind == SURVEY && survey->adjusted) adjust(share, top);
+      if (phase.kind == SURVEY && survey->top_count) find_peaks(share);
+      if (phase.kind == DRAW && survey->top_count) rank_tokens(share);
+      if (survey->adjusted) logits = survey->adjusted, top = value_of(__ldcg(&survey->favourite));
+    }
+    if (phase.kind == SURVEY || !is_finite(top) || (phase.kind != DRAW && !filters_by(share.sequence, phase.kind))) continue;
 
     if (warp_id() < 2) {
       const int filter = TOP_K + warp_id(), rounds = filter < phase.kind ? ROUNDS : filter == phase.kind ? phase.index : 0;
@@ -129,8 +115,8 @@ __device__ inline void sample(const Arguments& args, const Phase& phase) {
     }
     scratch.low[threadIdx.x] = scratch.high[threadIdx.x] = 0;
     compute_sync();
-    if (phase.kind == DRAW) draw(share, top);
-    else count_digits(share, phase.kind, phase.index, top);
+    if (phase.kind == DRAW) draw(share, logits, top);
+    else count_digits(share, logits, phase.kind, phase.index, top);
     compute_sync();
   }
 }

@@ -3,6 +3,24 @@
 #include <constants.cuh>
 #include <ptx.cuh>
 
+struct Penalties {
+  float repetition, inverse_repetition, presence, frequency;
+};
+
+// Only for a sequence with a bias, penalties or top log-probs. See survey.cuh.
+struct Survey {
+  const float* bias;  // [VOCABULARY]; this and the next two are null if no logit is to change
+  u32* uses;          // USE_AS_OUTPUT for each time that a token was generated, plus 1 if it is in the prompt
+  float* adjusted;    // this step's logits, after the bias and the penalties
+  u64* rankings;      // host memory, [steps][MAX_TOP_LOGPROBS], with entries like the journal's
+  Penalties penalties;
+  int top_count;
+  // Ballots, which are zero between steps.
+  u64 favourite;      // of the largest adjusted logit
+  u64 peaks[PEAKS];
+  u64 ranked[MAX_TOP_LOGPROBS];
+};
+
 // A slot is live while position < length.
 struct Sequence {
   u64 seed;
@@ -10,6 +28,7 @@ struct Sequence {
   const int* tokens;          // by position; only those from `position` on need exist
   const int* pages;
   const float* residual;      // if set: prefill has taken the token at `position` through all layers, to this
+  Survey* survey;             // or null
   int newest;                 // the token at length - 1
   int position;               // tokens that steps have taken
   int length;                 // tokens known
@@ -58,3 +77,4 @@ struct Step {
 };
 
 static_assert(sizeof(Control) == CONTROL_BYTES && sizeof(Step) <= STEP_BYTES && sizeof(Tally) == TALLY_BYTES);
+static_assert(sizeof(Survey) == SURVEY_BYTES);

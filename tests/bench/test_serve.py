@@ -1,0 +1,44 @@
+import time
+
+import pytest
+
+from rooftop import Engine
+from rooftop.bench import serve
+
+from ..engine.executors import Ledger
+
+
+@pytest.fixture
+def engine():
+    ledger = Ledger(context=2200, kv_tokens=8192, page_tokens=64, vocabulary=2000)
+    ledger.chunk = 2048
+    with Engine(ledger, serve.word_tokenizer(2000)) as engine:
+        yield engine
+
+
+def test_it_reports_each_case_beside_its_baseline(engine):
+    cases = serve.measure(engine, "ledger", new_tokens=4, samples=1)
+    assert {case.name: list(case.baselines) for case in cases} == {
+        "token, 1 client": ["in process"],
+        "token, 16 clients": ["in process", "one client"],
+        "first token, cached ids": ["uncached"],
+        "first token, cached chat": ["uncached"],
+    }
+
+
+def test_an_answer_that_depends_on_the_load_fails_it(engine):
+    scheduler = engine._scheduler
+
+    def go_wrong_in_a_batch():
+        time.sleep(0.002)  # so that the clients meet
+        scheduler.executor.script = [300] * 4 if len(scheduler.batch.running) > 1 else None
+
+    scheduler.executor.before_step = go_wrong_in_a_batch
+    with pytest.raises(RuntimeError, match="not the one that its prompt gets alone"):
+        serve.measure(engine, "ledger", new_tokens=4, samples=1)
+
+
+def test_a_prefix_that_was_not_cached_fails_it(engine):
+    engine._scheduler.batch._caches = False
+    with pytest.raises(RuntimeError, match="found 0 tokens cached"):
+        serve.measure(engine, "ledger", new_tokens=1, samples=1)

@@ -1,0 +1,31 @@
+"""What `rooftop serve` refuses before it listens. tests/serve has the rest."""
+
+import socket
+
+import pytest
+
+from rooftop import serve
+
+
+@pytest.mark.parametrize("key", ["", "two words", "clé"])
+def test_a_key_that_no_client_could_send(rooftop, saved_llama, key):
+    status, _, err = rooftop("serve", saved_llama, "--api-key", key)
+    assert (status, err.startswith("rooftop: --api-key must be")) == (1, True)
+
+
+def test_a_taken_port_is_named_before_the_model_is_looked_for(rooftop):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        status, _, err = rooftop("serve", "./absent", "--port", port)
+    assert (status, f"cannot listen on 127.0.0.1 port {port}" in err) == (1, True)
+
+
+def test_a_missing_extra_is_named(rooftop, saved_llama, monkeypatch):
+    monkeypatch.setattr(serve, "EXTRA", ("no_such_package",))
+    assert "pip install 'rooftop[serve]'" in rooftop("serve", saved_llama)[2]
+
+
+def test_a_model_without_a_tokenizer(rooftop, folder):
+    (folder / "tokenizer.json").unlink()
+    status, _, err = rooftop("serve", folder, "--port", 0, "--device", "cpu")
+    assert (status, "has no tokenizer files" in err) == (1, True)

@@ -1,0 +1,168 @@
+"""Continuous batching, the prefix cache, preemption and weight updates."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+
+import pytest
+import torch
+
+from rooftop import Engine, Sampling
+from rooftop.engine.request import Request
+
+from ..checkpoints import CASES, model_of, random_ids, random_model
+from ..emulator import GPU, KERNELS, SLOW_KERNELS
+from .executors import Brake, Ledger, engine_on, eventually, executor_of, free_pages, poison
+
+ONE = Sampling(max_tokens=1, seed=0)
+SHORT = Sampling(max_tokens=2, temperature=1, seed=0, logprobs=True, ignore_eos=True)
+ENDLESS = Sampling(max_tokens=10**9, ignore_eos=True, seed=0)
+
+
+def ledger(**options):
+    return Engine(Ledger(**options), None)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_traffic_on_a_small_pool_gets_its_solo_answers(seed):
+    chance = random.Random(seed)
+    stems = [random_ids(60, stem) for stem in range(3)]
+    prompts = [
+        chance.choice(stems)[: chance.randint(1, 60)] + [2] * chance.randrange(9) for _ in range(60)
+    ]
+    samplings = [
+        Sampling(max_tokens=chance.randint(1, 50), temperature=1, seed=n) for n in range(60)
+    ]
+    with Engine(Ledger(), None, prefix_cache=False) as roomy:
+        expected = list(map(roomy.generate, prompts, samplings))
+    with ledger(kv_tokens=chance.randint(120, 240)) as engine:
+        pages, answers = free_pages(engine), engine.generate_batch(prompts, samplings)
+        assert answers == expected
+        assert engine._scheduler.batch.preemptions > 0
+        assert any(answer.cached_tokens for answer in answers)
+        assert free_pages(engine) == pages
+
+
+def test_sixteen_without_a_limit_start_together_in_a_pool_of_one_context():
+    with ledger(context=512, kv_tokens=512) as engine:
+        answers = engine.generate_batch([[token] for token in range(16)], ENDLESS)
+        assert executor_of(engine).widest == 16
+    assert {len(answer.token_ids) for answer in answers} == {511}
+
+
+def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
+    first, second, third = (random_ids(33, seed) for seed in range(3))
+    with ledger(kv_tokens=11 * 8) as engine:
+        asked = first, second, first, third, first, second
+        cached = [engine.generate(prompt, ONE).cached_tokens for prompt in asked]
+    assert cached == [0, 0, 32, 0, 32, 16]
+
+
+def test_a_short_answer_without_a_limit_does_not_evict_a_chat():
+    chat = random_ids(201)
+    with ledger(context=320, kv_tokens=320) as engine:
+        engine.generate(chat, ONE)
+        executor_of(engine).script = [9, 9, 1]
+        assert engine.generate(random_ids(30, 1), max_tokens=10**9).token_ids == [9, 9, 1]
+        assert engine.generate(chat, ONE).cached_tokens == 200
+
+
+def test_a_page_is_found_only_after_the_same_pages():
+    a, b, c = (random_ids(8, seed) for seed in range(3))
+    with ledger() as engine:
+        prompts = [*a, *b, 2], [*c, *b, 2], [*b, 2], [*a, *c, 2]
+        assert [engine.generate(prompt, ONE).cached_tokens for prompt in prompts] == [0, 0, 0, 8]
+
+
+def test_samples_of_one_prompt_compute_it_once():
+    with ledger() as engine:
+        engine.generate_batch([random_ids(161)] * 8, ONE)
+        assert executor_of(engine).computed == 161 + 7
+
+
+def test_a_cancelled_prompt_leaves_what_it_computed():
+    prompt = random_ids(200)
+    with ledger() as engine:
+        request = Request(tokens=list(prompt), limit=300, events=SimpleQueue())
+        with Brake(executor_of(engine), steps=2) as brake:
+            engine._scheduler.submit([request])
+            assert brake.holds.wait(60)
+            request.cancelled = True
+        engine._scheduler.join()
+        assert engine.generate(prompt, ONE).cached_tokens == 96
+
+
+@pytest.mark.parametrize("where", KERNELS)
+def test_a_hit_gives_the_bits_of_a_cold_run_around_a_pages_end(where):
+    with engine_on(where, model_of("qwen3-wide-heads"), prefix_cache=True) as engine:
+        page = executor_of(engine).page_tokens
+        edge = page * (40 if where == "gpu" else 1)
+        ids = random_ids(edge + 1)
+        prompts, cold = [ids, ids[:-1], ids[:-2]], []
+        for prompt in reversed(prompts):
+            poison(engine)
+            cold.insert(0, engine.generate(prompt, SHORT))
+        warm = [engine.generate(prompt, SHORT) for prompt in prompts]
+    assert warm == cold
+    assert [done.cached_tokens for done in cold + warm] == [0, 0, 0, edge, edge - page, edge - page]
+
+
+@pytest.mark.parametrize("where", ["float32", GPU])
+def test_scores_and_logits_skip_nothing_on_a_hit(where):
+    ids = random_ids(150)
+    with engine_on(where, model_of("llama"), prefix_cache=True) as engine:
+        scores, logits = engine.score(ids), engine.logits(ids)
+        assert engine.generate(ids, ONE).cached_tokens > 0
+        assert engine.generate(ids, ONE, prompt_logprobs=True).prompt_logprobs == scores
+        assert torch.equal(engine.logits(ids), logits)
+
+
+@pytest.mark.parametrize("where", ["float32", *SLOW_KERNELS])
+def test_after_an_update_results_are_those_of_a_fresh_engine(where):
+    """The model ties its output layer, and its state dict has both names."""
+    new, prompt = random_model(CASES["qwen3"], seed=1), random_ids(34)
+    with engine_on(where, new) as fresh:
+        expected = fresh.generate(prompt, SHORT)
+    with engine_on(where, model_of("qwen3"), prefix_cache=True) as engine:
+        assert engine.generate(prompt, SHORT) != expected
+        assert len(free_pages(engine)) > len(engine._scheduler.pool.free)
+        engine.update_weights(new.to(engine.device).state_dict())
+        done = engine.generate(prompt, SHORT)
+    assert (done, done.cached_tokens) == (expected, 0)
+
+
+def test_a_bad_update_changes_nothing():
+    good = dict(random_model(CASES["llama"], seed=1).state_dict())
+    norm = good["model.norm.weight"]
+    with engine_on("float32", model_of("llama")) as engine:
+        before = engine.generate([5], SHORT)
+        for state_dict, named in (
+            (good | {"model.nrom.weight": norm}, "model.nrom.weight"),
+            (good | {"model.norm.weight": norm[1:]}, "model.norm.weight has shape"),
+            (good | {"model.norm.weight": norm.int()}, "torch.int32"),
+            (good | {"model.norm.weight": norm.to("meta")}, "no data"),
+            (good | {"model.norm.weight": norm.to_sparse()}, "dense"),
+            (good | {"model.norm.weight": [1.0]}, "must map names to tensors"),
+            (good | {"lm_head.weight": -good["lm_head.weight"]}, "tied"),
+            ({}, "none of"),
+            (model_of("llama"), "must map names to tensors"),
+        ):
+            with pytest.raises((TypeError, ValueError), match=named):
+                engine.update_weights(state_dict)
+        assert engine.generate([5], SHORT) == before
+        engine.update_weights({"model.norm.weight": norm})
+        assert engine.generate([5], SHORT) != before
+
+
+def test_an_update_comes_after_earlier_sequences_and_before_later_ones():
+    with ledger(context=40) as engine, ThreadPoolExecutor() as threads:
+        old, waiting = engine.generate([5], ENDLESS), engine._scheduler.batch.waiting
+        with Brake(executor_of(engine), steps=3) as brake:
+            earlier = threads.submit(engine.generate, [5], ENDLESS)
+            assert brake.holds.wait(60)
+            update = threads.submit(engine.update_weights, {"model.norm.weight": torch.ones(96)})
+            eventually(lambda: len(waiting) == 1)
+            later = threads.submit(engine.generate, [5], ENDLESS)
+            eventually(lambda: len(waiting) == 2)
+        update.result()
+        assert earlier.result() == old != later.result() == engine.generate([5], ENDLESS)
