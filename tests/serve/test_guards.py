@@ -98,6 +98,12 @@ def test_a_bad_field_gets_a_400_that_names_it(server):
     assert server.executor.computed == computed
 
 
+def test_a_reply_that_could_be_huge_is_refused():
+    with served(ledger_engine(context=4096)) as server:
+        body = {"messages": HELLO, "n": 64, "logprobs": True, "top_logprobs": 20}
+        assert server.http.post(CHAT, json=body).json()["error"]["param"] == "logprobs"
+
+
 def test_a_body_that_is_no_json_object_gets_a_400(server):
     for body in (b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b'{"a":' + b"[" * 10**5):
         response = server.http.post(TEXT, content=body)

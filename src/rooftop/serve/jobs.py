@@ -17,7 +17,7 @@ from .errors import ApiError, bad_field, blaming, unsupported
 from .inbox import Inbox
 from .logprobs import CompletionLogprobs
 from .markup import Splitter, dialect_of
-from .settings import INHERITED, MAX_CHOICES, Settings
+from .settings import INHERITED, MAX_CHOICES, MAX_LOGPROBS, Settings
 from .wire import Json
 
 COMPLETION_TOKENS = 16  # OpenAI's default; a chat's answer may fill the context
@@ -81,6 +81,7 @@ class Intake:
             job.choices.append(ChatChoice(self.tokenizer, splitter, bool(body.stream), parallel))
         if body.return_token_ids:
             job.opening["prompt_token_ids"] = ids
+        _check_size(job)
         return job
 
     def completion(self, content: bytes, inbox: Inbox) -> Job:
@@ -112,6 +113,7 @@ class Intake:
                 job.choices.append(
                     TextChoice(echoed, logprobs, ids if body.return_token_ids else None)
                 )
+        _check_size(job)
         return job
 
     def tokenize(self, content: bytes) -> Json:
@@ -160,6 +162,15 @@ class Intake:
             )
             answers.append(self._core.answer(ids, own, job.inbox, chats))
         return answers
+
+
+def _check_size(job: Job) -> None:
+    requests = [answer.request for answer in job.answers]
+    sampling = requests[0].sampling
+    tokens = sum(r.end - (0 if sampling.prompt_logprobs else r.prompt_length) for r in requests)
+    if sampling.logprobs and (count := tokens * (1 + sampling.top_logprobs)) > MAX_LOGPROBS:
+        problem = f"the reply could hold {count}, and the limit is {MAX_LOGPROBS}; lower max_tokens"
+        raise bad_field("logprobs", problem)
 
 
 def _prompts(body: CompletionBody) -> dict[str, Any]:

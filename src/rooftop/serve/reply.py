@@ -16,6 +16,7 @@ from .wire import Json, event, to_json, with_choices
 
 Arrivals = AsyncIterator[list[tuple[int, Piece]]]
 
+INLINE_LOGPROBS = 64  # more are written in a thread, so as not to hold up everyone's streams
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -61,11 +62,7 @@ class Reply(Response):
         async for ready in arrivals:
             for index, piece in ready:
                 pieces[index].append(piece)
-        choices = []
-        for index, own in enumerate(pieces):
-            if index:
-                await asyncio.sleep(0)  # a batch's log-probs must not hold up everyone's streams
-            choices.append(self._choice(index, Piece(**vars(join(own)))))
+        choices = [await self._choice(i, Piece(**vars(join(own)))) for i, own in enumerate(pieces)]
         fields = self._job.head | self._job.opening | {"usage": self._usage()}
         return Response(with_choices(fields, choices), media_type="application/json")
 
@@ -82,7 +79,9 @@ class Reply(Response):
             async for ready in arrivals:
                 chunks = ""
                 for index, piece in ready:
-                    chunks += event(with_choices(head | opening, [self._choice(index, piece)]))
+                    chunks += event(
+                        with_choices(head | opening, [await self._choice(index, piece)])
+                    )
                     opening = {}
                 await write(chunks)
             if reports_usage:
@@ -91,8 +90,13 @@ class Reply(Response):
             ending = event(error.json)
         await write(ending + event("[DONE]"), more=False)
 
-    def _choice(self, index: int, piece: Piece) -> str:
+    async def _choice(self, index: int, piece: Piece) -> str:
         self._generated += len(piece.token_ids)
+        if len(piece.logprobs or ()) + len(piece.prompt_logprobs or ()) > INLINE_LOGPROBS:
+            return await asyncio.to_thread(self._encode, index, piece)
+        return self._encode(index, piece)
+
+    def _encode(self, index: int, piece: Piece) -> str:
         fields = {"index": index, **self._job.choices[index].write(piece)}
         if self._job.body.return_token_ids:
             fields["token_ids"] = piece.token_ids

@@ -9,6 +9,7 @@ from ..runtime.checks import integer
 
 MAX_BODY_BYTES = 8 << 20
 MAX_CHOICES = 128  # of one request: its prompts times n
+MAX_LOGPROBS = 1 << 22  # that one reply could hold
 DEFAULT_QUEUE = 1024
 DEFAULT_GRACE_SECONDS = 10
 
