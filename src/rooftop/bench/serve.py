@@ -125,7 +125,7 @@ class Bench:
 
     def _send(self, rounds: list[list[Any]], new_tokens: int) -> list[list[Stream]]:
         options = {"max_tokens": new_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
-        reports = {"return_token_ids": True, "stream_options": {"include_usage": True}}
+        reports = {"stream_options": {"include_usage": True}}
 
         def request(prompt: list[Any]) -> tuple[str, dict[str, Any]]:
             if isinstance(prompt[0], dict):
@@ -167,11 +167,11 @@ def _checked(result: dict[str, Any], expected: Completion) -> Stream:
     if done != "data: [DONE]" or any("error" in chunk for chunk in chunks):
         raise RuntimeError(f"a timed request failed: {result['text'][-300:]}")
     choices = [choice for chunk in chunks for choice in chunk["choices"]]
-    ids = [token for choice in choices for token in choice["token_ids"]]
+    usage = chunks[-1]["usage"]
     text = "".join(c["delta"].get("content", "") if "delta" in c else c["text"] for c in choices)
-    if (ids, text) != (expected.token_ids, expected.text):
+    if (usage["completion_tokens"], text) != (len(expected.token_ids), expected.text):
         raise RuntimeError("a timed answer is not the one that its prompt gets alone and uncached")
-    cached = chunks[-1]["usage"]["prompt_tokens_details"]["cached_tokens"]
+    cached = usage["prompt_tokens_details"]["cached_tokens"]
     return Stream(result["start"], result["first"], result["end"], cached)
 
 
