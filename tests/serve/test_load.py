@@ -35,7 +35,7 @@ def mixed_requests(count, engine, scores):
         prefix, question = chance.choice(prefixes), words(context // 16)
         body = {
             "seed": number,
-            "max_tokens": chance.randint(1, context // 6),
+            "max_tokens": chance.randint(1, context // chance.choice([3, 16, 16])),
             "return_token_ids": True,
         }
         body |= {"stream": chance.random() < 0.6, **chance.choice(SAMPLINGS)}
