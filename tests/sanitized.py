@@ -1,6 +1,7 @@
 """A short pass over every path of the kernels, for sanitize.sh."""
 
 import sys
+from dataclasses import replace
 
 import torch
 
@@ -13,30 +14,36 @@ from rooftop.engine.pages import Capacity
 from rooftop.engine.program import compile_program
 
 
+SIZES = {"hidden_size": 100, "num_attention_heads": 3, "num_key_value_heads": 1, "vocab_size": 331}
+SIZES |= {"num_hidden_layers": 1, "intermediate_size": 1101}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+GEMMA = {"num_hidden_layers": 3, "num_kv_shared_layers": 1, "sliding_window": 20}
+GEMMA |= {"layer_types": ["full_attention", "sliding_attention", "full_attention"]}
+GEMMA |= {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": 331}
+MODELS = [
+    ({"model_type": "qwen3", "head_dim": 200, "attention_bias": True}, "bf16", 130),
+    ({"model_type": "qwen3_moe", "head_dim": 32, **EXPERTS}, "nf4", 40),
+    ({"model_type": "gemma4_text", "head_dim": 32, "intermediate_size": 72, **GEMMA}, "fp8", 40),
+]
+
+
 def engine():
     """Sizes that need padding, two slabs, two spans, both widths of step and every filter."""
-    config = {
-        "model_type": "qwen3",
-        "num_hidden_layers": 1,
-        "hidden_size": 100,
-        "num_attention_heads": 3,
-        "num_key_value_heads": 1,
-        "head_dim": 200,
-        "intermediate_size": 1101,
-        "vocab_size": 331,
-        "attention_bias": True,
-    }
-    model = describe(config, {})
-    weights = {t.name: 0.1 * torch.randn(t.shape) for t in compile_program(model).tensors()}
-    executor = choose_backend("cuda").build(
-        *bind(model, weights), Capacity(144, 192), Launch(blocks=4), "packed"
-    )
-    torch.cuda.synchronize()
-    sampling = Sampling(max_tokens=3, temperature=1, top_k=40, top_p=0.9, logprobs=True)
-    with Engine(executor, None) as running:
-        completions = running.generate_batch([list(range(130)), [330], [1, 2]], sampling)
-        assert [len(completion.token_ids) for completion in completions] == [3, 3, 3]
-        assert running.logits([1, 2, 3]).isfinite().all()
+    for config, format, length in MODELS:
+        model = describe(SIZES | config, {}).held_as(format)
+        weights = {t.name: 0.1 * torch.randn(t.shape) for t in compile_program(model).tensors()}
+        executor = choose_backend("cuda").build(
+            *bind(model, weights), Capacity(144, 512), Launch(blocks=4), "packed"
+        )
+        torch.cuda.synchronize()
+        sampling = Sampling(max_tokens=3, temperature=1, top_k=40, top_p=0.9, logprobs=True)
+        surveyed = replace(sampling, top_logprobs=3, frequency_penalty=0.5)
+        with Engine(executor, None) as running:
+            prompts = [list(range(length)), [330], [1, 2]]
+            completions = running.generate_batch(prompts, [sampling, surveyed, sampling])
+            assert [len(completion.token_ids) for completion in completions] == [3, 3, 3]
+            assert running.logits(list(range(9))).isfinite().all()
+            assert len(running.score([1, 2, 3])) == 2
 
 
 def linalg():

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from rooftop import Engine, Sampling
+from rooftop.bench.engine import plant_exceptions
 from rooftop.bench.shapes import SHAPES, random_model
 
-from ..checkpoints import random_ids
+from ..checkpoints import SMOLLM_EXCEPTIONS, random_ids
 from .executors import executor_of
 from .judge import Judge
 
@@ -33,7 +34,7 @@ def test_accuracy_and_same_bits(shape):
 
 
 def peak_beyond_the_kv_pages(folder):
-    with Engine.from_pretrained(folder) as engine:
+    with Engine.from_pretrained(folder, weight_format="bf16") as engine:
         engine.generate_batch([random_ids(100)] * 16, Sampling(max_tokens=20, temperature=1))
         return torch.cuda.max_memory_reserved() - executor_of(engine).cache.nbytes
 
@@ -49,3 +50,34 @@ def test_peak_memory_when_loading_from_files(tmp_path):
         extra = pool.apply(peak_beyond_the_kv_pages, [tmp_path]) - weight_bytes
     print(f"{extra / 1e6:.0f} MB beyond the weights and the KV pages")
     assert 0 < extra < 0.5e9  # which leaves 1 GB for the CUDA context
+
+
+def test_packed_weights_are_smaller_and_give_the_same_bits():
+    model, ids = plant_exceptions(random_model("Llama-3.2-1B", DEVICE)), random_ids(300)
+    sizes, results = [], []
+    for weight_format in ("bf16", "packed"):
+        with Engine.from_pretrained(model, weight_format=weight_format) as engine:
+            matrices = {o.matrix for o in executor_of(engine).operands if o.matrix}
+            sizes.append(sum(matrix.nbytes for matrix in matrices))
+            answer = engine.generate(ids, max_tokens=20, logprobs=True, seed=0)
+            results.append((engine.logits(ids), answer))
+    assert sizes[1] <= 0.78 * sizes[0]
+    assert sum(matrix.exceptions for matrix in matrices) >= SMOLLM_EXCEPTIONS * sizes[0] / 2
+    assert torch.equal(results[0][0], results[1][0])
+    assert results[0][1] == results[1][1]
+
+
+def test_a_prompt_of_32768_tokens_needs_no_more_memory_than_one_of_2048():
+    model, ids = random_model("Qwen3-0.6B", DEVICE), random_ids(32768, vocabulary=151936)
+    with Engine.from_pretrained(model, max_context=32800, prefix_cache=False) as engine:
+        peaks = []
+        for prompt in (ids[:2048], ids):
+            torch.cuda.reset_peak_memory_stats()
+            answer = engine.generate(prompt, max_tokens=20, logprobs=True, ignore_eos=True)
+            scores = engine.score(prompt + answer.token_ids)
+            peaks.append(torch.cuda.max_memory_allocated())
+    assert peaks[1] <= peaks[0]
+    assert scores[-20:] == answer.logprobs
+    ids = torch.tensor([ids + answer.token_ids], device=DEVICE)
+    judged = model(ids[:, :-1], logits_to_keep=200).logits[0].float().log_softmax(1)
+    assert scores[-200:] == pytest.approx(judged[range(200), ids[0, -200:]].tolist(), abs=0.1)

@@ -1,6 +1,7 @@
 """Packed weights lose nothing."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -11,8 +12,9 @@ from rooftop import Engine, Launch, Sampling
 from rooftop.engine.checkpoint import bind_some
 from rooftop.engine.cuda import matrix as matrices
 from rooftop.engine.cuda.matrix import Format, Matrix
+from rooftop.engine.sources import open_source
 
-from ..checkpoints import CASES, model_of, random_ids, random_model
+from ..checkpoints import CASES, SMOLLM_EXCEPTIONS, model_of, random_ids, random_model
 from ..emulator import KERNELS, SLOW_KERNELS, on_kernels
 from .executors import engine_on, executor_of
 
@@ -82,6 +84,15 @@ def test_only_a_matrix_that_packs_badly_stays_bf16():
         assert matrix.nbytes <= 0.76 * 2 * 256 * 1024
     (pruned := stored(sprinkle(normal(256, 1024), [0.0], 100_000))).settle()
     assert (pruned.format, pruned.nbytes) == (Format.BF16, 2 * 256 * 1024)
+
+
+@pytest.mark.network
+def test_real_weights_all_pack(smollm):
+    weights = (w for w in open_source(smollm).tensors().values() if w.ndim == 2)
+    for weight in itertools.islice(weights, 15):  # the embedding and two layers
+        (matrix := stored(weight[:4096])).settle()
+        assert matrix.format is Format.PACKED
+        assert 0 < matrix.exceptions <= SMOLLM_EXCEPTIONS * weight[:4096].numel()
 
 
 def awkward_model(settings):

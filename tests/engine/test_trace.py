@@ -37,7 +37,7 @@ def test_the_kernel_stamps_every_phase_that_it_runs(where):
     with engine_on(where, model_of("llama3")) as engine:
         trace = record(executor_of(engine), Sampling(temperature=1, top_p=0.5), 2, 20, 2)
     lines = {line.kind: line for line in trace.lines()}
-    assert {phase.kind for phase in trace.phases} - lines.keys() == {Kind.TOP_K}
+    assert {phase.kind for phase in trace.phases} - lines.keys() == {Kind.SURVEY, Kind.TOP_K}
     assert [lines[kind].phases for kind in (Kind.EMBED, Kind.DOWN, Kind.TOP_P)] == [1, 2, 4]
     assert lines[Kind.DOWN].bytes == 2 * 128 * 256 * 2
     assert all(0 <= line.waiting_seconds <= line.seconds for line in lines.values())

@@ -1,6 +1,5 @@
 """The engine's speed through the public API, beside two baselines on the same weights."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -11,19 +10,26 @@ import torch
 
 from .. import probes
 from ..engine import Engine, Sampling
-from ..engine.cuda.matrix import UNIT_BYTES, Format
+from ..engine.cuda.layout import choose_format
+from ..engine.cuda.matrix import bits_in
+from ..engine.engine import core_of
+from ..engine.footprint import token_bytes, token_products
 from ..engine.loading import has_kernel
-from ..engine.models import describe
 from ..engine.options import WeightFormat
-from ..engine.program import compile_program
+from ..engine.quantised import quantise
 from .cases import Case
 from .graph_baseline import GreedyDecoder
-from .shapes import SHAPES, random_model
+from .shapes import MOE_SHAPES, SHAPES, random_model
 
 Answers = dict[tuple[tuple[int, ...], Sampling], list[list[int]]]
 
-GROUPS = tuple(SHAPES)
-FORMATS: dict[WeightFormat, Format] = {"bf16": Format.BF16, "packed": Format.PACKED}
+LOSSLESS: tuple[WeightFormat, ...] = "bf16", "packed"
+SUBJECTS: dict[str, tuple[str, tuple[WeightFormat, ...]]] = {
+    **{shape: (shape, LOSSLESS) for shape in SHAPES | MOE_SHAPES},
+    "Llama-3.1-8B-fp8": ("Llama-3.1-8B", ("fp8",)),
+    "Llama-3.1-8B-nf4": ("Llama-3.1-8B", ("nf4",)),
+}
+GROUPS = tuple(SUBJECTS)
 PROMPT_TOKENS = 128
 TIMED_TOKENS = 128
 MEAN_POSITION = PROMPT_TOKENS + TIMED_TOKENS // 2
@@ -53,24 +59,31 @@ RUNS = {
 }
 
 
-def run(shape: str, device: torch.device, baselines: bool) -> Iterator[Case]:
+def run(group: str, device: torch.device, baselines: bool) -> Iterator[Case]:
     if not has_kernel(device):
-        raise RuntimeError("bench engine needs a Hopper GPU (H100 or H200)")
+        raise RuntimeError("bench engine needs an NVIDIA GPU of compute capability 8.0 or later")
+    (shape, formats), roof = SUBJECTS[group], probes.measure(["memory", "tensor"])
     model = plant_exceptions(random_model(shape, device))
-    generator = torch.Generator().manual_seed(0)
-    prompts = torch.randint(
-        model.config.vocab_size, (16, LONG_CONTEXT), generator=generator
-    ).tolist()
+    generator, size = torch.Generator().manual_seed(0), (16, LONG_CONTEXT)
+    prompts = torch.randint(model.config.vocab_size, size, generator=generator).tolist()
+    context = min(LONG_CONTEXT + 2 * TIMED_TOKENS, model.config.max_position_embeddings)
     answers: Answers = defaultdict(list)  # shared, so that both formats must give the same tokens
     cases: list[Case] = []
-    for weight_format, format in FORMATS.items():
-        context = LONG_CONTEXT + 2 * TIMED_TOKENS
-        with Engine.from_pretrained(model, device, context, weight_format=weight_format) as engine:
-            cases += _cases(engine, shape, format, prompts, answers)
-            if format is Format.PACKED:
+    for format in formats:
+        options: dict[str, Any] = {"weight_format": format, "prefix_cache": False}
+        with Engine.from_pretrained(model, device, context, **options) as engine:
+            bench = Bench(engine, f"{shape}, {format}", format, roof, answers)
+            cases += [*bench.steps(prompts), *bench.first_tokens(prompts[0])]
+            if shape in SHAPES:
+                cases.append(bench.update(model))
+            if format == "fp8" or format == "nf4":
+                for weight in (p for p in model.model.layers.parameters() if p.ndim == 2):
+                    weight.copy_(quantise(weight, format).dequantise())
+            if format == formats[-1]:
                 check(engine, model, answers)
-    if baselines:
-        peers = {"CUDA graph": _graph(model), "transformers": _transformers(model, prompts[0])}
+    if baselines and formats == LOSSLESS:
+        peers = {"CUDA graph": _graph(model)} if shape in SHAPES else {}
+        peers["transformers"] = _transformers(model, prompts[0][:PROMPT_TOKENS])
         cases[0] = replace(cases[0], baselines=peers)
     yield from cases
 
@@ -85,56 +98,66 @@ def plant_exceptions(model: Any) -> Any:
     return model
 
 
-def _cases(
-    engine: Engine, shape: str, format: Format, prompts: list[list[int]], answers: Answers
-) -> Iterator[Case]:
-    def generate(batch: list[list[int]], sampling: Sampling, count: int) -> None:
-        done = engine.generate_batch(batch, replace(sampling, max_tokens=count))
+class Bench:
+    def __init__(
+        self, engine: Engine, group: str, format: WeightFormat, roof: probes.Roof, answers: Answers
+    ) -> None:
+        self._engine, self._group, self._roof, self._answers = engine, group, roof, answers
+        self._program = core_of(engine).program
+        self._bits = bits_in(choose_format(self._program, format))
+
+    def steps(self, prompts: list[list[int]]) -> Iterator[Case]:
+        runs = {name: run for name, run in RUNS.items() if run.prompt < self._engine.max_context}
+        generators = [
+            partial(self._generate, [prompt[:length] for prompt in prompts[:batch]], sampling)
+            for batch, sampling, length in runs.values()
+        ]
+        timed = _further_tokens(generators, 3)
+        for (name, run), (seconds, spread) in zip(runs.items(), timed, strict=True):
+            position = run.prompt + TIMED_TOKENS // 2
+            size = token_bytes(self._program, run.batch * position, self._bits)
+            peers = {} if name == "batch 1" else {"batch 1": timed[0][0]}
+            yield self._case(name, seconds, spread, size, baselines=peers)
+
+    def first_tokens(self, prompt: list[int]) -> Iterator[Case]:
+        model, size = self._program.model, token_bytes(self._program, 0, self._bits)
+        for length in FIRST_TOKENS:
+            work = partial(self._generate, [prompt[:length]], GREEDY, 1)
+            timing = probes.time(work, wall=True, cold=False, samples=7)
+            attention = length * model.layers * model.heads * model.head_size
+            flops = 2 * length * (token_products(self._program) + attention)
+            yield self._case(f"first token of {length}", timing.median, timing.spread, size, flops)
+
+    def update(self, model: Any) -> Case:
+        """With the same weights, which the check then finds in place."""
+        work = partial(self._engine.update_weights, model.state_dict())
+        timing = probes.time(work, wall=True, cold=False, samples=1)
+        return self._case(
+            "update_weights", timing.median, timing.spread, 2 * model.num_parameters()
+        )
+
+    def _generate(self, batch: list[list[int]], sampling: Sampling, count: int) -> None:
+        done = self._engine.generate_batch(batch, replace(sampling, max_tokens=count))
         for prompt, completion in zip(batch, done, strict=True):
-            answers[tuple(prompt), sampling].append(completion.token_ids)
+            self._answers[tuple(prompt), sampling].append(completion.token_ids)
 
-    starts = itertools.count()
-
-    def first_token(length: int) -> None:
-        """Of a prompt that no cache has seen."""
-        generate([[next(starts), *prompts[0][1:length]]], GREEDY, 1)
-
-    roof, model = probes.measure(["memory", "tensor"]), describe(SHAPES[shape], {})
-    head = model.vocabulary * model.hidden
-    weights = compile_program(model).parameters() - (0 if model.tied else head)  # that a step reads
-    weight_bytes = 2 * weights * UNIT_BYTES[format] / UNIT_BYTES[Format.BF16]
-    group = f"{shape}, {format.name.lower()}"
-
-    def share(seconds: float, kv_tokens: int, flops: float = 0) -> float | None:
-        if not roof.read_bandwidth or not roof.bf16_flops:
-            return None
-        size = weight_bytes + 2 * kv_tokens * model.kv_elements_per_token()
-        return max(size / roof.read_bandwidth, flops / roof.bf16_flops) / seconds
-
-    batches = [[prompt[: run.prompt] for prompt in prompts[: run.batch]] for run in RUNS.values()]
-    runs = [
-        partial(generate, b, run.sampling) for b, run in zip(batches, RUNS.values(), strict=True)
-    ]
-    timed = _further_tokens(runs, 3)
-    for (name, run), (seconds, spread) in zip(RUNS.items(), timed, strict=True):
-        yield Case(
-            group=group,
+    def _case(
+        self,
+        name: str,
+        seconds: float,
+        spread: float,
+        size: int,
+        flops: int = 0,
+        baselines: dict[str, float] | None = None,
+    ) -> Case:
+        bandwidth, rate = self._roof.read_bandwidth, self._roof.bf16_flops
+        return Case(
+            group=self._group,
             name=name,
             seconds=seconds,
             spread=spread,
-            baselines={} if name == "batch 1" else {"batch 1": timed[0][0]},
-            share_of_roof=share(seconds, run.batch * (run.prompt + TIMED_TOKENS // 2)),
-        )
-    for length in FIRST_TOKENS:
-        timing = probes.time(partial(first_token, length), wall=True, cold=False, samples=7)
-        attention = 2 * length**2 * model.layers * model.heads * model.head_size
-        yield Case(
-            group=group,
-            name=f"first token of {length}",
-            seconds=timing.median,
-            spread=timing.spread,
-            baselines={},
-            share_of_roof=share(timing.median, 0, 2 * length * (weights - head) + attention),
+            baselines=baselines or {},
+            share_of_roof=bandwidth and rate and max(size / bandwidth, flops / rate) / seconds,
         )
 
 
@@ -182,7 +205,7 @@ def _graph(model: Any) -> float:
 
 
 def _transformers(model: Any, prompt: list[int]) -> float:
-    ids = torch.tensor([prompt[:PROMPT_TOKENS]], device=model.device)
+    ids = torch.tensor([prompt], device=model.device)
 
     def generate(count: int) -> None:
         lengths = {"min_new_tokens": count, "max_new_tokens": count}

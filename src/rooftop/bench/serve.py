@@ -46,7 +46,7 @@ class Stream(NamedTuple):
 def run(group: str, device: torch.device, baselines: bool) -> Iterator[Case]:
     """The baselines are taken either way, since they also give the answers to check against."""
     if not has_kernel(device):
-        raise RuntimeError("bench serve needs a Hopper GPU (H100 or H200)")
+        raise RuntimeError("bench serve needs an NVIDIA GPU of compute capability 8.0 or later")
     executor, _ = load(random_model(SHAPE, device), choose_backend(device))
     with Engine(executor, word_tokenizer(SHAPES[SHAPE]["vocab_size"])) as engine:
         del executor

@@ -85,11 +85,17 @@ MOE_SHAPES: dict[str, dict[str, Any]] = {
 
 
 def random_model(shape: str, device: torch.device) -> Any:
-    """A bf16 transformers model with its usual initialisation, the same on every run."""
+    """A bf16 transformers model with its usual initialisation, the same on every run.
+
+    All layers share one set of experts, so that the model fits beside an engine's copy of each.
+    """
     import transformers
 
     config = transformers.AutoConfig.for_model(**copy.deepcopy((SHAPES | MOE_SHAPES)[shape]))
     with torch.random.fork_rng([device]), device:
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for layer in model.model.layers if shape in MOE_SHAPES else ():
+        layer.mlp.experts = model.model.layers[0].mlp.experts
+    torch.cuda.empty_cache()
     return model.eval().requires_grad_(False)

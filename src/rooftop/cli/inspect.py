@@ -14,7 +14,7 @@ from ..bench.shapes import MOE_SHAPES, SHAPES
 from ..bench.units import quantity
 from ..engine.cuda import matrix
 from ..engine.cuda.layout import choose_format
-from ..engine.cuda.shape import STRIP, TILE, shape_of
+from ..engine.cuda.shape import shape_of
 from ..engine.footprint import token_bytes, weight_bytes
 from ..engine.loading import has_kernel
 from ..engine.models import Format, Model, describe
@@ -74,7 +74,7 @@ def _report(
     yield "PyTorch", "supported" + dequantised * (model.format != "bf16")
 
     layout = matrix.Format.BF16 if obstacle else choose_format(program, asked)
-    bits = 8 * matrix.UNIT_BYTES[layout] / (TILE * STRIP)
+    bits = matrix.bits_in(layout)
     packing = f", packed to {bits:.3g} bits" if layout is matrix.Format.PACKED else ""
     weights = weight_bytes(program, bits)
     pool = 2 * model.kv_elements_per_token() * capacity.kv_tokens

@@ -33,6 +33,18 @@ def token_bytes(program: Program, context: int, bf16_bits: float = 16) -> int:
     return sum(map(read_by, program.phases))
 
 
+def token_products(program: Program) -> int:
+    """The weights that each token of a prompt is multiplied by."""
+
+    def of(phase: Phase) -> int:
+        weights = sum(math.prod(weight.shape) for weight in phase.weights)
+        if phase.experts and phase.kind is not Kind.ROUTE:
+            return weights // phase.experts.count * phase.experts.chosen
+        return weights
+
+    return sum(of(phase) for phase in program.phases if phase.kind not in (*TABLES, Kind.HEAD))
+
+
 def _matrix_bytes(phase: Phase, bf16_bits: float) -> int:
     if not phase.weights:
         return 0

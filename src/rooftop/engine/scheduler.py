@@ -13,7 +13,7 @@ from typing import Protocol
 import torch
 
 from .batch import Batch
-from .checkpoint import Weights
+from .checkpoint import Bound
 from .pages import Capacity, PagePool
 from .program import Program
 from .request import Request
@@ -30,7 +30,7 @@ class Executor(Protocol):
     def run(self, requests: list[Request], interrupted: Callable[[], bool]) -> None:
         """Takes one step or more, and returns soon after `interrupted` turns true."""
 
-    def update(self, weights: Weights) -> None:
+    def update(self, weights: Bound) -> None:
         """Replaces some of the program's tensors, already checked. Nothing may be running."""
 
 

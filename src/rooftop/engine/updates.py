@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from .checkpoint import Weights, bind_some
+from .checkpoint import Bound, bind_some
 from .program import Program
 from .request import Request
 
@@ -14,12 +14,12 @@ from .request import Request
 class Update(Request):
     """It waits its turn like any request, and then runs alone."""
 
-    weights: Weights
+    weights: Bound
     tokens: list[int] = field(default_factory=list)
     limit: int = 0
 
 
-def checked_update(program: Program, state_dict: object) -> Weights:
+def checked_update(program: Program, state_dict: object) -> Bound:
     """The tensors by the program's names. Whatever could be refused is refused here."""
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict must map names to tensors, not {type(state_dict).__name__}")

@@ -60,6 +60,11 @@ def layout_constants(formats: Collection[Format]) -> dict[str, int]:
     }
 
 
+def bits_in(format: Format) -> float:
+    """Of a weight."""
+    return 8 * UNIT_BYTES[format] / (TILE * STRIP)
+
+
 def matrix_bytes(rows: int, columns: int, format: Format) -> int:
     return rows // TILE * (columns // STRIP) * UNIT_BYTES[format]
 
