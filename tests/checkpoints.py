@@ -8,7 +8,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMOLLM_EXCEPTIONS = 0.018e-2  # to packing, in its worst matrix
+SMOLLM_EXCEPTIONS = 0.018e-2  # to packing, in the worst of its phases' matrices
 VOCABULARY = 331
 
 COMMON = {

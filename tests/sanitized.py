@@ -13,7 +13,6 @@ from rooftop.engine.models import describe
 from rooftop.engine.pages import Capacity
 from rooftop.engine.program import compile_program
 
-
 SIZES = {"hidden_size": 100, "num_attention_heads": 3, "num_key_value_heads": 1, "vocab_size": 331}
 SIZES |= {"num_hidden_layers": 1, "intermediate_size": 1101}
 EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40}

@@ -1,7 +1,6 @@
 """Packed weights lose nothing."""
 
 import copy
-import itertools
 
 import pytest
 import torch
@@ -88,11 +87,13 @@ def test_only_a_matrix_that_packs_badly_stays_bf16():
 
 @pytest.mark.network
 def test_real_weights_all_pack(smollm):
-    weights = (w for w in open_source(smollm).tensors().values() if w.ndim == 2)
-    for weight in itertools.islice(weights, 15):  # the embedding and two layers
-        (matrix := stored(weight[:4096])).settle()
+    weights = [weight for weight in open_source(smollm).tensors().values() if weight.ndim == 2]
+    exceptions = 0
+    for weight in weights:
+        (matrix := stored(weight)).settle()
         assert matrix.format is Format.PACKED
-        assert 0 < matrix.exceptions <= SMOLLM_EXCEPTIONS * weight[:4096].numel()
+        exceptions += matrix.exceptions
+    assert 0 < exceptions <= SMOLLM_EXCEPTIONS * sum(weight.numel() for weight in weights)
 
 
 def awkward_model(settings):

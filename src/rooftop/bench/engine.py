@@ -19,13 +19,13 @@ from ..engine.options import WeightFormat
 from ..engine.quantised import quantise
 from .cases import Case
 from .graph_baseline import GreedyDecoder
-from .shapes import MOE_SHAPES, SHAPES, random_model
+from .shapes import NAMED_SHAPES, SHAPES, random_model
 
 Answers = dict[tuple[tuple[int, ...], Sampling], list[list[int]]]
 
 LOSSLESS: tuple[WeightFormat, ...] = "bf16", "packed"
 SUBJECTS: dict[str, tuple[str, tuple[WeightFormat, ...]]] = {
-    **{shape: (shape, LOSSLESS) for shape in SHAPES | MOE_SHAPES},
+    **{shape: (shape, LOSSLESS) for shape in NAMED_SHAPES},
     "Llama-3.1-8B-fp8": ("Llama-3.1-8B", ("fp8",)),
     "Llama-3.1-8B-nf4": ("Llama-3.1-8B", ("nf4",)),
 }

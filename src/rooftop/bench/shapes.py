@@ -82,6 +82,7 @@ MOE_SHAPES: dict[str, dict[str, Any]] = {
         "rope_parameters": {"rope_type": "default", "rope_theta": 1_000_000.0},
     },
 }
+NAMED_SHAPES = SHAPES | MOE_SHAPES
 
 
 def random_model(shape: str, device: torch.device) -> Any:
@@ -91,7 +92,7 @@ def random_model(shape: str, device: torch.device) -> Any:
     """
     import transformers
 
-    config = transformers.AutoConfig.for_model(**copy.deepcopy((SHAPES | MOE_SHAPES)[shape]))
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(NAMED_SHAPES[shape]))
     with torch.random.fork_rng([device]), device:
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

@@ -10,7 +10,7 @@ import typer
 from typer import Option
 
 from .. import probes
-from ..bench.shapes import MOE_SHAPES, SHAPES
+from ..bench.shapes import NAMED_SHAPES
 from ..bench.units import quantity
 from ..engine.cuda import matrix
 from ..engine.cuda.layout import choose_format
@@ -27,7 +27,6 @@ from ..runtime.checks import one_of
 from .gpu import Device, chosen_card
 from .terminal import write
 
-NAMED_SHAPES = SHAPES | MOE_SHAPES
 FORMATS = get_args(WeightFormat)
 
 Line = tuple[str, str]

@@ -8,7 +8,7 @@ from rich import box
 from rich.table import Table
 from typer import Option
 
-from ..bench.shapes import MOE_SHAPES, SHAPES, random_model
+from ..bench.shapes import NAMED_SHAPES, random_model
 from ..engine import Launch, Sampling
 from ..engine.cuda.executor import KernelExecutor
 from ..engine.cuda.shape import round_up
@@ -28,7 +28,7 @@ def trace(
         Option(
             "--model",
             "-m",
-            help=f"A hub id, a folder, or a shape for random weights: {', '.join(SHAPES | MOE_SHAPES)}.",
+            help=f"A hub id, a folder, or a shape for random weights: {', '.join(NAMED_SHAPES)}.",
         ),
     ] = "Llama-3.2-1B",
     batch: Annotated[int, Option(min=1, max=ROWS, help="Sequences.")] = 1,
@@ -48,7 +48,7 @@ def trace(
     backend = KernelBackend(chosen_card("trace", device))
     if not has_kernel(backend.card.device):
         raise RuntimeError(f"trace needs compute capability 8.0, which {backend.card.name} lacks")
-    is_shape = model in SHAPES | MOE_SHAPES and not Path(model).is_dir()
+    is_shape = model in NAMED_SHAPES and not Path(model).is_dir()
     source = random_model(model, backend.card.device) if is_shape else model
     tokens = tokens_needed(context, STEPS)
     executor, _ = load(source, backend, tokens, batch * round_up(tokens, 64), launch)
