@@ -119,7 +119,8 @@ struct Panel {
       for (int r = PIVOT_RUN; r < PIVOT_RUN + 4; ++r) {
 #pragma unroll
         for (int g = G; g < GROUPS; ++g) {
-          if (r % 4 == j % 4) visit(g, tile.at[g][r]);
+          // Blackwell's compiler makes an index of r % 4 == j % 4, and then keeps the tile in memory.
+          if (1 << j % 4 & 1 << r % 4) visit(g, tile.at[g][r]);
         }
       }
     };
