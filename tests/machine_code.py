@@ -30,6 +30,11 @@ def opcodes(cubin, kernel):
     return re.findall(r"\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", _dump(cubin, "-sass", "-fun", kernel))
 
 
+def kernel_names(cubin):
+    """Without the disassembler, which takes longer to start than a small kernel to compile."""
+    return re.findall(r"Function (\w+):\s+REG:[1-9]", _dump(cubin, "-res-usage"))
+
+
 def stack_bytes(cubin):
     return max(map(int, re.findall(r"STACK:(\d+)", _dump(cubin, "-res-usage"))))
 

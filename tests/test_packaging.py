@@ -9,6 +9,8 @@ import pytest
 
 from rooftop import Engine
 
+from .marks import slow
+
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.network
 
@@ -19,7 +21,7 @@ def python(*arguments, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", slow("git")])
 def test_an_installed_copy_generates(origin, saved_llama, tmp_path):
     if origin == "wheel":
         python("-m", "build", "--outdir", tmp_path, ROOT)  # by way of the source distribution

@@ -6,6 +6,8 @@ from torch.nn.functional import rms_norm
 
 from rooftop.attnres import mix, plan
 
+from ..emulator import SLOW_KERNELS
+from ..marks import slow
 from .judge import (
     BF16,
     F16,
@@ -33,7 +35,7 @@ HIDDEN = 1000
 @everywhere
 @pytest.mark.parametrize(
     ("hidden", "sources", "dtype", "weight_dtype"),
-    [(7168, 9, BF16, BF16), (77, 33, F16, F16), (512, 3, BF16, F32), (16384, 65, F32, F32)],
+    [(7168, 9, BF16, BF16), (77, 33, F16, F16), slow(512, 3, BF16, F32), slow(16384, 65, F32, F32)],
     ids=str,
 )
 def test_sizes_and_dtypes(device, hidden, sources, dtype, weight_dtype):
@@ -75,7 +77,7 @@ def test_zero_sources_and_a_zero_query(device):
     assert check_gradients(stack_of(x), weights_of(x), x.delta)[1].any()
 
 
-@everywhere
+@pytest.mark.parametrize("where", ["reference", *SLOW_KERNELS])
 def test_a_zero_source_is_as_accurate_as_under_float32_autograd(device):
     """It also shows that the judge's allowance for this case is needed, and not much too wide."""
 

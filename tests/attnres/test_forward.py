@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from rooftop.attnres import mix
 
+from ..marks import slow
 from .judge import (
     BF16,
     F16,
@@ -45,7 +46,7 @@ def test_kimi_k3(device, num_blocks):
         (1, 0, F32, F32),
         (77, 32, F16, F16),
         (512, 2, BF16, F32),
-        (16384, 64, F32, F32),
+        slow(16384, 64, F32, F32),
     ],
     ids=str,
 )
@@ -152,7 +153,7 @@ def test_a_weight_changed_between_calls(device, name):
 
 
 @on_kernels
-@pytest.mark.parametrize(("hidden", "num_blocks"), [(7168, 8), (2500, 40)])
+@pytest.mark.parametrize(("hidden", "num_blocks"), [(7168, 8), slow(2500, 40)])
 def test_a_tokens_bits_depend_on_nothing_else(device, hidden, num_blocks):
     """Few tokens are split over clusters, of several sizes."""
     tokens, counts = (5, [1]) if device == "cpu" else (300, [1, 18, 19, 64, 67])

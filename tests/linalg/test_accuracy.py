@@ -5,7 +5,8 @@ from rooftop import linalg
 from rooftop.bench.matrices import FAMILIES, errors, matrices
 from rooftop.linalg import kernels, plan
 
-from ..emulator import EMULATED, KERNELS
+from ..emulator import EMULATED, KERNELS, SLOW_KERNELS
+from ..marks import slow
 from .judge import (
     EVERYWHERE,
     QUICK,
@@ -23,10 +24,15 @@ def every_cond(family, m, n, device, conds=CONDS, each=1):
     return torch.cat([matrices(family, (each, m, n), cond, cond, device) for cond in conds])
 
 
-@pytest.mark.parametrize("where", EVERYWHERE)
+@pytest.mark.parametrize("where", ["reference", *SLOW_KERNELS])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family(family, device):
     assert_accurate(every_cond(family, 100, 90, device, conds=(0, 12), each=2))
+
+
+@pytest.mark.parametrize("where", [EMULATED])
+def test_one_of_each_family_in_one_batch(device):
+    assert_accurate(torch.cat([every_cond(name, 100, 90, device, (12,)) for name in FAMILIES]))
 
 
 @pytest.mark.gpu
@@ -48,7 +54,7 @@ def test_every_family_and_cond(shape):
 @pytest.mark.parametrize("where", KERNELS)
 @pytest.mark.parametrize(
     "shape",
-    [(1, 131, 70), (1, 70, 151), (4, 600, 20), (1, 1100, 66), (1, 3500, 20)],
+    [(1, 131, 70), slow((1, 70, 151)), slow((4, 600, 20)), (1, 1100, 66), (1, 3500, 20)],
     ids=["odd", "wide", "long tiles", "a team", "streamed on a small card"],
 )
 def test_each_kind_of_panel(shape, device):
@@ -78,7 +84,7 @@ def test_a_batch_that_is_updated_in_pieces(device, monkeypatch):
 
 
 @pytest.mark.parametrize("where", KERNELS)
-@pytest.mark.parametrize("shape", [(2, 131, 70), (1, 70, 151)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 131, 70), slow((1, 70, 151))], ids=str)
 def test_padded_columns_give_the_same_bits(shape, device, monkeypatch):
     a = normal(*shape, device=device)
     unpadded = *linalg.geqrf(a), *linalg.qr(a)
@@ -89,7 +95,7 @@ def test_padded_columns_give_the_same_bits(shape, device, monkeypatch):
 
 
 @pytest.mark.parametrize("where", KERNELS)
-@pytest.mark.parametrize("shape", [(3, 30, 21), (2, 70, 9)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 30, 21), slow((2, 70, 9))], ids=str)
 def test_columns_side_by_side_give_the_same_bits(shape, device, monkeypatch):
     stored, tau = linalg.geqrf(a := normal(*shape, device=device))
     singly = linalg.householder_product(stored, tau), linalg.ormqr(stored, tau, a)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from rooftop import linalg
 
+from ..marks import slow
 from .judge import EVERYWHERE, QUICK, assert_near, normal
 
 properties = settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -57,7 +58,7 @@ def test_an_upper_triangular_matrix_comes_back_unchanged(device):
 
 @pytest.mark.parametrize("where", EVERYWHERE)
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
-@pytest.mark.parametrize("shape", [(5, 3), (100, 90), (1100, 66)], ids=str)
+@pytest.mark.parametrize("shape", [(5, 3), (100, 90), slow((1100, 66))], ids=str)
 def test_what_is_not_finite_stays_in_its_matrix_and_shows(shape, bad, device):
     a = normal(2, *shape, device=device)
     clean = linalg.qr(a)

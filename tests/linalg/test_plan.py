@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,6 +13,7 @@ from ..machine_code import (
     static_shared_bytes,
     undefined_registers,
 )
+from ..marks import slow
 
 counts = st.integers(0, 20).flatmap(lambda power: st.integers(1, 2 << power))
 cards = st.sampled_from([3, 58, 108, 132])
@@ -41,24 +43,40 @@ def test_every_block_fits_the_shared_memory_of_any_ampere_card():
     assert [plan.update_slots(10, 1024 * size) for size in (99, 163, 227)] == [10, 20, 30]
 
 
+def compiled(source, shared, card):
+    code = cubin(source, card.architecture)
+    assert stack_bytes(code) == 0, source
+    assert not undefined_registers(code), source
+    assert shared + static_shared_bytes(code) <= card.shared_bytes, source
+    return code
+
+
 @needs_compiler
 @on_every_card("linalg")
-def test_machine_code(card):
-    panels = (20, 32, 32), (40, 256, 64), (640, 513, 64), (60, 1024, 64), (1, 10**6, 16)
-    shared = {plan.direct(9999, 512, 8, 8).source: 0, plan.COPY: kernels.TRANSPOSE_SHARED}
-    for shape in panels:
-        panel = plan.panel(*shape, card.multiprocessors)
-        shared[panel.source] = panel.shared
-    for source, size in shared.items():
-        assert stack_bytes(code := cubin(source, card.architecture)) == 0, source
-        assert size + static_shared_bytes(code) <= card.shared_bytes, source
-        assert not undefined_registers(code), source
-    for aligned, tf32 in (True, False), (False, False), (True, True):
-        code = cubin(plan.update(1, 512, 512, aligned, tf32, 132).source, card.architecture)
-        assert plan.PROJECT_SHARED + static_shared_bytes(code) <= card.shared_bytes
-        assert stack_bytes(code) == 0
-        assert not undefined_registers(code)
-        for kernel, products in ("project", 32), ("subtract", 32):
-            found = opcodes(code, kernel)
-            assert found.count("HMMA.1688.F32.TF32") == products * (1 if tf32 else 3)
-            assert any(op.startswith("LDGSTS") and op.endswith("128") == aligned for op in found)
+@pytest.mark.parametrize(
+    "shape",
+    [(20, 32, 32), (40, 256, 64), *map(slow, [(640, 513, 64), (60, 1024, 64), (1, 10**6, 16)])],
+    ids=str,
+)
+def test_a_panel_stays_in_registers(shape, card):
+    panel = plan.panel(*shape, card.multiprocessors)
+    compiled(panel.source, panel.shared, card)
+
+
+@needs_compiler
+@on_every_card("linalg")
+def test_machine_code_of_the_small_kernels(card):
+    compiled(plan.direct(9999, 512, 8, 8).source, 0, card)
+    compiled(plan.COPY, kernels.TRANSPOSE_SHARED, card)
+
+
+@needs_compiler
+@on_every_card("linalg")
+@pytest.mark.parametrize(("aligned", "tf32"), [(True, False), slow(False, False), slow(True, True)])
+def test_machine_code_of_the_update(aligned, tf32, card):
+    code = compiled(plan.update(1, 512, 512, aligned, tf32, 132).source, plan.PROJECT_SHARED, card)
+    # Blackwell's compiler gives subtract's early exit, after 8 products, a copy of its own.
+    for kernel, products in ("project", 32), ("subtract", 32 + 8 * (card.capability >= (10, 0))):
+        found = opcodes(code, kernel)
+        assert found.count("HMMA.1688.F32.TF32") == products * (1 if tf32 else 3)
+        assert any(op.startswith("LDGSTS") and op.endswith("128") == aligned for op in found)

@@ -8,6 +8,7 @@ from rooftop import linalg
 from rooftop.linalg import ops
 
 from ..emulator import GPU
+from ..marks import slow
 from .judge import QUICK, assert_near, normal
 
 
@@ -110,7 +111,9 @@ def test_vmap_of_results_and_of_gradients(name, device):
 
 
 @pytest.mark.parametrize("where", QUICK)
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    "name", [slow(name) if name in ("wide qr", "ormqr on the right") else name for name in CALLS]
+)
 def test_compiled_whole(name, where, device):
     torch.compiler.reset()
     function = CALLS[name][0]

@@ -14,6 +14,7 @@ from rooftop.runtime.compiler import cubin
 from ..cards import CARDS, H100
 from ..emulator import KERNELS, EmulatedCard
 from ..machine_code import needs_compiler, opcodes, stack_bytes, undefined_registers
+from ..marks import slow
 from .judge import (
     FUNCTIONS,
     assert_as_close,
@@ -85,7 +86,7 @@ def test_products_are_exact_and_stay_in_their_rows(
 
 @pytest.mark.parametrize(
     ("by_columns", "is_gathered", "shared"),
-    [(False, False, "B"), (False, True, "A"), (True, True, "NEITHER")],
+    [(False, False, "B"), slow(False, True, "A"), (True, True, "NEITHER")],
 )
 def test_transposed_products_are_exact_and_keep_nan_in_its_group(
     device, by_columns, is_gathered, shared, monkeypatch
@@ -103,7 +104,10 @@ def test_transposed_products_are_exact_and_keep_nan_in_its_group(
 
 @pytest.mark.parametrize(
     ("activation", "gated", "dtype"),
-    [(name, i % 2 == 0, (BF16, FP16)[i // 3]) for i, name in enumerate(FUNCTIONS)],
+    [
+        (slow if i else pytest.param)(name, i % 2 == 0, (BF16, FP16)[i // 3])
+        for i, name in enumerate(FUNCTIONS)
+    ],
 )
 def test_the_layer_with_each_activation(device, activation, gated, dtype):
     case = random_case(device, dtype, T=110, H=40, F=136, E=2, gated=gated, biased=dtype == FP16)

@@ -11,11 +11,14 @@ import torch
 from rooftop.moe import plan
 from rooftop.moe.activations import Activation
 
-from ..cards import H100, on_every_card
+from ..cards import CARDS, H100, on_every_card
 from ..machine_code import opcodes, stack_bytes
+from ..marks import slow
 
 kernels = pytest.importorskip("rooftop.moe.kernels")
 compiling_for = importlib.import_module(".compiling", __package__).compiling_for
+
+HOPPERS_OWN = re.compile(r"cp\.async\.bulk|barrier\.cluster|ctapercluster|griddepcontrol")
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -67,24 +70,33 @@ def assert_fit(compiled, card):
         assert stack_bytes(kernel.asm["cubin"]) == 0, kernel.name
         assert kernel.metadata.shared <= card.shared_bytes, kernel.name
         if card.is_portable:
-            assert not re.search("cp.async.bulk|cluster|griddep", kernel.asm["ptx"]), kernel.name
+            assert not HOPPERS_OWN.search(kernel.asm["ptx"]), kernel.name
 
 
 @on_every_card("moe")
-def test_every_kernel_compiles_without_spills(card):
+def test_the_products_compile_without_spills(card):
     with compiling_for(card) as compiled:
         launch_gemms(tokens=16384, training=True)
         launch_gemms(tokens=1, training=False)
-        launch_the_rest()
-    assert {kernel.name for kernel in compiled} == names_of_all_kernels()
     assert_fit(compiled, card)
 
     product = {9: "HGMMA", 10: "UTCHMMA"}.get(card.capability[0], "HMMA")  # Triton's choice
-    for number, kernel in enumerate(compiled[:6]):
+    for number, kernel in enumerate(compiled):
         found = " ".join(opcodes(kernel.asm["cubin"], kernel.name))
         assert (product if number < 4 else "HMMA") in found, kernel.name
         assert re.search(r"LDGSTS\S*\.128", found), f"{kernel.name} must copy 16 bytes at a time"
-        assert not re.search(r"ATOM[G.]|RED\.E" if product == "UTCHMMA" else r"ATOM|RED\.E", found)
+        # A B200 allocates its tensor memory with atomics in shared memory.
+        assert "ATOM" not in (found.replace("ATOMS", "") if product == "UTCHMMA" else found)
+        assert "RED.E" not in found
+
+
+@pytest.mark.parametrize("name", [name if name == "H100" else slow(name) for name in CARDS])
+def test_every_kernel_compiles_without_spills(name):
+    with compiling_for(CARDS[name]) as compiled:
+        launch_gemms(tokens=16384, training=True)
+        launch_the_rest()
+    assert {kernel.name for kernel in compiled} == names_of_all_kernels()
+    assert_fit(compiled, CARDS[name])
 
 
 @pytest.mark.slow

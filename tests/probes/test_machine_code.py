@@ -8,12 +8,14 @@ from rooftop.runtime.compiler import cubin
 
 from ..cards import CARDS, on_every_card
 from ..machine_code import (
+    kernel_names,
     needs_compiler,
     opcodes,
     stack_bytes,
     static_shared_bytes,
     undefined_registers,
 )
+from ..marks import slow
 
 pytestmark = needs_compiler
 
@@ -25,7 +27,7 @@ def count(source, kernel, opcode, architecture="sm_90a"):
     return sum((found + ".").startswith(opcode + ".") for found in opcodes(code, kernel))
 
 
-@pytest.mark.parametrize(("width", "suffix"), [(4, ""), (8, ".64"), (16, ".128")])
+@pytest.mark.parametrize(("width", "suffix"), [slow(4, ""), slow(8, ".64"), (16, ".128")])
 @pytest.mark.parametrize(
     ("kind", "loads", "stores"), [("read", 4, 0), ("write", 0, 1), ("copy", 1, 1), ("triad", 2, 1)]
 )
@@ -92,16 +94,18 @@ def test_claim(source, kernel, opcode, expected):
 
 @on_every_card("probes")
 def test_each_card_compiles_what_it_has(card):
-    lacking = set()
+    lacking, fp8 = set(), tensor.mma_source("fp8", 8)
     if card.is_portable:
         lacking |= {tensor.wgmma_source(kind) for kind in tensor.WGMMA_KINDS}
     if card.capability < (9, 0):
         lacking.add(memory.BULK)
     if card.capability < (8, 9):
-        lacking.add(tensor.mma_source("fp8", 8))
+        lacking.add(fp8)
     for source, kernel in {claim[:2] for claim in CLAIMS if claim[0] not in lacking}:
         code = cubin(source, card.architecture)
-        assert opcodes(code, kernel)
+        assert kernel in kernel_names(code)
+        is_tight = source == fp8 and card.architecture == "sm_100"  # emulated, in 128 registers
+        assert stack_bytes(code) <= 8 * is_tight, kernel
         assert static_shared_bytes(code) <= card.shared_bytes
 
 
