@@ -35,7 +35,12 @@ HIDDEN = 1000
 @everywhere
 @pytest.mark.parametrize(
     ("hidden", "sources", "dtype", "weight_dtype"),
-    [(7168, 9, BF16, BF16), (77, 33, F16, F16), slow(512, 3, BF16, F32), slow(16384, 65, F32, F32)],
+    [
+        slow(7168, 9, BF16, BF16),
+        (77, 33, F16, F16),
+        slow(512, 3, BF16, F32),
+        slow(16384, 65, F32, F32),
+    ],
     ids=str,
 )
 def test_sizes_and_dtypes(device, hidden, sources, dtype, weight_dtype):
@@ -58,7 +63,7 @@ def test_a_card_whose_shared_memory_cannot_hold_the_sums(device, monkeypatch):
     check_gradients(stack_of(x), weights_of(x), x.delta)
 
 
-@everywhere
+@pytest.mark.parametrize("where", ["reference", *SLOW_KERNELS])
 def test_one_source_gives_the_query_no_gradient(device):
     x = inputs(5, 101, 0, F32, device)
     assert same_bits(mix([x.prefix], *weights_of(x)[:2]), x.prefix)

@@ -94,8 +94,8 @@ def test_padded_columns_give_the_same_bits(shape, device, monkeypatch):
     assert all(map(torch.equal, (*linalg.geqrf(a), *linalg.qr(a)), unpadded))
 
 
-@pytest.mark.parametrize("where", KERNELS)
-@pytest.mark.parametrize("shape", [(3, 30, 21), slow((2, 70, 9))], ids=str)
+@pytest.mark.parametrize("where", SLOW_KERNELS)
+@pytest.mark.parametrize("shape", [(3, 30, 21), (2, 70, 9)], ids=str)
 def test_columns_side_by_side_give_the_same_bits(shape, device, monkeypatch):
     stored, tau = linalg.geqrf(a := normal(*shape, device=device))
     singly = linalg.householder_product(stored, tau), linalg.ormqr(stored, tau, a)

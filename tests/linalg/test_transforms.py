@@ -112,7 +112,7 @@ def test_vmap_of_results_and_of_gradients(name, device):
 
 @pytest.mark.parametrize("where", QUICK)
 @pytest.mark.parametrize(
-    "name", [slow(name) if name in ("wide qr", "ormqr on the right") else name for name in CALLS]
+    "name", [name if name in ("tall qr", "lstsq") else slow(name) for name in CALLS]
 )
 def test_compiled_whole(name, where, device):
     torch.compiler.reset()

@@ -67,7 +67,7 @@ def groups(device, is_gathered):
 
 @pytest.mark.parametrize(
     ("dtype", "along_k", "is_gathered", "shared"),
-    [(BF16, True, False, "A"), (FP16, False, False, "NEITHER"), (BF16, False, True, "B")],
+    [(BF16, True, False, "A"), slow(FP16, False, False, "NEITHER"), (BF16, False, True, "B")],
 )
 def test_products_are_exact_and_stay_in_their_rows(
     device, dtype, along_k, is_gathered, shared, monkeypatch
