@@ -6,9 +6,11 @@ from ..runtime.card import Card
 from ..runtime.checks import integer
 from .harness import harness_of
 from .measurement import Measurement, summarise
-from .rig import current_card, generator, memory_size, source, words
+from .rig import current_card, generator, memory_size, placements, source, words
 
 UNROLL, ROUNDS, SAMPLES = 64, 16, 7
+WARMING_THREADS = 256
+PLACEMENTS = 128  # at the L2's edges, one differs from the next by 10%
 SOURCE = source("latency").where(UNROLL=UNROLL)
 
 
@@ -28,19 +30,24 @@ def _per_hop(cycles: torch.Tensor) -> list[float]:
 def global_latency(size: int, *, stride: int = 128) -> Measurement:
     """A random chase through `size` bytes of global memory, a node every `stride` bytes."""
     card, stride = current_card(), integer("stride", stride, 8, multiple=8)
-    size = memory_size(card, size, 0, stride, arrays=2 + 40 // stride)  # with the shuffle's memory
-    nodes = size // stride
-    memory = torch.empty(nodes, stride // 8, dtype=torch.int64, device=card.device)
-    memory[:, 0] = memory.data_ptr() + stride * _random_ring(card, nodes)
+    size = memory_size(card, size, 0, stride, arrays=2 + 48 // stride)  # with the shuffle's memory
+    nodes = integer("size / stride", size // stride, 1, 2**31 - 1)
+    order = torch.randperm(nodes, generator=generator(card), device=card.device)
+    successors, order = stride * ring(order), order.int()
 
-    # A lap brings the caches to their steady state. Far past the L2 every hop misses.
+    # Two laps bring the caches to their steady state. Far past the L2 every hop misses.
     hops = 3 * ROUNDS * UNROLL * SAMPLES
     never_hits = nodes > hops and nodes * min(stride, 128) > 2 * card.l2_bytes and stride >= 128
-    warm_rounds = 1 if never_hits else min(2 * nodes, 1 << 20) // UNROLL + 1
-    harness_of(card).evictor()()
-    cycles = words(card, SAMPLES, torch.int64)
-    kernel = card.kernel(SOURCE, "chase_global")
-    kernel.launch(1, 1, memory, warm_rounds, ROUNDS, SAMPLES, cycles, words(card))
+    places = placements(card, size, PLACEMENTS)
+    cycles = words(card, max(SAMPLES, len(places)), torch.int64)
+    kernel, sink = card.kernel(SOURCE, "chase_global"), words(card)
+    for memory, own in zip(places, cycles.tensor_split(len(places)), strict=True):
+        memory.view(torch.int64).view(nodes, -1)[:, 0] = memory.data_ptr() + successors
+        harness_of(card).evictor()()
+        laps = 0 if never_hits else 2
+        kernel.launch(
+            1, WARMING_THREADS, memory, order, nodes, stride, laps, ROUNDS, len(own), own, sink
+        )
     return summarise("global latency", _per_hop(cycles), "cycles", {"size": size})
 
 

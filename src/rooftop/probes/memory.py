@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import partial
 
 import torch
 
@@ -16,9 +17,11 @@ from .rig import (
     PATIENCE_NANOSECONDS,
     block_threads,
     current_card,
+    generator,
     grid_blocks,
     memory_size,
     noise,
+    placements,
     source,
     words,
 )
@@ -26,6 +29,7 @@ from .rig import (
 LARGE = 4096 * MIB  # so that a launch's start and end are a small part of it
 ARRAYS = {"read": 1, "write": 1, "copy": 2, "triad": 3}
 UNROLL = 4
+PLACEMENTS = 9
 STREAM, BULK = source("stream"), source("bulk")
 FOOTPRINT = source("footprint").where(UNROLL=UNROLL)
 TRIAD_SCALE = 0.5
@@ -84,12 +88,12 @@ def footprint_bandwidth(
     rounds = -(-max(2 * size, 16 * MIB * min(grid, card.multiprocessors)) // per_round)
     tiles = size // tile
     stride = next(n for n in itertools.count(grid) if math.gcd(n, tiles) == 1) % tiles
-    kernel, data, sink = card.kernel(FOOTPRINT, "passes"), noise(card, size), words(card)
-
-    def run() -> None:
-        kernel.launch(grid, threads, data, tiles, stride, rounds, sink)
-
-    return summarise("repeated read", rates(card, rounds * per_round, run), "B/s", {"size": size})
+    kernel, sink, samples = card.kernel(FOOTPRINT, "passes"), words(card), []
+    for data in placements(card, size, PLACEMENTS):
+        data.view(torch.float32).normal_(generator=generator(card))
+        run = partial(kernel.launch, grid, threads, data, tiles, stride, rounds, sink)
+        samples += rates(card, rounds * per_round, run)
+    return summarise("repeated read", samples, "B/s", {"size": size})
 
 
 def gather_bandwidth(

@@ -9,6 +9,8 @@ from ..runtime.checks import integer
 from ..runtime.compiler import Source
 
 MIB = 1 << 20
+PAGE = 2 * MIB
+MOST_PLACED = 4096 * MIB
 MAX_BLOCKS = 1 << 16  # of a probe in which every block does the same amount of work
 PATIENCE_NANOSECONDS = 10 * 10**9
 
@@ -39,6 +41,19 @@ def memory_size(
             f"and {card.name} has {card.free_bytes()} bytes free"
         )
     return int(size)
+
+
+def placements(card: Card, size: int, count: int) -> list[torch.Tensor]:
+    """Buffers of `size` bytes on different pages: `count` near the L2's size, and elsewhere one.
+
+    The L2 hashes physical addresses, so how much of a footprint it holds depends on its pages.
+    """
+    if not card.l2_bytes // 4 < size <= 2 * card.l2_bytes:
+        return [torch.empty(size, dtype=torch.uint8, device=card.device)]
+    room = min(count * size, MOST_PLACED, card.free_bytes() // 4)
+    step = max(0, room - size) // count // PAGE * PAGE
+    pool = torch.empty(size + step * count, dtype=torch.uint8, device=card.device)
+    return [pool[number * step :][:size] for number in range(count)]
 
 
 def block_threads(threads: int, most: int = 1024, multiple: int = 32) -> int:

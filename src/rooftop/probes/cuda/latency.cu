@@ -2,20 +2,31 @@
 #include "probe.cuh"
 
 template <class Hop>
-__device__ inline void chase(int warm_rounds, int rounds, int samples, long long* cycles, Hop hop) {
+__device__ inline void chase(int rounds, int samples, long long* cycles, Hop hop) {
   const auto round = [&] {
 #pragma unroll
     for (int i = 0; i < UNROLL; ++i) hop();
   };
-#pragma unroll 1
-  for (int i = 0; i < warm_rounds; ++i) round();
+  round();
 #pragma unroll 1
   for (int sample = 0; sample < samples; ++sample) cycles[sample] = slope(rounds, round);
 }
 
-extern "C" __global__ void chase_global(u64 node, int warm_rounds, int rounds, int samples, long long* cycles, u32* sink) {
-  chase(warm_rounds, rounds, samples, cycles, [&] { asm volatile("ld.global.u64 %0, [%0];" : "+l"(node)); });
-  keep(u32(node), sink);
+// First the whole block makes laps in the ring's order, which leaves the caches as the chase itself would, but far sooner.
+extern "C" __global__ void chase_global(const char* memory, const u32* order, u32 nodes, u64 stride, int laps,
+                                        int rounds, int samples, long long* cycles, u32* sink) {
+  const auto node_at = [&](u32 step) { return memory + __ldcs(order + step) * stride; };
+  u32 digest = 0;
+  for (int lap = 0; lap < laps; ++lap)
+    for (u32 first = 0; first < nodes; first += blockDim.x) {
+      if (first + threadIdx.x < nodes) digest ^= load_global(reinterpret_cast<const Words<4>*>(node_at(first + threadIdx.x))).digest();
+      __syncthreads();
+    }
+  keep(digest, sink);
+  if (threadIdx.x > 0) return;
+  const char* node = node_at(0);
+  chase(rounds, samples, cycles, [&] { asm volatile("ld.global.u64 %0, [%0];" : "+l"(node)); });
+  keep(u32(u64(node)), sink);
 }
 
 extern "C" __global__ void chase_shared(const long long* next, int nodes, int rounds, int samples, long long* cycles, u32* sink) {
@@ -23,6 +34,6 @@ extern "C" __global__ void chase_shared(const long long* next, int nodes, int ro
   for (int i = 0; i < nodes; ++i) ring[i] = ptx::shared_address(ring + next[i]);
   __syncthreads();
   u32 node = ring[threadIdx.x];
-  chase(1, rounds, samples, cycles, [&] { node = load_shared<4>(node).at[0]; });
+  chase(rounds, samples, cycles, [&] { node = load_shared<4>(node).at[0]; });
   keep(node, sink);
 }
