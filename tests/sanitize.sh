@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs tests/sanitized.py under each of compute-sanitizer's tools, side by side. Needs a Hopper GPU.
+# Runs tests/sanitized.py under each of compute-sanitizer's tools, side by side. Needs a GPU.
 cd "$(dirname "$0")/.." || exit
 # API errors are left out: cuda.bindings asks the driver for entry points that it may lack.
 # Each tensor gets an allocation of its own, so that an overrun leaves it.

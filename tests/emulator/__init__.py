@@ -53,7 +53,7 @@ class EmulatedKernel:
             text += MAIN.format(name=each, cluster=cluster[1] if cluster else 1)
         self._launch = build(text, source.headers())[f"launch_{name}"]
 
-    def launch(self, blocks, threads, arguments, shared=0, cooperative=False):
+    def launch(self, blocks, threads, arguments, shared=0, cooperative=False, early=False):
         with ONE_AT_A_TIME:
             self._launch(blocks, cooperative, threads, shared, bytes(arguments))
 

@@ -12,6 +12,9 @@ namespace ptx {
 inline char* dynamic_shared() { return machine::shared_at(0, 0); }
 inline u32 shared_address(const void* pointer) { return static_cast<const char*>(pointer) - dynamic_shared(); }
 inline int settled(int value) { return value; }
+inline const char* settled(const char* pointer) { return pointer; }
+inline void follow_previous() {}
+inline void prefetch_to_l2(const void*) {}
 template <int> void take_registers() {}
 template <int> void give_up_registers() {}
 inline u64 nanoseconds() { return (3ull << 62) + machine::switches; }  // a card's clock has any origin
@@ -84,6 +87,8 @@ void wait_copy_groups() {
 }
 
 inline void wait_copies() { end_copy_group(), wait_copy_groups<0>(); }
+
+inline float2 load_shared_pair(u32 address) { return reinterpret_cast<float2*>(machine::shared_at(address & ~15, 16))[address / 8 % 2]; }
 
 inline uint4 load_matrices(u32 row, bool transposed = false) {
   const auto rows = machine::exchange(*reinterpret_cast<uint4*>(machine::shared_at(row, 16)));

@@ -54,8 +54,11 @@ def test_ties_rank_by_id():
 @pytest.mark.parametrize("where", ["float32", *KERNELS])
 def test_an_executor_follows_the_rule_and_keeps_logprobs_raw(where):
     vocabulary, count = (151_936, 40) if where == "gpu" else (2500, 4)
-    samplings = samplings_of(count)
     with engine_on(where, wide_model(vocabulary)) as engine:
+        first = engine.logits(PROMPT)[-1]
+        close = {token: bias - first[token].item() for token, bias in FEW.items()}
+        samplings = samplings_of(count)
+        samplings[:3] = (replace(sampling, logit_bias=close) for sampling in samplings[:3])
         answers = engine.generate_batch([PROMPT] * len(samplings), samplings)
         for sampling, done in zip(samplings, answers, strict=True):
             logits = engine.logits(PROMPT + done.token_ids[:-1])[len(PROMPT) - 1 :].cpu()

@@ -32,8 +32,8 @@ def assert_same(first, second):
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", [*CASES, *MORE_CASES, *WIDE_CASES])
 def test_any_chunking_gives_the_logits_and_kv_of_token_by_token_decoding(case):
-    model, ids = model_of(case), random_ids(1100)
-    with engine_on("gpu", model) as engine:
+    ids = random_ids(1100)
+    with engine_on("gpu", model_of(case), max_context=len(ids)) as engine:
         decoded = logits_and_cache(engine, ids, chunk=1)
         for chunk in (17, 33, 64, 127, 500, None):
             assert_same(logits_and_cache(engine, ids, chunk=chunk), decoded)

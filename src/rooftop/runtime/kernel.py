@@ -1,6 +1,7 @@
 """A compiled kernel on one card."""
 
 import ctypes
+import functools
 import struct
 import weakref
 
@@ -33,11 +34,13 @@ class Kernel:
         *arguments: Argument,
         shared: int = 0,
         cooperative: bool = False,
+        early: bool = False,
     ) -> None:
         """On the current stream of the kernel's card, which must be the current card.
 
         An int fills a parameter of any integer type, and a float one of float32. A cooperative
-        launch has all its blocks resident at once, or the driver refuses it.
+        launch has all its blocks resident at once, or the driver refuses it. An early one
+        (from sm_90 on) may start before the one before has ended, and must `follow_previous`.
         """
         values: ctypes.c_char_p | ctypes.Array[ctypes.c_char_p]
         if len(arguments) == 1:
@@ -50,6 +53,9 @@ class Kernel:
         api.cuCtxSetCurrent(self._context)
         if cooperative:
             (status,) = api.cuLaunchCooperativeKernel(*common, ctypes.addressof(values))
+        elif early:
+            config = _early_launch(blocks, threads, shared, stream)
+            (status,) = api.cuLaunchKernelEx(config, self._function, ctypes.addressof(values), 0)
         else:
             (status,) = api.cuLaunchKernel(*common, ctypes.addressof(values), 0)
         if status:
@@ -63,6 +69,20 @@ class Kernel:
 
     def _bind(self) -> None:
         driver.call("cuCtxSetCurrent", self._context)
+
+
+@functools.lru_cache(1024)
+def _early_launch(blocks: int, threads: int, shared: int, stream: int) -> object:
+    api = driver.api()
+    attribute = api.CUlaunchAttribute()
+    attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config = api.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared, api.CUstream(stream)
+    config.attrs, config.numAttrs = [attribute], 1
+    return config
 
 
 def _as_bytes(argument: Argument) -> bytes:

@@ -18,8 +18,9 @@ from .matrix import UNIT_BYTES, Format, MatrixArgument, layout_constants
 from .shape import TILE, WARPS, Heads, Shape, shape_of
 from .structures import fields
 
+THREADS = 32 * (WARPS + 4)
 # Enough to fill the memory bus. More would lengthen the hand-overs, which queue behind them.
-IN_FLIGHT = {Format.BF16: 2, Format.PACKED: 3, Format.FP8: 2, Format.NF4: 4}
+IN_FLIGHT = {Format.BF16: 2, Format.PACKED: 3, Format.FP8: 3, Format.NF4: 4}
 
 
 class Mark(enum.IntEnum):
@@ -78,13 +79,9 @@ def scale_of(phase: programs.Phase) -> float:
     return phase.scale
 
 
-def threads_on(card: Card) -> int:
-    return 32 * (WARPS + (2 if card.is_portable else 4))
-
-
 def team_of(heads: Heads, shared_bytes: int) -> int:
     """The most query heads that an item of attention can take. No bit depends on it."""
-    room = min(70_000, shared_bytes - 55_000) - 4 * ROWS * heads.width
+    room = min(62_000, shared_bytes - 55_000) - 4 * ROWS * heads.width
     most = min(8, room // ((4 * WARPS + 2) * (heads.width + 8)))
     return max((n for n in range(1, most + 1) if heads.group % n == 0), default=1)
 
@@ -120,12 +117,14 @@ def kernel_source(program: Program, plain: Format, card: Card) -> Source:
         EXPERTS=experts.count if experts else 0,
         CHOSEN=experts.chosen if experts else 0,
         SUMS_CHOSEN=bool(experts and experts.normalised),
-        EXPERT_TILES=layout.expert_rows(sparse) // TILE if sparse else 0,
+        EXPERT_TILES=layout.expert_rows(sparse) // TILE if sparse else 1,
         VARIANTS=len(shape.variants),
         TEAM_0=team_of(shape.variants[0], card.shared_bytes),
         TEAM_1=team_of(shape.variants[-1], card.shared_bytes),
         PORTABLE=card.is_portable,
-        THREADS=threads_on(card),
+        THREADS=THREADS,
+        FETCHING_WARPS=3 if card.is_portable else 1,  # one warp's small copies reach only 2 TB/s
+        AHEAD=2 if card.is_portable else 0,
         SHARED_BYTES=card.shared_bytes,
         SLOT_BYTES=WARPS * slot_units,
         IN_FLIGHT=3 if card.is_portable else IN_FLIGHT[max(formats)],

@@ -1,16 +1,16 @@
-// A block's threads and shared memory: WARPS computing warps, one that loads and one that signals to other blocks.
+// A block's threads and shared memory: WARPS computing warps, one that signals to other blocks, and those that load.
 #pragma once
 #include <warp.cuh>
 #include "arguments.cuh"
 #include "heads.cuh"
 
 constexpr int COMPUTE_THREADS = 32 * WARPS;
-constexpr int LOADER = WARPS, SIGNALLER = WARPS + 1;
-constexpr int ACTIVE_THREADS = COMPUTE_THREADS + 64;
+constexpr int SIGNALLER = WARPS, LOADER = WARPS + 1;
+constexpr int ACTIVE_THREADS = 32 * (LOADER + FETCHING_WARPS);
 
 // On Hopper registers change hands in groups of four warps, so two more warps come along only to give theirs away.
 constexpr int COMPUTE_REGISTERS = 224, OTHER_REGISTERS = 56;
-static_assert(THREADS == (PORTABLE ? ACTIVE_THREADS : COMPUTE_THREADS + 128));
+static_assert(THREADS == COMPUTE_THREADS + 128 && ACTIVE_THREADS <= THREADS);
 
 enum { START_BARRIER, MEETING_BARRIER, COMPUTE_BARRIER, OPEN_BARRIER, CLOSE_BARRIER };
 
@@ -63,15 +63,20 @@ struct Workbench {
   bool is_leaving;  // set only while the computing warps wait for a phase
 };
 
-constexpr int SLOTS = (SHARED_BYTES - sizeof(Workbench) - 128) / (SLOT_BYTES + 16);
+// The table must start at a multiple of its size, and shared memory starts at most 1 KB past one.
+constexpr bool HAS_LEVEL_TABLE = FORMATS >> NF4 & 1 && SHARED_BYTES >= 200'000 && sizeof(Workbench) + 1024 <= sizeof(LevelTable);
+constexpr int RING_OFFSET = HAS_LEVEL_TABLE ? 2 * sizeof(LevelTable) : sizeof(Workbench) + 128;
+constexpr int SLOTS = (SHARED_BYTES - RING_OFFSET - 8) / (SLOT_BYTES + 16);
 static_assert(SLOTS >= 2, "a product holds two at once");
 
 struct Shared : Workbench {
+  alignas(128) char room_for_levels[RING_OFFSET - sizeof(Workbench)];
   alignas(128) char slots[SLOTS][SLOT_BYTES];
   u64 filled[SLOTS], drained[SLOTS], meeting;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 __device__ inline Shared& shared() { return *reinterpret_cast<Shared*>(ptx::dynamic_shared()); }
+__device__ inline u32 level_table() { return ptx::shared_address(shared().room_for_levels) + 0xffff & ~0xffff; }
 __device__ inline void compute_sync() { ptx::barrier<COMPUTE_BARRIER, COMPUTE_THREADS>(); }
 __device__ inline bool compute_any(bool vote) { return ptx::barrier_any<COMPUTE_BARRIER, COMPUTE_THREADS>(vote); }

@@ -51,7 +51,7 @@ __device__ inline bool begin_step(const Arguments& args) {
 __device__ inline void load(const Arguments& args) {
   Loader loader = {};
   while (begin_step(args)) {
-    if (lane_id() < FETCHING_LANES) {
+    if (PORTABLE || lane_id() == 0) {
       loader.deadline = Deadline::from_now(args);
       fence_before_fetches();
       for (int p = first_planned(args); p < args.last; ++p) {
@@ -122,6 +122,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) engine(const __grid_con
     ptx::mbarrier_init(ptx::shared_address(&shared().meeting), ACTIVE_THREADS);
     shared().is_late = shared().is_leaving = false;
   }
+  if (HAS_LEVEL_TABLE) LevelsInTable::fill(*reinterpret_cast<LevelTable*>(ptx::dynamic_shared() + (level_table() - ptx::shared_address(&shared()))), THREADS);
   ptx::barrier<START_BARRIER, THREADS>();
   const int role = __shfl_sync(ALL_LANES, warp_id(), 0);  // tells the compiler that no warp diverges here
   if (role < WARPS) {
@@ -129,7 +130,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) engine(const __grid_con
     compute(args);
   } else {
     if constexpr (!PORTABLE) ptx::give_up_registers<OTHER_REGISTERS>();
-    if (role == LOADER) load(args);
-    else if (role == SIGNALLER) hand_over(args);
+    if (role == SIGNALLER) hand_over(args);
+    else if (role < LOADER + FETCHING_WARPS) load(args);
   }
 }

@@ -166,7 +166,7 @@ class KernelExecutor:
         for self.arguments.first, self.arguments.last in ranges:
             self._kernel.launch(
                 self.blocks,
-                arguments.threads_on(self._card),
+                arguments.THREADS,
                 self.arguments,
                 shared=self._card.shared_bytes,
                 cooperative=True,

@@ -21,6 +21,7 @@ __device__ inline void init_routing() {
 
 // The loader's side. By asking for a list it gives up the one before.
 __device__ inline bool await_routing(Loader& loader) {
+  loader.flush();
   if (!loader.on_time) return false;
   ptx::mbarrier_arrive(ptx::shared_address(&shared().routing.wanted), 1);
   loader.on_time = loader.deadline.wait([&] { return ptx::mbarrier_try_wait(ptx::shared_address(&shared().routing.listed), loader.routing_turn); });

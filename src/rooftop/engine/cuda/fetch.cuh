@@ -1,10 +1,10 @@
 // Copies to shared memory that complete on a barrier: a bulk copy by one lane on Hopper, and else
-// 16 bytes at a time by a whole warp. The lanes need not keep together.
+// 16 bytes at a time by FETCHING_WARPS neighbouring warps. The lanes need not keep together.
 #pragma once
 #include <constants.cuh>
 #include <warp.cuh>
 
-constexpr int FETCHING_LANES = PORTABLE ? 32 : 1;  // each arrives once on the barrier
+constexpr int FETCHING_LANES = PORTABLE ? 32 * FETCHING_WARPS : 1;  // each arrives once on the barrier
 
 // For the barriers' initial state, and for what ordinary stores wrote.
 __device__ inline void fence_before_fetches() {
@@ -24,10 +24,15 @@ class Fetch {
     if constexpr (PORTABLE) ptx::mbarrier_arrive_after_copies(barrier);
   }
 
+  // `bytes` is at most MOST.
+  template <int MOST>
   __device__ void copy(u32 target, const char* source, u32 bytes, bool is_read_once) const {
     if constexpr (PORTABLE) {
-#pragma unroll 8
-      for (u32 at = lane_id() * 16; at < bytes; at += 512) ptx::copy_async(target + at, source + at);
+      const int first = ptx::settled(threadIdx.x % FETCHING_LANES * 16), left = bytes - first;
+      const char* const own = ptx::settled(source + first);  // so that no copy waits for the registers of another
+#pragma unroll
+      for (int at = 0; at < MOST; at += FETCHING_LANES * 16)
+        if (at < left) ptx::copy_async(target + first + at, own + at);
     } else {
       ptx::bulk_copy(target, source, bytes, barrier, is_read_once ? ptx::evict_first_policy() : ptx::evict_normal_policy());
     }

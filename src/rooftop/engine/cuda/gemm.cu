@@ -1,4 +1,4 @@
-// Prefill's product of many rows with a matrix, in the order of linear.cuh: strip s belongs to segment
+// Prefill's product of many rows with a matrix, in the order of multiply.cuh: strip s belongs to segment
 // s % WARPS, a segment is one chain from zero, and the segments are added in order.
 //
 // The weights are the first operand and go through registers, where they are unpacked. Four warps take 64 of
@@ -10,7 +10,7 @@
 
 constexpr int BLOCKS = PORTABLE ? 1 : 2;  // of a cluster
 constexpr int TILES = 8 * WARPGROUPS, CONSUMERS = 128 * WARPGROUPS;
-constexpr int UNIT_STRIDE = FORMATS == 1 << BF16 ? UNIT_BYTES + 16 : UNIT_BYTES;  // two tiles' even rows together fill the banks
+constexpr int UNIT_STRIDE = FORMAT == BF16 ? UNIT_BYTES + 16 : UNIT_BYTES;  // two tiles' even rows together fill the banks
 constexpr int HALF_BYTES = TOKENS * 128;
 constexpr int STAGES = SHARED_BYTES / (2 * HALF_BYTES + TILES * UNIT_STRIDE + 16);
 static_assert(STAGES >= 2);
@@ -44,7 +44,7 @@ struct Stage {
 // Calls visit(rows, first tile within their expert). Clusters that run together share their weights.
 template <class Visit>
 __device__ inline void for_each_piece(const Arguments& args, Visit visit) {
-  const int down = ceil_div(args.expert_tiles, BLOCKS * TILES), across = args.groups ? __ldg(args.group_count) : ceil_div(args.rows, TOKENS);
+  const int down = ceil_div(args.expert_tiles, BLOCKS * TILES), across = args.groups ? __ldcg(args.group_count) : ceil_div(args.rows, TOKENS);
   for (int number = blockIdx.x / BLOCKS; number < across * down; number += gridDim.x / BLOCKS) {
     const int first_row = number % across * TOKENS;
     const Group group = args.groups ? args.groups[number / down] : Group{0, first_row, args.rows};
@@ -64,14 +64,14 @@ __device__ inline void load(const Arguments& args, int share) {
         const Fetch fetch(stage.filled(), TILES / 4 * UNIT_BYTES + (share < 2 ? HALF_BYTES : 0));
         const char* const input = args.input + swizzled_offset(group.first_row, strip * STRIP + share * 64, args.capacity);
         if constexpr (BLOCKS == 1) {
-          if (share < 2) fetch.copy(stage.input(share), input, HALF_BYTES, false);
+          if (share < 2) fetch.copy<HALF_BYTES>(stage.input(share), input, HALF_BYTES, false);
         } else if (share == cluster_rank()) {
           ptx::bulk_copy_for_pair(stage.input(share), input, HALF_BYTES, stage.filled());
         }
 #pragma unroll
         for (int i = 0; i < TILES / 4; ++i) {
           const int tile = group.expert * args.expert_tiles + min(first_tile + 4 * i + share, args.expert_tiles - 1);
-          fetch.copy(ptx::shared_address(shared().units[stage.index][4 * i + share]), matrix.unit(tile, strip), UNIT_BYTES, is_read_once);
+          fetch.copy<UNIT_BYTES>(ptx::shared_address(shared().units[stage.index][4 * i + share]), matrix.unit(tile, strip), UNIT_BYTES, is_read_once);
         }
       }
   });
@@ -79,16 +79,16 @@ __device__ inline void load(const Arguments& args, int share) {
 }
 
 // The operand's rows r and r + 8 are the rows 2r and 2r + 1 of this warp's two tiles.
-__device__ inline void take_weights(const Matrix& matrix, const Unpacker& unpack, Stage stage, Operand& weights) {
+__device__ inline void take_weights(const LevelsInLanes& levels, Stage stage, Operand& weights) {
   const auto& units = shared().units[stage.index];
-  if constexpr (FORMATS == 1 << BF16) {
+  if constexpr (FORMAT == BF16) {
     const int row = lane_id() % 4 * 2 + lane_id() / 8 % 2;
     const u32 first = ptx::shared_address(units[2 * warp_id() + lane_id() / 4 % 2]) + lane_id() / 16 * 128 + row * 16;
 #pragma unroll
     for (int i = 0; i < STRIP / 16; ++i) weights[i] = ptx::load_matrices(first + i * 256);
   } else {
     const char* const unit = units[2 * warp_id() + lane_id() / 16];
-    unpack(matrix, unit, lane_id() / 4 % 4 * 2, unit, lane_id() / 4 % 4 * 2 + 1, weights, true);
+    unpack<FORMAT>({unit, unit}, {lane_id() / 4 % 4 * 2, lane_id() / 4 % 4 * 2 + 1}, levels, true, weights);
 #pragma unroll
     for (uint4& w : weights) w = make_uint4(ptx::settled(w.x), ptx::settled(w.y), ptx::settled(w.z), ptx::settled(w.w));  // not between the products
   }
@@ -117,7 +117,7 @@ __device__ inline void multiply_strip(Stage stage, const Operand& weights, bool 
 }
 
 __device__ inline void consume(const Arguments& args) {
-  const Unpacker unpack;
+  const LevelsInLanes levels;
   const int strips = args.matrix.strips;
   Stage stage;
   for_each_piece(args, [&](Group group, int first_tile) {
@@ -127,7 +127,7 @@ __device__ inline void consume(const Arguments& args) {
         ptx::mbarrier_wait_or_trap(stage.filled(), stage.lap);
         __syncwarp();
         Operand weights;
-        take_weights(args.matrix, unpack, stage, weights);
+        take_weights(levels, stage, weights);
         multiply_strip(stage, weights, strip > segment, sums);
         stage.release();
       }
@@ -155,6 +155,7 @@ extern "C" __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(CONS
   }
   if constexpr (BLOCKS == 2) ptx::cluster_barrier();
   else __syncthreads();
+  ptx::follow_previous();
   const int warp = __shfl_sync(ALL_LANES, warp_id(), 0);  // tells the compiler that no warp diverges here
   if (warp < CONSUMERS / 32) {
     if constexpr (!PORTABLE && WARPGROUPS == 2) ptx::take_registers<232>();

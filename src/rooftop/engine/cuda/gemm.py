@@ -56,6 +56,8 @@ def gemm_source(tiling: Tiling, format: Format, card: Card) -> Source:
     return Source(Path(__file__).with_name("gemm.cu")).where(
         **layout_constants([format]),
         **{ending.name: ending for ending in Ending},
+        FETCHING_WARPS=1,
+        FORMAT=format,
         UNIT_BYTES=UNIT_BYTES[format],
         WARPGROUPS=tiling.warpgroups,
         TOKENS=tiling.tokens,
@@ -89,6 +91,7 @@ def choose_tiling(
 class Gemm:
     def __init__(self, card: Card, formats: Collection[Format], blocks: int) -> None:
         self._shared, self._tilings = card.shared_bytes, tilings_for(card)
+        self._early = not card.is_portable
         self._cluster = 1 if card.is_portable else 2
         self._blocks = max(1, blocks // self._cluster) * self._cluster
         self._kernels = {
@@ -110,4 +113,6 @@ class Gemm:
 
     def _launch(self, arguments: Arguments, rows: int, tiling: Tiling, blocks: int) -> None:
         arguments.rows, kernel = rows, self._kernels[tiling, arguments.matrix.format]
-        kernel.launch(blocks, 128 * (tiling.warpgroups + 1), arguments, shared=self._shared)
+        kernel.launch(
+            blocks, 128 * (tiling.warpgroups + 1), arguments, shared=self._shared, early=self._early
+        )

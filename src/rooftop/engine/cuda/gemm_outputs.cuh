@@ -43,7 +43,7 @@ __device__ inline void store_outputs(const Arguments& args, int column, Group gr
 #pragma unroll
   for (int i = 0; i < SUMS / 2; i += 2) {
     float2 scales = make_float2(args.scale, args.scale);
-    if (args.scales) scales = __ldg(reinterpret_cast<const float2*>(args.scales + row + i * 4));
+    if (args.scales) scales = __ldcg(reinterpret_cast<const float2*>(args.scales + row + i * 4));
     y[i] = scaled(sums(i), scales.x, bias), y[i + 1] = scaled(sums(i + 1), scales.y, bias);
   }
   if (args.ending == STORED) {
@@ -63,7 +63,7 @@ __device__ inline void store_outputs(const Arguments& args, int column, Group gr
       for_each_row([&](int i, int) { *reinterpret_cast<u16*>(target(i)) = values[i]; });
     } else {
       for_each_row([&](int i, int distance) {
-        *reinterpret_cast<u32*>(target(i)) = gated(y[i], __ldg(reinterpret_cast<const float2*>(args.own + u64(row + distance) * args.width + column)), args.is_gelu);
+        *reinterpret_cast<u32*>(target(i)) = gated(y[i], __ldcg(reinterpret_cast<const float2*>(args.own + u64(row + distance) * args.width + column)), args.is_gelu);
       });
     }
   }

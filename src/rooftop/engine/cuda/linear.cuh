@@ -1,13 +1,11 @@
 // The phases that multiply up to ROWS rows by a matrix. They share one loop and differ in what they do with the sums.
 //
-// The order of the sum is a function of the matrix alone. Strip s of STRIP columns belongs to segment
-// s % WARPS. A segment is one chain of mma steps from zero, left to right, and the segments are then
-// added in order. Block w of `workers` takes the tiles w, w + workers, ..., in batches of WARPS, and
-// goes through a batch slab by slab, so that the input streams too and need not fit anywhere.
+// Block w of `workers` takes the tiles w, w + workers, ..., in batches of WARPS, and goes through a
+// batch slab by slab, so that the input streams too and need not fit anywhere.
 #pragma once
 #include "experts.cuh"
 #include "handover.cuh"
-#include "input.cuh"
+#include "multiply.cuh"
 #include "residual.cuh"
 
 // The tiles that the workers share, and the experts whose products add up in each.
@@ -29,83 +27,13 @@ __device__ inline void load_matrix(const Arguments& args, Loader& loader, const 
     for (int term = 0; term < terms; ++term)
       for (int slab = 0; slab * WARPS < matrix.strips; ++slab) {
         const auto source = [&](u32 tile) {
-          if constexpr (EXPERTS > 0) {
-            const unsigned char* const active = shared().routing.active;
-            if (phase.is_sparse()) tile = phase.kind == DOWN ? active[term] * tiles + tile : active[tile / EXPERT_TILES] * EXPERT_TILES + tile % EXPERT_TILES;
-          }
+          const unsigned char* const active = shared().routing.active;
+          if (phase.is_sparse()) tile = phase.kind == DOWN ? active[term] * tiles + tile : active[tile / EXPERT_TILES] * EXPERT_TILES + tile % EXPERT_TILES;
           return matrix.unit(tile, slab * WARPS);
         };
         for (int tile = first; tile < min(tiles, first + WARPS * workers); tile += workers << in_pairs)
           loader.load(source(tile), matrix.slab_strips(slab) * matrix.unit_bytes(), in_pairs && tile + workers < tiles ? source(tile + workers) : nullptr);
       }
-}
-
-// This warp's segment of the next batch of tiles. Two tiles make the 16-row operand, and eight input rows the other.
-template <int HALVES>
-__device__ inline void multiply(const Matrix& matrix, const Unpacker& unpack, int tiles_left, Input<HALVES>& input, int first_column,
-                                Slot& slot, Deadline deadline, float (&sums)[HALVES][WARPS / 2][4]) {
-  const u32 lane_offset = warp_id() * BF16_UNIT_BYTES + lane_id() / 16 * 128 + lane_id() % 8 * 16, unit_offset = warp_id() * matrix.unit_bytes();
-  const bool addresses_second = lane_id() & 8, in_pairs = matrix.is_quantised();
-  const int columns = matrix.columns();
-  for (int column = 0; column < columns; column += SLAB) {
-    const bool has_strip = column + warp_id() * STRIP < columns;
-    uint4 x[HALVES][STRIP / 32];
-    input.take(first_column + column, tiles_left <= WARPS, x);
-#pragma unroll
-    for (int pair = 0; pair < WARPS / 2; ++pair) {
-      if (2 * pair >= tiles_left) break;
-      const bool two = 2 * pair + 1 < tiles_left, two_slots = two && !in_pairs;
-      const Slot first = slot, second = slot + two_slots;
-      const u32 weights = (addresses_second ? second : first).data() + lane_offset;
-      slot = second + 1;
-      const bool on_time = deadline.wait([&] { return first.is_filled() & second.is_filled(); });
-      __syncwarp();
-      if (has_strip) {
-        Operand w;
-        if (FORMATS == 1 << BF16 || matrix.is(BF16)) {
-#pragma unroll
-          for (int i = 0; i < STRIP / 16; ++i) w[i] = ptx::load_matrices(weights + i * 256);
-        } else {
-          const char* const lower = shared().slots[second.index] + (two && in_pairs ? SLOT_BYTES / 2 : 0);
-          unpack(matrix, shared().slots[first.index] + unit_offset, lane_id() / 4, lower + unit_offset, lane_id() / 4, w, on_time);
-        }
-#pragma unroll
-        for (int i = 0; i < STRIP / 16; ++i)
-#pragma unroll
-          for (int half = 0; half < HALVES; ++half) {
-            const uint4 b = x[half][i / 2];
-            ptx::mma(sums[half][pair], w[i], i % 2 ? b.z : b.x, i % 2 ? b.w : b.y);
-          }
-      }
-      first.release(1);
-      if (two_slots) second.release(1);
-    }
-  }
-}
-
-// Adds the segments of eight rows. Warp t gets tile t of the batch: lane l has row l / 4 and two columns.
-__device__ inline float2 add_segments(const float (&sums)[WARPS / 2][4], int tiles, int rows) {
-  auto& all = shared().linear.sums;
-  float2 total = make_float2(0, 0);
-#pragma unroll
-  for (int first = 0; first < WARPS; first += SUMMED_TILES) {
-    if (first > 0 && first >= tiles) break;
-    if (first > 0) compute_sync();
-#pragma unroll
-    for (int tile = first; tile < first + SUMMED_TILES; ++tile)
-#pragma unroll
-      for (int i = 0; i < 2; ++i)
-        if (const int row = lane_id() % 4 * 2 + i; tile < tiles && row < rows)
-          all[warp_id()][tile - first][row][lane_id() / 4] = sums[tile / 2][tile % 2 * 2 + i];
-    compute_sync();
-    if (warp_id() >= first && warp_id() < min(tiles, first + SUMMED_TILES) && lane_id() / 4 < rows)
-#pragma unroll
-      for (int segment = 0; segment < WARPS; ++segment) {
-        const float2 part = reinterpret_cast<const float2*>(all[segment][warp_id() - first])[lane_id()];
-        total.x += part.x, total.y += part.y;
-      }
-  }
-  return total;
 }
 
 __device__ inline u64 store_logit(int row, int token, float logit) {
@@ -116,8 +44,7 @@ __device__ inline u64 store_logit(int row, int token, float logit) {
 
 __device__ inline void store_gated(const Arguments& args, const Phase& phase, int row, u32 column, float2 y) {
   int at = row * (phase.matrix.tiles * TILE / 2) + column / 2;
-  if constexpr (EXPERTS > 0)
-    if (phase.is_sparse()) at = (row * shared().routing.count + column / (EXPERT_TILES * TILE)) * EXPERT_COLUMNS + column % (EXPERT_TILES * TILE) / 2;
+  if (phase.is_sparse()) at = (row * shared().routing.count + column / (EXPERT_TILES * TILE)) * EXPERT_COLUMNS + column % (EXPERT_TILES * TILE) / 2;
   args.gated[at] = gated(y, GELU);
 }
 
@@ -140,7 +67,6 @@ __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& s
   const bool routes_first = routes(args, phase) && kind == DOWN, routes_later = routes(args, phase) && kind != DOWN;
   if (routes_first) route(args, deadline);
   const int terms = terms_of(phase);
-  const Unpacker unpack;
   Input<HALVES> input(phase.rows, sums_experts(phase) ? terms * EXPERT_COLUMNS : phase.matrix.columns(), rows);
   const auto own_tiles = [&] { return ceil_div(tiles_of(phase) - int(blockIdx.x), workers); };
   int tiles_left = ptx::settled(routes_later ? 0 : own_tiles());
@@ -179,11 +105,13 @@ __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& s
     int taken[HALVES] = {};
 #pragma unroll 1
     for (int term = 0; term < terms; ++term) {
-      float sums[HALVES][WARPS / 2][4] = {};
-      multiply(phase.matrix, unpack, tiles_left, input, term * EXPERT_COLUMNS, slot, deadline, sums);
+      float sums[PAIRS][HALVES][4] = {};
+      phase.matrix.with_format([&](auto format) {
+        multiply<decltype(format)::VALUE>(phase.matrix.columns(), tiles_left, input, term * EXPERT_COLUMNS, slot, deadline, sums);
+      });
 #pragma unroll
       for (int half = 0; half < HALVES; ++half) {
-        const float2 total = add_segments(sums[half], tiles, rows - half * 8);
+        const float2 total = add_segments(sums, half, tiles, rows - half * 8);
         if (!sums_experts(phase)) y[half] = total;
         else if (const int row = half * 8 + lane_id() / 4; row < rows) take_if_chosen(row, term, total, y[half], taken[half]);
         if (half + 1 < HALVES || term + 1 < terms || tiles_left > WARPS) compute_sync();  // before the sums are overwritten

@@ -4,6 +4,15 @@
 
 constexpr int SLAB = WARPS * STRIP;
 
+template <int FORMAT>
+struct Format {
+  static constexpr int VALUE = FORMAT;
+};
+
+__device__ constexpr u32 unit_bytes_in(int format) {
+  return format == PACKED ? PACKED_UNIT_BYTES : format == FP8 ? FP8_UNIT_BYTES : format == NF4 ? NF4_UNIT_BYTES : BF16_UNIT_BYTES;
+}
+
 struct Matrix {
   const char* data;
   int tiles;   // of TILE rows
@@ -15,8 +24,14 @@ struct Matrix {
   __device__ int columns() const { return strips * STRIP; }
   __device__ u32 slab_strips(int slab) const { return min(WARPS, strips - slab * WARPS); }
 
-  __device__ u32 unit_bytes() const {
-    return is(PACKED) ? PACKED_UNIT_BYTES : is(FP8) ? FP8_UNIT_BYTES : is(NF4) ? NF4_UNIT_BYTES : BF16_UNIT_BYTES;
+  __device__ u32 unit_bytes() const { return unit_bytes_in(is(PACKED) ? PACKED : is(FP8) ? FP8 : is(NF4) ? NF4 : BF16); }
+
+  // Calls act(Format<...>()) for its own.
+  template <int CANDIDATE = NF4, class Act>
+  __device__ void with_format(Act act) const {
+    if constexpr (FORMATS >> CANDIDATE & 1)
+      if (CANDIDATE == BF16 || format == CANDIDATE) return act(Format<CANDIDATE>());
+    if constexpr (CANDIDATE > BF16) with_format<CANDIDATE - 1>(act);
   }
 
   __device__ const char* unit(int tile, u32 strip) const {
@@ -28,24 +43,21 @@ struct Matrix {
 // A strip of 16 rows as the first operand of a product, in steps of 16 columns.
 using Operand = uint4[STRIP / 16];
 
-// Makes operands of any format but bf16, a warp at a time.
-class Unpacker {
-  const float level = FORMATS >> NF4 & 1 ? nf4_level_of_lane() : 0;
-
- public:
-  // This lane's rows of the operand are `upper` and `lower` in their units.
-  __device__ void operator()(const Matrix& matrix, const char* upper_unit, int upper, const char* lower_unit, int lower, Operand& operand, bool is_whole) const {
-    const u32 member = lane_id() % 4;
-    RowWords a, b;
-    if (matrix.is(FP8)) unpack_fp8(upper_unit, upper, member, a), unpack_fp8(lower_unit, lower, member, b);
-    else if (matrix.is(NF4)) unpack_nf4(upper_unit, upper, member, a, level), unpack_nf4(lower_unit, lower, member, b, level);
-    else if (FORMATS >> PACKED & 1) unpack_lossless(upper_unit, upper, member, a, is_whole), unpack_lossless(lower_unit, lower, member, b, is_whole);
-    else __builtin_unreachable();
+// In any format but bf16. This lane's upper and lower rows of the operand are `rows` of `units`.
+template <int FORMAT, class Levels>
+__device__ inline void unpack(const char* const (&units)[2], const int (&rows)[2], const Levels& levels, bool is_whole, Operand& operand) {
+  const u32 member = lane_id() % 4;
+  RowWords words[2];
 #pragma unroll
-    for (int i = 0; i < STRIP / 16; ++i) operand[i] = make_uint4(a[2 * i], b[2 * i], a[2 * i + 1], b[2 * i + 1]);
-    __syncwarp();
+  for (int r = 0; r < 2; ++r) {
+    if constexpr (FORMAT == NF4) unpack_nf4(units[r], rows[r], member, words[r], levels);
+    if constexpr (FORMAT == FP8) unpack_fp8(units[r], rows[r], member, words[r]);
+    if constexpr (FORMAT == PACKED) unpack_lossless(units[r], rows[r], member, words[r], is_whole);
   }
-};
+#pragma unroll
+  for (int i = 0; i < STRIP / 16; ++i) operand[i] = make_uint4(words[0][2 * i], words[1][2 * i], words[0][2 * i + 1], words[1][2 * i + 1]);
+  if constexpr (FORMAT == PACKED) __syncwarp();  // exceptions part the lanes
+}
 
 // Two neighbouring weights of a table's row, straight from memory. A packed matrix may hold anything in its padding.
 __device__ inline float2 weight_pair(const Matrix& matrix, u32 row, u32 column, u32 width) {

@@ -187,9 +187,16 @@ class Pass:
     ) -> Launch:
         kernel = self._card.kernel(prefill_rows.SOURCE, name)
         shared = 4 * max(self._shape.energy_width, 2 * MAX_EXPERTS)
+        early = not self._card.is_portable
 
         def launch(rows: int) -> None:
             arguments.row_count = rows
-            kernel.launch(-(-rows // rows_a_block), prefill_rows.THREADS, arguments, shared=shared)
+            kernel.launch(
+                -(-rows // rows_a_block),
+                prefill_rows.THREADS,
+                arguments,
+                shared=shared,
+                early=early,
+            )
 
         return launch

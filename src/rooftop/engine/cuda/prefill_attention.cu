@@ -41,6 +41,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES && PAGES_AHEAD >= 1);
 
 // A warp to each query, key and value of each row.
 extern "C" __global__ void __launch_bounds__(THREADS) place_heads(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
   using Vector = HeadVector<H>;
   const int heads = H::projected(args.borrows) / H::WIDTH;
   const int number = blockIdx.x * (THREADS / 32) + warp_id(), row = number / heads, head = number % heads;
@@ -95,6 +96,7 @@ __device__ inline void fold_page(Parts& span, const uint4 (&queries)[H::WIDTH / 
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
   Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
   const QueryTile tile = args.tiles[blockIdx.x / (SLICES * H::KV)];
   const int head = blockIdx.x / SLICES % H::KV, slice = min(int(blockIdx.x % SLICES) * SLICE, H::WIDTH - SLICE);  // the last two may overlap
@@ -109,7 +111,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
     if (threadIdx.x >= FETCHING_LANES || page >= end_page) return;
     ptx::mbarrier_wait_or_trap(drained(page), lap(page) ^ 1);
     const u32 bytes = H::page_bytes(last + 1 - page * PAGE);
-    Fetch(filled(page), bytes).copy(data(page), args.cache + H::page_offset(__ldg(args.page_tables + tile.page_table + page), head), bytes, false);
+    Fetch(filled(page), bytes).copy<H::PAGE_BYTES>(data(page), args.cache + H::page_offset(__ldg(args.page_tables + tile.page_table + page), head), bytes, false);
   };
   if (threadIdx.x == 0) {
     for (int i = 0; i < PAGE_SLOTS; ++i) ptx::mbarrier_init(filled(first_page + i), FETCHING_LANES), ptx::mbarrier_init(drained(first_page + i), THREADS);

@@ -40,6 +40,7 @@ class Plan:
         self.source = Source(Path(__file__).with_name("prefill_attention.cu")).where(
             **shape.attention_constants(),
             WARPS=WARPS,
+            FETCHING_WARPS=1,
             VARIANT=variant,
             QUERIES=self.queries,
             SLICE=width,
@@ -62,12 +63,13 @@ class Attention(Plan):
         super().__init__(shape, variant, card)
         self._place_heads = card.kernel(self.source, "place_heads")
         self._attend = card.kernel(self.source, "attend")
+        self._early = not card.is_portable
         self.tile_count = 0  # of the pass
 
     def launch(self, arguments: Arguments, rows: int) -> None:
         heads, threads = self.heads, 2 * self.queries
         vectors = rows * (heads.queries + (0 if arguments.borrows else 2 * heads.kv_heads))
         arguments.row_count = rows
-        self._place_heads.launch(-(-32 * vectors // threads), threads, arguments)
+        self._place_heads.launch(-(-32 * vectors // threads), threads, arguments, early=self._early)
         blocks = self.tile_count * heads.kv_heads * self.slices
-        self._attend.launch(blocks, threads, arguments, shared=self.shared_bytes)
+        self._attend.launch(blocks, threads, arguments, shared=self.shared_bytes, early=self._early)

@@ -32,12 +32,14 @@ struct Arguments {
 __device__ inline float2* residual_of(const Arguments& args) { return reinterpret_cast<float2*>(args.residual + u64(blockIdx.x) * args.hidden_width); }
 
 extern "C" __global__ void __launch_bounds__(THREADS) embed(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
   for (int pair = threadIdx.x; pair < args.hidden_width / 2; pair += THREADS)
     residual_of(args)[pair] = embedded(args.table, args.rows[blockIdx.x].token, 2 * pair, args.hidden, args.scale);
 }
 
 // A thread to a tile.
 extern "C" __global__ void __launch_bounds__(THREADS) normalise(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
   float* const energy = reinterpret_cast<float*>(ptx::dynamic_shared());
   const int row = blockIdx.x, tiles = args.hidden_width / TILE, energy_width = ceil_div(tiles, 128) * 128;
   for (int tile = threadIdx.x; tile < energy_width; tile += THREADS) {
@@ -62,12 +64,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) normalise(const __grid_con
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) join(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
   const Join joined(args.products + u64(blockIdx.x) * args.width, args.gain, args.hidden, args.epsilon,
                     reinterpret_cast<float*>(ptx::dynamic_shared()), [] { __syncthreads(); });
   for (int pair = threadIdx.x; pair < args.hidden_width / 2; pair += THREADS) residual_of(args)[pair] = joined(residual_of(args)[pair], 2 * pair);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) embed_for_layers(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
   for (int layer = warp_id(); layer < args.layers; layer += WARPS)
     embed_for_layer(args.own + u64(blockIdx.x * args.layers + layer) * (ceil_div(args.own_size, STRIP) * STRIP), args.products + u64(blockIdx.x) * args.width,
                     args.gain, args.table, args.scale, args.rows[blockIdx.x].token, layer, args.own_size, args.epsilon);
@@ -75,6 +79,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) embed_for_layers(const __g
 
 // A warp to a row. The order of an expert's rows is left to chance, since no result depends on it.
 extern "C" __global__ void __launch_bounds__(THREADS) route(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
   const int row = blockIdx.x * WARPS + warp_id();
   if (row >= args.row_count) return;
   Choice<MAX_EXPERTS / 32>(args.products + u64(row) * args.width, args.experts, args.chosen, args.sums_chosen).for_each([&](int k, int expert, float weight) {
@@ -85,13 +90,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) route(const __grid_constan
 
 // Copies the normed row to each of its experts. Block 0 also lists the groups.
 extern "C" __global__ void __launch_bounds__(THREADS) gather(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
   int* const starts = reinterpret_cast<int*>(ptx::dynamic_shared());
   int* const places = starts + MAX_EXPERTS;
   const int row = blockIdx.x;
   if (warp_id() == 0) {
     int rows_before = 0, groups_before = 0;
     for (int expert = lane_id(); expert < ceil_div(args.experts, 32) * 32; expert += 32) {
-      const int count = expert < args.experts ? __ldg(args.counts + expert) : 0, room = ceil_div(count, 8) * 8, groups = ceil_div(count, args.group_rows);
+      const int count = expert < args.experts ? __ldcg(args.counts + expert) : 0, room = ceil_div(count, 8) * 8, groups = ceil_div(count, args.group_rows);
       const int end = rows_before + lanes_running_sum(room), start = end - room, end_group = groups_before + lanes_running_sum(groups);
       starts[expert] = start;
       for (int i = 0; row == 0 && i < groups; ++i) args.groups[end_group - groups + i] = {expert, start + i * args.group_rows, start + count};
@@ -114,19 +120,21 @@ extern "C" __global__ void __launch_bounds__(THREADS) gather(const __grid_consta
 
 // Adds the experts' weighted products to the residual.
 extern "C" __global__ void __launch_bounds__(THREADS) combine(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
   static_assert(MAX_EXPERTS <= THREADS);
   if (blockIdx.x == 0 && threadIdx.x < args.experts) args.counts[threadIdx.x] = 0;
   for (int pair = threadIdx.x; pair < args.width / 2; pair += THREADS) {
     float2 sum = make_float2(0, 0);
 #pragma unroll 8
     for (int at = blockIdx.x * args.chosen; at < (blockIdx.x + 1) * args.chosen; ++at)
-      sum = weighted_sum(sum, __ldg(args.weights + at), __ldg(reinterpret_cast<const float2*>(args.products + u64(__ldg(args.choices + 2 * at + 1)) * args.width) + pair));
+      sum = weighted_sum(sum, __ldcg(args.weights + at), __ldcg(reinterpret_cast<const float2*>(args.products + u64(__ldcg(args.choices + 2 * at + 1)) * args.width) + pair));
     residual_of(args)[pair] = added(residual_of(args)[pair], sum, make_float2(0, 0));
   }
 }
 
 // The products are logits.
 extern "C" __global__ void __launch_bounds__(THREADS) sum_softmax(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
   u64 (&of_warps)[2][WARPS] = *reinterpret_cast<u64(*)[2][WARPS]>(ptx::dynamic_shared());
   const float* const logits = args.products + u64(blockIdx.x) * args.width;
   const auto collect = [&](int turn, u64 of_warp) {
@@ -136,10 +144,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) sum_softmax(const __grid_c
   };
   u64 best = 0, mass = 0;
 #pragma unroll 16
-  for (int token = threadIdx.x; token < args.width; token += THREADS) best = max(best, ballot_of(__ldg(logits + token), token));
+  for (int token = threadIdx.x; token < args.width; token += THREADS) best = max(best, ballot_of(__ldcg(logits + token), token));
   const float top = value_of(lanes_max(collect(0, lanes_max(best))));
 #pragma unroll 16
-  for (int token = threadIdx.x; token < args.width; token += THREADS) mass += mass_of(__ldg(logits + token) - top);
+  for (int token = threadIdx.x; token < args.width; token += THREADS) mass += mass_of(__ldcg(logits + token) - top);
   mass = lanes_sum(collect(1, lanes_sum(mass)));
   if (threadIdx.x == 0) args.softmax[blockIdx.x] = make_float2(is_finite(top) ? top : __uint_as_float(~0u), log_of_mass(mass));
 }

@@ -39,22 +39,46 @@ __device__ inline void init_ring() {
   }
 }
 
+// What goes into a slot. A `second` source goes to its second half.
+struct Load {
+  const char *source, *second;
+  u32 bytes;
+};
+
 // Used by the fetching lanes. The ring is deep but the queue is shallow: a hand-over's own traffic waits behind every load in flight.
+// Where shared memory allows only a few slots, the L2 stands in for more: a load goes there first, and is copied AHEAD loads later.
 struct Loader {
   Deadline deadline;
   Slot next, oldest;
   int in_flight = 0;
   u32 routing_turn = 0;
   bool on_time = true;
+  Load delayed[AHEAD + 1] = {};
 
-  // A `second` source goes to the slot's second half.
   __device__ void load(const char* source, u32 bytes, const char* second = nullptr) {
+    delayed[AHEAD] = {source, second, bytes};
+    for (u32 at = threadIdx.x % FETCHING_LANES * 128; AHEAD && at < bytes; at += FETCHING_LANES * 128) {
+      ptx::prefetch_to_l2(source + at);
+      if (second) ptx::prefetch_to_l2(second + at);
+    }
+    if (!AHEAD || delayed[0].bytes) copy(delayed[0]);
+#pragma unroll
+    for (int i = 0; i < AHEAD; ++i) delayed[i] = delayed[i + 1];
+  }
+
+  // Before any wait for the computing warps, which may need what is delayed.
+  __device__ void flush() {
+#pragma unroll 1
+    for (int i = 0; i < AHEAD; ++i) load(nullptr, 0);
+  }
+
+  __device__ void copy(const Load& load) {
     if (on_time && in_flight == min(IN_FLIGHT, SLOTS)) on_time = retire_oldest();
     on_time = on_time && deadline.wait([&] { return next.is_free(); });
     if (!on_time) return;
-    const Fetch fetch(next.filled(), second ? 2 * bytes : bytes);
-    fetch.copy(next.data(), source, bytes, true);
-    if (second) fetch.copy(next.data() + SLOT_BYTES / 2, second, bytes, true);
+    const Fetch fetch(next.filled(), load.second ? 2 * load.bytes : load.bytes);
+    fetch.copy<SLOT_BYTES>(next.data(), load.source, load.bytes, true);
+    if (load.second) fetch.copy<SLOT_BYTES / 2>(next.data() + SLOT_BYTES / 2, load.second, load.bytes, true);
     next = next + 1, ++in_flight;
   }
 
@@ -66,6 +90,7 @@ struct Loader {
 
   // No copy may land in a block that has left, so even a late one gives them another second.
   __device__ void finish() {
+    flush();
     deadline.time = max(deadline.time, ptx::nanoseconds() + 1'000'000'000);
     while (in_flight && retire_oldest()) {}
   }

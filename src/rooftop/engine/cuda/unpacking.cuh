@@ -62,23 +62,46 @@ __device__ inline void unpack_fp8(const char* unit, u32 row, u32 member, RowWord
   }
 }
 
-// Lane l holds level l % 16, so that a shuffle looks a code up and ignores the bits above it.
-__device__ inline float nf4_level_of_lane() {
-  constexpr int LEVELS[] = {NF4_0, NF4_1, NF4_2, NF4_3, NF4_4, NF4_5, NF4_6, NF4_7, NF4_8, NF4_9, NF4_10, NF4_11, NF4_12, NF4_13, NF4_14, NF4_15};
-  int bits = 0;
-#pragma unroll
-  for (int i = 0; i < 16; ++i) bits = lane_id() % 16 == i ? LEVELS[i] : bits;
-  return __uint_as_float(ptx::settled(bits));
+__device__ inline float nf4_level(u32 code) {
+  static constexpr int BITS[] = {NF4_0, NF4_1, NF4_2, NF4_3, NF4_4, NF4_5, NF4_6, NF4_7, NF4_8, NF4_9, NF4_10, NF4_11, NF4_12, NF4_13, NF4_14, NF4_15};
+  return __uint_as_float(BITS[code % 16]);
 }
 
-__device__ inline void unpack_nf4(const char* unit, u32 row, u32 member, RowWords& words, float level) {
+// Each of these gives the two levels of a word's byte.
+
+// Lane l holds level l % 16, so that a shuffle looks a code up and ignores the bits above it.
+struct LevelsInLanes {
+  const float level = nf4_level(lane_id());
+
+  __device__ float2 operator()(u32 word, int byte) const {
+    return make_float2(__shfl_sync(ALL_LANES, level, word >> (8 * byte + 4)), __shfl_sync(ALL_LANES, level, word >> 8 * byte));
+  }
+};
+
+// Faster, where there is room. Each lane has its own copy of each pair, in its own banks, and one instruction makes the address.
+using LevelTable = float2[256][32];
+
+struct LevelsInTable {
+  const u32 own;  // this lane's first pair
+
+  __device__ explicit LevelsInTable(u32 table) : own(table + lane_id() * 8) {}
+
+  __device__ static void fill(LevelTable& table, int threads) {
+    for (u32 byte = warp_id(); byte < 256; byte += threads / 32) table[byte][lane_id()] = make_float2(nf4_level(byte >> 4), nf4_level(byte));
+  }
+
+  __device__ float2 operator()(u32 word, int byte) const { return ptx::load_shared_pair(__byte_perm(word, own, 0x7604 + 16 * byte)); }
+};
+
+template <class Levels>
+__device__ inline void unpack_nf4(const char* unit, u32 row, u32 member, RowWords& words, const Levels& levels) {
   const uint4 four = *lane_bytes(unit, row, member);
   const u32 codes[] = {four.x, four.y, four.z, four.w};
   const float2 scales = reinterpret_cast<const float2*>(unit + UNIT_WEIGHTS / 2)[row];
 #pragma unroll
   for (int i = 0; i < STRIP / 8; ++i) {
-    const u32 pair = codes[i / 4] >> i % 4 * 8;
+    const float2 pair = levels(codes[i / 4], i % 4);
     const float scale = i < STRIP / 16 ? scales.x : scales.y;
-    words[i] = ptx::pack_bf16(__shfl_sync(ALL_LANES, level, pair >> 4) * scale, __shfl_sync(ALL_LANES, level, pair) * scale);
+    words[i] = ptx::pack_bf16(pair.x * scale, pair.y * scale);
   }
 }

@@ -28,6 +28,18 @@ __device__ inline int settled(int value) {
   return value;
 }
 
+__device__ inline const char* settled(const char* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
+// In an early launch, waits until the kernel before has ended, and lets the next get ready. Others pass at once.
+__device__ inline void follow_previous() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 // All four warps of a warpgroup set their registers per thread together.
 
 template <int COUNT>
@@ -177,6 +189,8 @@ __device__ inline void copy_async(u32 target, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
 }
 
+__device__ inline void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+
 template <int BYTES>
 __device__ inline void copy_async_or_zero(u32 target, const void* source, bool exists) {
   const int size = exists ? BYTES : 0;
@@ -190,6 +204,13 @@ __device__ inline void end_copy_group() { asm volatile("cp.async.commit_group;" 
 template <int STILL_IN_FLIGHT>
 __device__ inline void wait_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(STILL_IN_FLIGHT) : "memory");
+}
+
+// From a table that no longer changes.
+__device__ inline float2 load_shared_pair(u32 address) {
+  float2 pair;
+  asm("ld.shared.v2.f32 {%0,%1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(address));
+  return pair;
 }
 
 // Tensor cores. Lanes 8i to 8i + 7 address the 16-byte rows of the 8 x 8 matrix that lands in word i.
