@@ -118,7 +118,10 @@ def test_a_small_load():
 
 @pytest.mark.gpu
 def test_two_thousand_requests_from_64_clients():
+    """Two of the model's layers, since each answer is made again alone."""
     card = torch.device("cuda", 0)
-    executor, _ = load(random_model(SHAPE, card), choose_backend(card), 1024, kv_tokens=3072)
+    model = random_model(SHAPE, card)
+    model.model.layers, model.config.num_hidden_layers = model.model.layers[:2], 2
+    executor, _ = load(model, choose_backend(card), 512, kv_tokens=1536)
     engine = Engine(executor, word_tokenizer(SHAPES[SHAPE]["vocab_size"]))
     check_load(engine, count=2000, clients=64, scores=True)

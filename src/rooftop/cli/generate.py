@@ -12,6 +12,7 @@ from typer import Option
 
 from ..engine import Engine, Piece, Sampling
 from ..engine.loading import choose_backend, load
+from ..engine.options import WeightFormat
 from ..engine.tokenizer import Tokenizer
 from .terminal import note, write
 
@@ -19,6 +20,7 @@ CHAT_HELP = "Ctrl-C stops an answer, /clear forgets the conversation, /exit or C
 
 Model = Annotated[str, Option("--model", "-m", help="A hub id or a checkpoint's folder.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
+FormatOption = Annotated[WeightFormat, Option(help="How the kernel holds the matrices.")]
 MaxContext = Annotated[int | None, Option(help="The most tokens of prompt and answer together.")]
 System = Annotated[str | None, Option(help="A system message.")]
 MaxTokens = Annotated[int, Option(help="The most new tokens.")]
@@ -43,6 +45,7 @@ def generate(
     seed: Seed = None,
     stop: Stop = None,
     max_context: MaxContext = None,
+    weight_format: FormatOption = "auto",
     device: Device = None,
 ) -> None:
     """Stream the answer to one prompt."""
@@ -59,7 +62,7 @@ def generate(
         prompt = _standard_input()
     if not prompt:
         raise ValueError("the prompt is empty")
-    engine, tokenizer = _open(model, device, max_context)
+    engine, tokenizer = _open(model, device, max_context, weight_format)
     with engine:
         is_chat = tokenizer.has_template and not raw
         if system is not None and not is_chat:
@@ -78,6 +81,7 @@ def chat(
     min_p: MinP = 0.0,
     seed: Seed = None,
     max_context: MaxContext = None,
+    weight_format: FormatOption = "auto",
     device: Device = None,
 ) -> None:
     """Hold a conversation. Ctrl-C stops an answer, /clear forgets, and /exit or Ctrl-D leaves."""
@@ -89,7 +93,7 @@ def chat(
         min_p=min_p,
         seed=seed,
     )
-    engine, tokenizer = _open(model, device, max_context)
+    engine, tokenizer = _open(model, device, max_context, weight_format)
     with engine:
         if not tokenizer.has_template:
             raise ValueError(f"{model} has no chat template; use rooftop generate")
@@ -111,10 +115,14 @@ def chat(
             messages += [question, {"role": "assistant", "content": "".join(said)}]
 
 
-def _open(model: str, device: str | None, max_context: int | None) -> tuple[Engine, Tokenizer]:
+def _open(
+    model: str, device: str | None, max_context: int | None, weight_format: WeightFormat
+) -> tuple[Engine, Tokenizer]:
     if sys.stderr.isatty():  # the progress bars come only after some seconds of imports
         note(f"Opening {model}")
-    executor, tokenizer = load(model, choose_backend(device), max_context)
+    executor, tokenizer = load(
+        model, choose_backend(device), max_context, weight_format=weight_format
+    )
     if tokenizer is None:
         raise ValueError(f"{model} has no tokenizer files, so it cannot take text")
     return Engine(executor, tokenizer), tokenizer

@@ -3,18 +3,17 @@
 import gc
 import signal
 import sys
-from typing import Annotated, get_args
+from typing import Annotated
 
 import typer
 from typer import Option
 
 from ..engine import Engine
 from ..engine.engine import core_of
-from ..engine.options import WeightFormat
 from ..engine.sources import open_source
 from ..serve import require_extra
 from ..serve.settings import DEFAULT_GRACE_SECONDS, DEFAULT_QUEUE, Settings, checkpoint_defaults
-from .generate import Device, MaxContext
+from .generate import Device, FormatOption, MaxContext
 from .terminal import note
 
 
@@ -29,7 +28,7 @@ def serve(
     max_context: MaxContext = None,
     kv_tokens: Annotated[int | None, Option(help="The KV pool, which is also the cache.")] = None,
     prefix_cache: Annotated[bool, Option(help="Reuse the KV of prompts that start alike.")] = True,
-    weight_format: Annotated[str, Option(help=f"{', '.join(get_args(WeightFormat))}.")] = "auto",
+    weight_format: FormatOption = "auto",
     max_queue: Annotated[
         int, Option(min=1, help="Sequences, running or waiting, before requests get 429.")
     ] = DEFAULT_QUEUE,
@@ -61,13 +60,12 @@ def serve(
             device,
             max_context,
             kv_tokens,
-            weight_format=weight_format,  # type: ignore[arg-type]
+            weight_format=weight_format,
             prefix_cache=prefix_cache,
         ) as engine:
             server = Server(core_of(engine), settings)
-            engine.generate(
-                [0], max_tokens=1
-            )  # a model that cannot run fails here, not on a client
+            # A model that cannot run fails here, not on a client.
+            engine.generate([0], max_tokens=1)
             gc.freeze()  # a full collection over PyTorch's objects would stall every stream
             # Once it has shut down, uvicorn passes the signal on to the handler from before.
             for number in (signal.SIGINT, signal.SIGTERM):

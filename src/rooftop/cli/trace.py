@@ -15,7 +15,7 @@ from ..engine.cuda.shape import round_up
 from ..engine.loading import KernelBackend, has_kernel, load
 from ..engine.options import ROWS
 from ..engine.trace import Line, record, tokens_needed
-from .generate import Temperature, TopK, TopP
+from .generate import FormatOption, Temperature, TopK, TopP
 from .gpu import Device, chosen_card
 from .terminal import note, show
 
@@ -34,6 +34,7 @@ def trace(
     batch: Annotated[int, Option(min=1, max=ROWS, help="Sequences.")] = 1,
     context: Annotated[int, Option(min=1, help="Tokens before the traced steps.")] = 184,
     blocks: Annotated[int | None, Option(help="Default: one for each multiprocessor.")] = None,
+    weight_format: FormatOption = "auto",
     temperature: Temperature = 0.0,
     top_k: TopK = 0,
     top_p: TopP = 1.0,
@@ -51,7 +52,7 @@ def trace(
     is_shape = model in NAMED_SHAPES and not Path(model).is_dir()
     source = random_model(model, backend.card.device) if is_shape else model
     tokens = tokens_needed(context, STEPS)
-    executor, _ = load(source, backend, tokens, batch * round_up(tokens, 64), launch)
+    executor, _ = load(source, backend, tokens, batch * round_up(tokens, 64), launch, weight_format)
     assert isinstance(executor, KernelExecutor)
 
     recorded = record(executor, sampling, batch, context, STEPS)

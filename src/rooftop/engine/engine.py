@@ -57,7 +57,8 @@ class Engine:
         kv_tokens: the size of the KV pool that all sequences share. Default: 16 whole contexts,
             cut to 2 GiB but never below one context.
         weight_format: how the kernel holds the matrices. "packed" takes about 12 bits a weight and
-            gives the bits of "bf16"; "auto" takes the faster.
+            gives the bits of "bf16"; "auto" takes the faster, or a quantised checkpoint's own.
+            "fp8" and "nf4" quantise while loading, which changes the results.
         prefix_cache: keeps the KV of finished sequences, for prompts that start the same way.
         """
         one_of("prefix_cache", prefix_cache, (True, False))

@@ -25,24 +25,25 @@ __device__ inline void multiply_pair(bool has_strip, bool two, const Levels& lev
   slot = second + 1;
   const bool on_time = deadline.wait([&] { return first.is_filled() & (SHARE_A_SLOT || second.is_filled()); });
   __syncwarp();
-  if (!has_strip) return release();
-  Operand w;
-  if constexpr (FORMAT == BF16) {
+  if (has_strip) {
+    Operand w;
+    if constexpr (FORMAT == BF16) {
 #pragma unroll
-    for (int i = 0; i < STRIP / 16; ++i) w[i] = ptx::load_matrices(weights + i * 256);
-  } else {
-    const char* const lower = shared().slots[second.index] + (two && SHARE_A_SLOT ? SLOT_BYTES / 2 : 0);
-    unpack<FORMAT>({shared().slots[first.index] + unit, lower + unit}, {lane_id() / 4, lane_id() / 4}, levels, on_time, w);
-  }
-  if (RELEASES_EARLY) release();
-#pragma unroll
-  for (int i = 0; i < STRIP / 16; ++i)
-#pragma unroll
-    for (int half = 0; half < HALVES; ++half) {
-      const uint4 b = x[half][i / 2];
-      ptx::mma(sums[half], w[i], i % 2 ? b.z : b.x, i % 2 ? b.w : b.y);
+      for (int i = 0; i < STRIP / 16; ++i) w[i] = ptx::load_matrices(weights + i * 256);
+    } else {
+      const char* const lower = shared().slots[second.index] + (two && SHARE_A_SLOT ? SLOT_BYTES / 2 : 0);
+      unpack<FORMAT>({shared().slots[first.index] + unit, lower + unit}, {lane_id() / 4, lane_id() / 4}, levels, on_time, w);
     }
-  if (!RELEASES_EARLY) release();
+    if (RELEASES_EARLY) release();
+#pragma unroll
+    for (int i = 0; i < STRIP / 16; ++i)
+#pragma unroll
+      for (int half = 0; half < HALVES; ++half) {
+        const uint4 b = x[half][i / 2];
+        ptx::mma(sums[half], w[i], i % 2 ? b.z : b.x, i % 2 ? b.w : b.y);
+      }
+  }
+  if (!RELEASES_EARLY || !has_strip) release();
 }
 
 __device__ inline auto nf4_levels() {
