@@ -80,16 +80,17 @@ def test_samples_of_one_prompt_compute_it_once():
         assert executor_of(engine).computed == 161 + 7
 
 
-def test_a_cancelled_prompt_leaves_what_it_computed():
+@pytest.mark.parametrize(("steps", "cached"), [(2, 0), (6, 192)])
+def test_a_cancelled_request_leaves_its_pages_once_a_token_vouches_for_them(steps, cached):
     prompt = random_ids(200)
     with ledger() as engine:
         request = Request(tokens=list(prompt), limit=300, events=SimpleQueue())
-        with Brake(executor_of(engine), steps=2) as brake:
+        with Brake(executor_of(engine), steps) as brake:
             engine._scheduler.submit([request])
             assert brake.holds.wait(60)
             request.cancelled = True
         engine._scheduler.join()
-        assert engine.generate(prompt, ONE).cached_tokens == 96
+        assert engine.generate(prompt, ONE).cached_tokens == cached
 
 
 @pytest.mark.parametrize("where", KERNELS)

@@ -101,7 +101,7 @@ class PagePool:
 
     def share(self, request: Request) -> None:
         """Caches the pages that the request has filled. Where there is a twin, it takes that."""
-        for number in range(request.shared_pages, request.position // self.page_tokens):
+        for number in range(request.shared_pages, request.sound_tokens // self.page_tokens):
             prefix, own = self._prefix(request, request.pages, number), request.pages[number]
             page = request.pages[number] = self._pages.setdefault(prefix, own)
             if page != own:

@@ -1,5 +1,6 @@
 """One sequence on its way through the engine."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -68,6 +69,16 @@ class Request:
         if self.scores is not None and not self.scores.is_complete:
             return len(self.scores.logprobs)
         return len(self.tokens) - 1
+
+    @property
+    def sound_tokens(self) -> int:
+        """The positions that a finite result vouches for. In a chunk a NaN spreads backwards."""
+        if len(self.tokens) > self.prompt_length:
+            return min(self.position, len(self.tokens) - 1)
+        scores = self.scores
+        if scores is None or not scores.is_complete or any(map(math.isnan, scores.logprobs)):
+            return 0
+        return self.position
 
     def split_tokens(self) -> tuple[list[int], list[int]]:
         """The prompt, and what has been generated."""

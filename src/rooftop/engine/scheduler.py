@@ -85,9 +85,14 @@ class Scheduler:
             return
         if isinstance(update := self.batch.running[0], Update):
             self.pool.forget()
-            executor.update(update.weights)
-            if executor.device.type != "cpu":
-                torch.accelerator.synchronize(executor.device)
+            try:
+                executor.update(update.weights)
+                if executor.device.type != "cpu":
+                    torch.accelerator.synchronize(executor.device)
+            except BaseException as error:
+                self.executor = None
+                error.add_note("The engine has closed, since only some of its weights are new.")
+                raise
             update.reach(update.end)
         else:
             executor.run(self.batch.running, self._should_reschedule)
@@ -104,7 +109,12 @@ class Scheduler:
                 return False  # Ctrl-C came between this thread's start and its appointment
             if self.executor is None:
                 self.batch.fail(closed_error())
-            self.batch.plan()
+            try:
+                self.batch.plan()
+            except BaseException as error:  # the pages can no longer be trusted
+                self.executor, self.fault = None, f"{type(error).__name__}: {error}"
+                self.batch.fail(RuntimeError(f"the engine has closed after {self.fault}"))
+                self.batch.running.clear()
             if not self.batch.running:
                 self._worker = None
                 self._idle.set()

@@ -47,8 +47,9 @@ __device__ inline void plan_step(const Arguments& args, bool halts) {
   if (lane < ROWS) mine = control.sequences[lane];
   if (lane < ROWS && mine.row >= 0) append_token(args, mine, lane);
 
-  // The host can hand over stored logits only once the launch has ended.
-  halts |= __ballot_sync(ALL_LANES, mine.logits && mine.position == mine.length) != 0;
+  // A sequence without room for a token is only read. The host can hand over its results once the launch has ended.
+  const bool is_only_read = mine.length > 0 && mine.length >= mine.limit;
+  halts |= __ballot_sync(ALL_LANES, is_only_read && mine.position == mine.length) != 0;
 
   // Prompts that prefill has finished get a short step to themselves.
   const float* const residual = mine.residual;
@@ -57,7 +58,7 @@ __device__ inline void plan_step(const Arguments& args, bool halts) {
   const int taken = deal_rows(halts || steps_left == 0 ? 0 : wanted);
   const int end_row = lanes_running_sum(taken), rows = __shfl_sync(ALL_LANES, end_row, 31);
   mine.position += taken, mine.residual = nullptr;
-  mine.row = taken && mine.position == mine.length && !mine.logits ? end_row - 1 : -1;
+  mine.row = taken && mine.position == mine.length && !is_only_read ? end_row - 1 : -1;
   if (lane < ROWS) control.sequences[lane] = shared().sequences[lane] = mine;
   __syncwarp();
 

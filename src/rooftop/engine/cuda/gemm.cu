@@ -88,7 +88,7 @@ __device__ inline void take_weights(const LevelsInLanes& levels, Stage stage, Op
     for (int i = 0; i < STRIP / 16; ++i) weights[i] = ptx::load_matrices(first + i * 256);
   } else {
     const char* const unit = units[2 * warp_id() + lane_id() / 16];
-    unpack<FORMAT>({unit, unit}, {lane_id() / 4 % 4 * 2, lane_id() / 4 % 4 * 2 + 1}, levels, true, weights);
+    unpack<FORMAT>({unit, unit}, {lane_id() / 4 % 4 * 2, lane_id() / 4 % 4 * 2 + 1}, levels, nullptr, weights);
 #pragma unroll
     for (uint4& w : weights) w = make_uint4(ptx::settled(w.x), ptx::settled(w.y), ptx::settled(w.z), ptx::settled(w.w));  // not between the products
   }

@@ -45,14 +45,14 @@ using Operand = uint4[STRIP / 16];
 
 // In any format but bf16. This lane's upper and lower rows of the operand are `rows` of `units`.
 template <int FORMAT, class Levels>
-__device__ inline void unpack(const char* const (&units)[2], const int (&rows)[2], const Levels& levels, bool is_whole, Operand& operand) {
+__device__ inline void unpack(const char* const (&units)[2], const int (&rows)[2], const Levels& levels, const volatile bool* is_late, Operand& operand) {
   const u32 member = lane_id() % 4;
   RowWords words[2];
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     if constexpr (FORMAT == NF4) unpack_nf4(units[r], rows[r], member, words[r], levels);
     if constexpr (FORMAT == FP8) unpack_fp8(units[r], rows[r], member, words[r]);
-    if constexpr (FORMAT == PACKED) unpack_lossless(units[r], rows[r], member, words[r], is_whole);
+    if constexpr (FORMAT == PACKED) unpack_lossless(units[r], rows[r], member, words[r], is_late);
   }
 #pragma unroll
   for (int i = 0; i < STRIP / 16; ++i) operand[i] = make_uint4(words[0][2 * i], words[1][2 * i], words[0][2 * i + 1], words[1][2 * i + 1]);
@@ -66,7 +66,7 @@ __device__ inline float2 weight_pair(const Matrix& matrix, u32 row, u32 column, 
   u32 pair = 0;
   if (matrix.is(PACKED)) {
     RowWords words;
-    unpack_lossless(unit, row % TILE, member, words, true);
+    unpack_lossless(unit, row % TILE, member, words, nullptr);
 #pragma unroll
     for (u32 i = 0; i < STRIP / 8; ++i) pair |= i == word ? words[i] : 0;
   } else {

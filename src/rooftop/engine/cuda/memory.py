@@ -6,11 +6,13 @@ from ...runtime.card import Card
 from ..options import PREFILL_ROWS, ROWS, Launch
 from ..pages import Capacity
 from ..program import Kind, Phase, Program
+from ..scores import SCORED_ROWS
 from . import layout, sequences
 from .matrix import Format
 from .shape import MAX_EXPERTS, STRIP, WARPS, Heads, Shape, round_up, shape_of
 
 LOADING_BYTES = 256 << 20
+SCORING_BYTES = 8  # for a logit, with its ranking
 MOST_TOKENS = 128  # in a tile of prefill's products
 
 
@@ -102,7 +104,10 @@ def check_fit(
             f"{card.name} has {card.multiprocessors} multiprocessors"
         )
     weights, cache = layout.weight_bytes(program, plain), sum(cache_bytes(shape, capacity))
-    scratch = LOADING_BYTES + sum(step_bytes(program, shape, capacity.context).values())
+    scoring = SCORING_BYTES * SCORED_ROWS * program.model.vocabulary  # once loading is over
+    scratch = max(LOADING_BYTES, scoring) + sum(
+        step_bytes(program, shape, capacity.context).values()
+    )
     scratch += sum(pass_bytes(program, shape, pass_rows(capacity)).values())
     if weights + cache + scratch > (free := card.free_bytes()):
         raise torch.OutOfMemoryError(

@@ -23,7 +23,7 @@ __device__ inline void multiply_pair(bool has_strip, bool two, const Levels& lev
     if (two_slots) second.release(1);
   };
   slot = second + 1;
-  const bool on_time = deadline.wait([&] { return first.is_filled() & (SHARE_A_SLOT || second.is_filled()); });
+  deadline.wait([&] { return first.is_filled() & (SHARE_A_SLOT || second.is_filled()); });
   __syncwarp();
   if (has_strip) {
     Operand w;
@@ -32,7 +32,7 @@ __device__ inline void multiply_pair(bool has_strip, bool two, const Levels& lev
       for (int i = 0; i < STRIP / 16; ++i) w[i] = ptx::load_matrices(weights + i * 256);
     } else {
       const char* const lower = shared().slots[second.index] + (two && SHARE_A_SLOT ? SLOT_BYTES / 2 : 0);
-      unpack<FORMAT>({shared().slots[first.index] + unit, lower + unit}, {lane_id() / 4, lane_id() / 4}, levels, on_time, w);
+      unpack<FORMAT>({shared().slots[first.index] + unit, lower + unit}, {lane_id() / 4, lane_id() / 4}, levels, &shared().is_late, w);
     }
     if (RELEASES_EARLY) release();
 #pragma unroll

@@ -16,7 +16,7 @@ struct Arguments {
   float* own;             // [rows][layers][own_size, padded]
   float2* softmax;        // of each row of logits: the largest, and the log of the mass
 
-  int* counts;            // rows that chose each expert; zero between layers
+  int* counts;            // rows that chose each expert
   int* choices;           // [rows][chosen][2]: the expert, and the row's rank in it and later its place
   float* weights;         // [rows][chosen]
   char* grouped;          // swizzled: the normed rows by expert
@@ -42,6 +42,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) normalise(const __grid_con
   ptx::follow_previous();
   float* const energy = reinterpret_cast<float*>(ptx::dynamic_shared());
   const int row = blockIdx.x, tiles = args.hidden_width / TILE, energy_width = ceil_div(tiles, 128) * 128;
+  static_assert(MAX_EXPERTS == THREADS);
+  if (row == 0 && args.counts) args.counts[threadIdx.x] = 0;  // a router may follow
   for (int tile = threadIdx.x; tile < energy_width; tile += THREADS) {
     u32 normed[4];
     float halves[2] = {};
@@ -121,8 +123,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) gather(const __grid_consta
 // Adds the experts' weighted products to the residual.
 extern "C" __global__ void __launch_bounds__(THREADS) combine(const __grid_constant__ Arguments args) {
   ptx::follow_previous();
-  static_assert(MAX_EXPERTS <= THREADS);
-  if (blockIdx.x == 0 && threadIdx.x < args.experts) args.counts[threadIdx.x] = 0;
   for (int pair = threadIdx.x; pair < args.width / 2; pair += THREADS) {
     float2 sum = make_float2(0, 0);
 #pragma unroll 8

@@ -24,7 +24,7 @@ struct Survey {
 // A slot is live while position < length.
 struct Sequence {
   u64 seed;
-  float* logits;              // if set: where every position's logits go, and nothing is sampled
+  float* logits;              // if set: where every position's logits go
   const int* tokens;          // by position; only those from `position` on need exist
   const int* pages;
   const float* residual;      // if set: prefill has taken the token at `position` through all layers, to this

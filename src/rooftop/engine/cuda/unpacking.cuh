@@ -13,8 +13,8 @@ __device__ inline const uint4* lane_bytes(const char* unit, u32 row, u32 member)
   return reinterpret_cast<const uint4*>(unit) + (row ^ (row >> 1 & 1)) * 4 + member;
 }
 
-// `is_whole` says that the unit has arrived, so that an address in it may be followed.
-__device__ inline void unpack_lossless(const char* unit, u32 row, u32 member, RowWords& words, bool is_whole) {
+// Once `is_late` is set the unit may not have arrived, and an address in it must not be followed.
+__device__ inline void unpack_lossless(const char* unit, u32 row, u32 member, RowWords& words, const volatile bool* is_late) {
   constexpr u32 CODES = 0x87878787;
   const uint4* const lanes = lane_bytes(unit, row, member);
   const uint4 first = lanes[0], second = lanes[32], four = lanes[64];
@@ -39,7 +39,7 @@ __device__ inline void unpack_lossless(const char* unit, u32 row, u32 member, Ro
 #pragma unroll
         for (u32 i = 0; i < 8; ++i) high[i] -= i == word ? drop : 0;
       }
-    } else if (is_whole) {
+    } else if (!is_late || !*is_late) {
       const u32* const spilled = reinterpret_cast<const u32*>(exceptions << 1 >> 1) + lane * 8;
 #pragma unroll
       for (int i = 0; i < 8; ++i) high[i] = __ldg(spilled + i);
