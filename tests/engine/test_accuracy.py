@@ -125,7 +125,7 @@ def test_every_tensor_moves_the_logits(case):
 def test_a_tied_output_layer_is_stored_once(where):
     with engine_on(where, model_of("llama")) as engine:
         phases = executor_of(engine).arguments.program
-        assert len({p.matrix for p in phases if p.kind in (Kind.EMBED, Kind.HEAD)}) == 1
+        assert len({p.matrix.data for p in phases if p.kind in (Kind.EMBED, Kind.HEAD)}) == 1
 
 
 @pytest.mark.parametrize("where", ["float32", "torch"])
