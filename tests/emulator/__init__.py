@@ -38,20 +38,27 @@ void launch_{name}(unsigned blocks, bool cooperative, unsigned threads, unsigned
   const unsigned cluster = {cluster}, together = cooperative ? blocks : cluster;
   REQUIRE(blocks % cluster == 0);
   gridDim.x = blocks;
+  const auto kernel = [](const void* given) {{ {name}(*static_cast<const Arguments*>(given)); }};
   for (unsigned first = 0; first < blocks; first += together) {{
-    machine::run(first, together, threads, shared_bytes, [=] {{ {name}(*arguments); }});
+    machine::run(first, together, threads, shared_bytes, kernel, arguments);
   }}
 }}
 """
 
 
 class EmulatedKernel:
+    """Built at its first launch, since an engine asks for more kernels than a test runs."""
+
     def __init__(self, source, name):
-        text = source.path.read_text()
+        self._source, self._name = source, name
+
+    @functools.cached_property
+    def _launch(self):
+        text = self._source.path.read_text()
         for attributes, each in re.findall(r"__global__(.*) (\w+)\(const __grid_constant__", text):
             cluster = re.search(r"__cluster_dims__\((.+?), 1, 1\)", attributes)
             text += MAIN.format(name=each, cluster=cluster[1] if cluster else 1)
-        self._launch = build(text, source.headers())[f"launch_{name}"]
+        return build(text, self._source.headers())[f"launch_{self._name}"]
 
     def launch(self, blocks, threads, arguments, shared=0, cooperative=False, early=False):
         with ONE_AT_A_TIME:
