@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import pytest
 
 from rooftop.bench.shapes import MOE_SHAPES, SHAPES
@@ -13,22 +11,19 @@ from rooftop.engine.models import describe
 from rooftop.engine.program import compile_program
 from rooftop.runtime.compiler import cubin
 
+from ..cards import CARDS, H100
 from ..checkpoints import CASES, MORE_CASES, WIDE_CASES
 from ..machine_code import needs_compiler, opcodes, stack_bytes, undefined_registers
+from ..marks import slow
 
 pytestmark = needs_compiler
 
-SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90a": 227, "sm_100": 227, "sm_120": 99}
+CARD_OF = {card.architecture: card for card in CARDS.values()}
 AT_THE_LIMITS = {
     "deepest": CASES["qwen3"] | {"num_hidden_layers": 111, "head_dim": 256},
     "largest-group": CASES["qwen3"] | {"num_attention_heads": 128, "hidden_size": 8192},
 }
 MODELS = SHAPES | MOE_SHAPES | CASES | MORE_CASES | WIDE_CASES | AT_THE_LIMITS
-
-
-def card_of(architecture):
-    shared_bytes = 1024 * SHARED_KIB[architecture]
-    return SimpleNamespace(is_portable=architecture != "sm_90a", shared_bytes=shared_bytes)
 
 
 def compiled(source, architecture, spilled=0):
@@ -40,7 +35,7 @@ def compiled(source, architecture, spilled=0):
 
 def step_and_attention(name, weight_format, architecture, spilled=0):
     """The opcodes of the persistent kernel. Compiling checks that shared memory suffices."""
-    model, card = describe(MODELS[name], {}), card_of(architecture)
+    model, card = describe(MODELS[name], {}), CARD_OF[architecture]
     program = compile_program(
         model.held_as(weight_format) if weight_format in ("fp8", "nf4") else model
     )
@@ -54,10 +49,6 @@ def step_and_attention(name, weight_format, architecture, spilled=0):
     assert not [opcode for opcode in used if opcode.startswith("BPT")]
     assert not [opcode for opcode in used if opcode.startswith(("RED", "ATOM")) and ".F" in opcode]
     return used
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +68,7 @@ def test_hoppers_kernel_uses_its_own_units_and_never_spills_or_calls(name, weigh
     assert not [opcode for opcode in used if opcode.startswith("CALL")]
 
 
-# With the above, each card, each format and each family whose kernel differs from Llama's.
+# With the above, each card, each format and each family.
 @pytest.mark.parametrize(
     ("architecture", "name", "weight_format"),
     [
@@ -85,11 +76,12 @@ def test_hoppers_kernel_uses_its_own_units_and_never_spills_or_calls(name, weigh
         ("sm_86", "gemma4-e2b", "bf16"),
         ("sm_89", "olmoe", "nf4"),
         ("sm_100", "gemma3", "bf16"),
+        ("sm_100", "qwen3", "packed"),
         ("sm_120", "mixtral", "bf16"),
         ("sm_120", "mistral-window", "bf16"),
         ("sm_80", "smollm3", "bf16"),
         ("sm_89", "qwen2-window", "bf16"),
-        *(slow(card, "Llama-3.1-8B", "packed") for card in SHARED_KIB if card != "sm_90a"),
+        *(slow(card, "Llama-3.1-8B", "packed") for card in CARD_OF if card != "sm_90a"),
         slow("sm_86", "wide-gemma", "fp8"),
     ],
 )
@@ -101,7 +93,7 @@ def test_other_cards_need_none_of_them(architecture, name, weight_format):
 
 @pytest.mark.parametrize("format", [Format.BF16, Format.PACKED, slow(Format.FP8), slow(Format.NF4)])
 def test_prefills_products_run_eight_at_a_time_without_spills(format):
-    card = card_of("sm_90a")
+    card = H100
     for tiling in tilings_for(card):
         used = opcodes(compiled(gemm_source(tiling, format, card), "sm_90a"), "gemm")
         products = used.count(f"HGMMA.64x{tiling.tokens}x16.F32.BF16")
@@ -114,7 +106,7 @@ def test_prefills_products_run_eight_at_a_time_without_spills(format):
     [("sm_80", Format.FP8), ("sm_86", Format.BF16), ("sm_120", Format.NF4)],
 )
 def test_prefill_compiles_for_other_cards(architecture, format):
-    card = card_of(architecture)
+    card = CARD_OF[architecture]
     code = compiled(gemm_source(tilings_for(card)[0], format, card), architecture)
     assert "HMMA.16816.F32.BF16" in opcodes(code, "gemm")
     compiled(prefill_rows.SOURCE, architecture)
