@@ -20,7 +20,7 @@ from ..checkpoints import (
     random_model,
     with_separated_routers,
 )
-from ..emulator import SLOW_KERNELS
+from ..emulator import KERNELS, SLOW_KERNELS
 from .executors import engine_on, executor_of, poison
 from .judge import Judge
 from .test_checkpoint import edit_json, edit_tensors
@@ -30,13 +30,17 @@ SPARSE = [case for case, settings in MORE_CASES.items() if "num_experts_per_tok"
 WINDOWED = [case for case, settings in MORE_CASES.items() if "sliding_window" in settings]
 
 
-def runs(cases, wheres=("float32", "torch")):
-    """Pairs of a case and an executor."""
+def runs(cases, wheres=("float32", "torch"), quick=()):
+    """Pairs of a case and an executor. In the emulator all but the `quick` cases are slow."""
     on_gpu = [pytest.param(case, "torch-on-gpu", marks=pytest.mark.gpu) for case in cases]
     return [
         *((case, where) for case in cases for where in wheres),
         *on_gpu,
-        *(pytest.param(c, *k.values, marks=k.marks) for c in cases for k in SLOW_KERNELS),
+        *(
+            pytest.param(case, *kernel.values, marks=kernel.marks)
+            for case in cases
+            for kernel in (KERNELS if case in quick else SLOW_KERNELS)
+        ),
     ]
 
 
@@ -58,13 +62,13 @@ def changed(case, **settings):
     return model
 
 
-@pytest.mark.parametrize(("case", "where"), runs(MORE_CASES))
+@pytest.mark.parametrize(("case", "where"), runs(MORE_CASES, quick=["qwen3-moe", "gemma4-e2b"]))
 def test_a_saved_checkpoint_meets_the_rule(case, where, tmp_path):
     model_of(case).save_pretrained(tmp_path)
     judge_of(case).check(where, logits_of(tmp_path, where))
 
 
-@pytest.mark.parametrize(("case", "where"), runs(SPARSE, ["torch"]))
+@pytest.mark.parametrize(("case", "where"), runs(SPARSE, ["torch"], quick=["qwen3-moe"]))
 def test_experts_meet_the_full_rule_where_routers_do_not_tie(case, where):
     model = with_separated_routers(model_of(case))
     Judge(model, IDS, separated=True).check(where, logits_of(model, where))

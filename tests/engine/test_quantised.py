@@ -19,7 +19,7 @@ from rooftop.engine.sources import open_source
 from rooftop.engine.tokenizer import load_tokenizer
 
 from ..checkpoints import CASES, model_of, random_ids
-from ..emulator import SLOW_KERNELS
+from ..emulator import KERNELS, SLOW_KERNELS
 from ..quantised_checkpoints import IN_LAYERS, save_fp8, save_nf4
 from .executors import engine_on
 from .judge import Judge
@@ -49,7 +49,7 @@ PUBLISHED = {
 ON_KERNEL = [
     pytest.param(name, *kernel.values, marks=kernel.marks)
     for name in PUBLISHED
-    for kernel in SLOW_KERNELS
+    for kernel in (KERNELS if name == "fp8" else SLOW_KERNELS)
 ]
 
 
