@@ -50,3 +50,14 @@ def test_an_update_that_fails_midway_closes_the_engine(monkeypatch):
             engine.update_weights(model_of("llama").state_dict())
         with pytest.raises(RuntimeError, match="closed"):
             engine.generate([1, 2])
+
+
+def test_one_thread_serves_all_requests_and_ends_with_its_engine():
+    engine, workers = Engine(Ledger(), None), set()
+    for _ in range(3):
+        engine.generate([1, 2], max_tokens=1)
+        engine._scheduler.join()
+        workers.add(engine._scheduler._worker)
+    (worker,) = workers
+    del engine
+    assert not worker.is_alive()

@@ -39,7 +39,12 @@ def mixed_requests(count, engine, scores):
             "return_token_ids": True,
         }
         body |= {"stream": chance.random() < 0.6, **chance.choice(SAMPLINGS)}
-        top = chance.choice([0, 0, 1, 20])
+        if number % 100 == 0:  # these outgrow the pool together, however fast the engine is
+            prefix, body = (
+                [],
+                body | {"n": 4, "max_tokens": context, "ignore_eos": True, "stop": None},
+            )
+        top = chance.choice([0, 0, 1, 20]) if number % 100 else 0
         if chance.random() < 0.5:
             turns = {"system": prefix, "user": question}.items()
             messages = [

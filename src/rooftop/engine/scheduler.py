@@ -8,6 +8,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterable
+from queue import SimpleQueue
 from typing import Protocol
 
 import torch
@@ -40,11 +41,16 @@ class Scheduler:
         self.pool = PagePool(executor.capacity.pages(executor.page_tokens), executor.page_tokens)
         self.batch = Batch(self.pool, prefix_cache)
         self.fault: str | None = None  # why the executor's last run failed, if it did
+        self._be_without_worker()
+        _schedulers.add(self)
+
+    def _be_without_worker(self) -> None:
         self._lock = threading.Lock()
-        self._worker: threading.Thread | None = None  # exists only while there is work
+        # It stays from the first request until the close, since a new one costs a millisecond.
+        self._worker: threading.Thread | None = None
+        self._bell: SimpleQueue[None] = SimpleQueue()  # which even a finaliser may ring
         self._idle = threading.Event()  # since Ctrl-C during a join makes later ones return early
         self._idle.set()
-        _schedulers.add(self)
 
     def submit(self, requests: Iterable[Request]) -> None:
         with self._lock:
@@ -55,19 +61,26 @@ class Scheduler:
                 worker = threading.Thread(target=self._work, name="rooftop", daemon=True)
                 worker.start()
                 self._worker = worker
+            if self._idle.is_set():
+                self._bell.put(None)
                 self._idle.clear()
 
     def close(self) -> None:
         """Fails the open requests and lets go of the executor, once nothing runs."""
-        self.executor = None
-        if self._worker is not threading.current_thread():  # a finaliser may run anywhere
+        self.executor, worker = None, self._worker
+        self._bell.put(None)
+        if worker is not None and worker is not threading.current_thread():  # as in a finaliser
             self.join()
+            worker.join()
 
     def join(self) -> None:
         self._idle.wait()
 
     def _work(self) -> None:
-        while self._reschedule():
+        while (has_work := self._reschedule()) or self._worker is threading.current_thread():
+            if not has_work:
+                self._bell.get()
+                continue
             try:
                 self._run()
                 self.fault = None
@@ -99,8 +112,7 @@ class Scheduler:
 
     def _forget_parent(self) -> None:
         """A forked child has the requests, but not the thread that would finish them."""
-        self._lock, self._worker, self._idle = threading.Lock(), None, threading.Event()
-        self._idle.set()
+        self._be_without_worker()
         self.batch.fail(RuntimeError("this request stayed with the parent when the process forked"))
 
     def _reschedule(self) -> bool:
@@ -116,7 +128,8 @@ class Scheduler:
                 self.batch.fail(RuntimeError(f"the engine has closed after {self.fault}"))
                 self.batch.running.clear()
             if not self.batch.running:
-                self._worker = None
+                if self.executor is None:
+                    self._worker = None
                 self._idle.set()
             return bool(self.batch.running)
 
