@@ -81,6 +81,9 @@ def draw_cases(figure: Any, cases: list[Case], title: str) -> None:
     figure.set_size_inches(10, 1.5 + 0.32 * len(cases))
     panel = figure.subplots()
     rows = [{"Rooftop": case.seconds, **case.baselines} for case in cases]
+    for case, times in zip(cases, rows, strict=True):
+        if case.share_of_roof:
+            times["the roof"] = case.seconds * case.share_of_roof
     for at, times in enumerate(rows):
         panel.hlines(
             at, 1e3 * min(times.values()), 1e3 * max(times.values()), "lightgrey", zorder=1
@@ -91,5 +94,6 @@ def draw_cases(figure: Any, cases: list[Case], title: str) -> None:
     panel.set_yticks(range(len(cases)), [f"{case.group}, {case.name}" for case in cases])
     panel.invert_yaxis()
     panel.set(title=title, xscale="log", xlabel="milliseconds")
+    panel.xaxis.set_major_formatter("{x:g}")
     panel.grid(axis="x", alpha=0.25, which="both")
     figure.legend(loc="outside right upper")
