@@ -7,8 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import pytest
+from pydantic import ValidationError
 
 from rooftop.engine.engine import core_of
+from rooftop.serve.bodies import ChatBody
 from rooftop.serve.server import serving
 from rooftop.serve.settings import MAX_BODY_BYTES, Settings
 
@@ -77,6 +79,10 @@ BAD_FIELDS = [
     (TEXT, {"logit_bias": {"331": 1}}, "logit_bias"),
     (TEXT, {"logit_bias": {"fox": 1}}, "logit_bias"),
     (TEXT, {"logit_bias": {"5": 101}}, "logit_bias"),
+    (TEXT, {"logit_bias": {"5": "1"}}, "logit_bias"),
+    (TEXT, {"logit_bias": {"5": True}}, "logit_bias"),
+    (TEXT, {"logit_bias": {"5": float("nan")}}, "logit_bias"),
+    (TEXT, {"logit_bias": {"5": 10**400}}, "logit_bias"),
     (TEXT, {"stop": [""]}, "stop"),
     (TEXT, {"stop": {"a": 1}}, "stop"),
     (TEXT, {"stop": ["a"] * 65}, "stop"),
@@ -96,6 +102,15 @@ def test_a_bad_field_gets_a_400_that_names_it(server):
         assert (error["param"], error["type"]) == (named, "invalid_request_error"), error
         assert error["message"].startswith(named)
     assert server.executor.computed == computed
+
+
+def test_many_bad_items_do_not_each_cost_an_error():
+    """A million of them would hold up every stream for seconds."""
+    messages = [{"role": "assistant", "tool_calls": [1] * 99}] * 99
+    body = {"messages": messages, "tools": [1] * 99, "logit_bias": dict.fromkeys(range(99), "")}
+    with pytest.raises(ValidationError) as caught:
+        ChatBody.model_validate_json(json.dumps(body))
+    assert caught.value.error_count() == 2
 
 
 def test_a_reply_that_could_be_huge_is_refused():
@@ -208,6 +223,16 @@ def test_a_closed_engine_fails_health():
         server.engine.close()
         assert server.http.get("/health").status_code == 503
         assert server.http.post(TEXT, json=LONG).status_code == 503
+
+
+def test_an_engine_that_closed_itself_asks_for_a_restart(caplog):
+    with served(ledger_engine()) as server:
+        server.engine._scheduler.batch.plan = lambda: 1 / 0
+        assert server.http.post(TEXT, json=LONG).status_code == 500
+        for response in (server.http.get("/health"), server.http.post(TEXT, json=LONG)):
+            assert response.status_code == 503
+            assert response.json()["error"]["code"] == "engine_closed"
+    assert caplog.text.count("restart the server: ZeroDivisionError") == 1
 
 
 @pytest.mark.parametrize("grace", [0, 600])

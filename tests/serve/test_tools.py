@@ -119,6 +119,18 @@ def test_the_sdk_gets_the_same_calls_streamed_and_whole_and_can_send_them_back(q
     )
 
 
+def test_the_sdk_gathers_several_streamed_choices_as_they_are_whole(qwen):
+    says(qwen, "Hello there")
+    request = {"model": "test", "messages": HELLO, "n": 3, "logprobs": True}
+    with sdk_client(qwen.url) as client:
+        whole = client.chat.completions.create(**request)
+        with client.chat.completions.stream(**request) as stream:
+            streamed = stream.get_final_completion()
+    for one, other in zip(whole.choices, streamed.choices, strict=True):
+        assert (other.message.role, other.message.content) == ("assistant", "Hello there")
+        assert [e.token for e in other.logprobs.content] == [e.token for e in one.logprobs.content]
+
+
 def test_the_limits_that_a_client_puts_on_calls(qwen):
     def message(**fields):
         return qwen.post(CHAT, messages=HELLO, tools=TOOLS, **fields)["choices"][0]["message"]

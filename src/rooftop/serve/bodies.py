@@ -1,6 +1,7 @@
 """The bodies of requests. Unknown fields are ignored; known ones are honoured or refused.
 
 Only types are checked here. The ranges of the sampling fields are `Sampling`'s to check.
+Every list fails fast, since pydantic holds the GIL while it builds an error for each bad item.
 """
 
 from typing import Annotated, Any, Literal, Self
@@ -70,7 +71,7 @@ class Generating(Strict):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: dict[str, Any] | None = None  # older pydantic cannot fail fast in a dict
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: Any = None
     ignore_eos: bool | None = None
@@ -108,7 +109,7 @@ class Message(Strict):
     content: Any = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
 
 

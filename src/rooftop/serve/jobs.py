@@ -144,7 +144,7 @@ class Intake:
         except (TypeError, ValueError) as error:  # each begins with its field's name
             raise bad_field(str(error).split()[0], error) from None
 
-    def _biases(self, biases: dict[str, float]) -> dict[int, float]:
+    def _biases(self, biases: dict[str, Any]) -> dict[int, Any]:
         size = self._core.model.vocabulary
         for key in biases:
             if not (key.isdecimal() and len(key) < 10 and int(key) < size):

@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..engine import Piece
 from ..engine.results import join
+from .bodies import ChatBody
 from .errors import ApiError
 from .jobs import Job
 from .traffic import Traffic
@@ -73,17 +74,25 @@ class Reply(Response):
         job, options = self._job, self._job.body.stream_options
         reports_usage = options is not None and options.include_usage
         head = job.head | {"usage": None} if reports_usage else job.head
-        opening, ending = job.opening, ""
+        opening, chunks, ending = job.opening, "", ""
+        if isinstance(job.body, ChatBody) and len(job.choices) > 1:
+            # OpenAI's SDK needs the choices to begin in order, and counts the log-probs of a
+            # later choice's first chunk twice.
+            logprobs: list[float] | None = [] if job.body.logprobs else None
+            empty = Piece(text="", token_ids=[], logprobs=logprobs, seed=0, finish_reason=None)
+            for index in range(len(job.choices)):
+                chunks += event(with_choices(head | opening, [self._encode(index, empty)]))
+                opening = {}
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         try:
             async for ready in arrivals:
-                chunks = ""
                 for index, piece in ready:
                     chunks += event(
                         with_choices(head | opening, [await self._choice(index, piece)])
                     )
                     opening = {}
                 await write(chunks)
+                chunks = ""
             if reports_usage:
                 ending = event(with_choices(head | {"usage": self._usage()}, []))
         except ApiError as error:

@@ -27,11 +27,11 @@ class Traffic:
         self._core, self._max_queue = core, max_queue
         self._open: dict[Inbox, int] = {}  # the number of each job's sequences
         self._is_closing = False
+        self._has_logged_closure = False
         self.metrics = Metrics(core.scheduler)
 
     def check_room(self, sequences: int) -> None:
-        if self._is_closing or self._core.scheduler.executor is None:
-            raise _shutting_down()
+        self._check_open()
         if sequences > self._max_queue:
             raise bad_field(
                 "n", f"{sequences} sequences can never fit a queue of {self._max_queue}"
@@ -90,8 +90,7 @@ class Traffic:
     async def check_health(self) -> None:
         """After a fault it tries one token, or else no traffic would ever show a recovery."""
         scheduler = self._core.scheduler
-        if self._is_closing or scheduler.executor is None:
-            raise _shutting_down()
+        self._check_open()
         if (fault := scheduler.fault) is None:
             return
         inbox = Inbox(asyncio.get_running_loop())
@@ -106,6 +105,17 @@ class Traffic:
             probe.cancelled = True
         logger.error("The engine has failed: %s", fault)
         raise ApiError(503, "the engine has failed; the server's log says why")
+
+    def _check_open(self) -> None:
+        scheduler = self._core.scheduler
+        if self._is_closing:
+            raise _shutting_down()
+        if scheduler.executor is None:
+            if scheduler.fault and not self._has_logged_closure:
+                self._has_logged_closure = True
+                logger.error("The engine has closed, so restart the server: %s", scheduler.fault)
+            message = "the engine has closed, and the server needs a restart"
+            raise ApiError(503, message, code="engine_closed")
 
     def _read(self, job: Job, index: int, events: list[Event]) -> Piece:
         try:
