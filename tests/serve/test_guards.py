@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from rooftop.engine.engine import core_of
 from rooftop.serve.bodies import ChatBody
+from rooftop.serve.errors import ApiError
 from rooftop.serve.server import serving
 from rooftop.serve.settings import MAX_BODY_BYTES, Settings
 
@@ -111,6 +112,12 @@ def test_many_bad_items_do_not_each_cost_an_error():
     with pytest.raises(ValidationError) as caught:
         ChatBody.model_validate_json(json.dumps(body))
     assert caught.value.error_count() == 2
+
+
+def test_a_body_may_start_with_a_bom_and_its_messages_are_counted():
+    assert ChatBody.parse(json.dumps({"messages": HELLO * 8192}).encode("utf-8-sig")).messages
+    with pytest.raises(ApiError, match="at most 8192"):
+        ChatBody.parse(json.dumps({"messages": HELLO * 8193}).encode())
 
 
 def test_a_reply_that_could_be_huge_is_refused():

@@ -4,6 +4,7 @@ Only types are checked here. The ranges of the sampling fields are `Sampling`'s 
 Every list fails fast, since pydantic holds the GIL while it builds an error for each bad item.
 """
 
+import codecs
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -12,6 +13,7 @@ from ..engine.options import MAX_TOP_LOGPROBS
 from .errors import ApiError, bad_field, unsupported
 from .settings import MAX_CHOICES
 
+MAX_ITEMS = 8192  # messages, tools, or the calls of one message
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 CONSTRAINTS = (
@@ -48,7 +50,7 @@ class Strict(BaseModel):
     @classmethod
     def parse(cls, body: bytes) -> Self:
         try:
-            return cls.model_validate_json(body)
+            return cls.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             path = "".join(f"[{p}]" if isinstance(p, int) else f".{p:.40}" for p in first["loc"])
@@ -109,18 +111,20 @@ class Message(Strict):
     content: Any = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
+    tool_calls: Annotated[list[ToolCall], Field(max_length=MAX_ITEMS, fail_fast=True)] | None = None
     tool_call_id: str | None = None
 
 
 class ChatBody(Generating):
-    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True)]
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
     # Plain dicts, since a template prints them with their keys in the order they came.
-    tools: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
+    tools: Annotated[list[dict[str, Any]], Field(max_length=MAX_ITEMS, fail_fast=True)] | None = (
+        None
+    )
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
