@@ -26,8 +26,8 @@ def token_bytes(program: Program, context: int, bf16_bits: float = 16) -> int:
             return 2 * attention.kv_elements() * min(context, attention.window or context)
         if phase.kind in TABLES:
             return _matrix_bytes(phase, bf16_bits) // program.model.vocabulary
-        if phase.experts and phase.kind is not Kind.ROUTE:
-            return _matrix_bytes(phase, bf16_bits) // phase.experts.count * phase.experts.chosen
+        if experts := phase.stacked:
+            return _matrix_bytes(phase, bf16_bits) // experts.count * experts.chosen
         return _matrix_bytes(phase, bf16_bits)
 
     return sum(map(read_by, program.phases))
@@ -38,8 +38,8 @@ def token_products(program: Program) -> int:
 
     def of(phase: Phase) -> int:
         weights = sum(math.prod(weight.shape) for weight in phase.weights)
-        if phase.experts and phase.kind is not Kind.ROUTE:
-            return weights // phase.experts.count * phase.experts.chosen
+        if experts := phase.stacked:
+            return weights // experts.count * experts.chosen
         return weights
 
     return sum(of(phase) for phase in program.phases if phase.kind not in (*TABLES, Kind.HEAD))

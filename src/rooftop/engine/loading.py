@@ -5,7 +5,7 @@ from typing import get_args
 
 import torch
 
-from ..runtime.card import Card, DeviceLike, resolve_device
+from ..runtime.card import OLDEST, Card, DeviceLike, resolve_device
 from ..runtime.checks import one_of
 from .checkpoint import Bound, bind, report_conversion
 from .cuda.executor import KernelExecutor
@@ -19,8 +19,6 @@ from .reference import TorchExecutor
 from .scheduler import Executor
 from .sources import open_source
 from .tokenizer import Tokenizer, load_tokenizer
-
-OLDEST_CAPABILITY = (8, 0)
 
 logger = logging.getLogger("rooftop")
 
@@ -74,7 +72,7 @@ Backend = KernelBackend | TorchBackend
 
 
 def has_kernel(gpu: torch.device) -> bool:
-    return not torch.version.hip and torch.cuda.get_device_capability(gpu) >= OLDEST_CAPABILITY
+    return not torch.version.hip and torch.cuda.get_device_capability(gpu) >= OLDEST
 
 
 def choose_backend(device: DeviceLike) -> Backend:

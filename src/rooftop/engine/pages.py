@@ -5,6 +5,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from ..runtime.checks import integer
+from ..runtime.integers import ceil_div
 from .models import Model
 from .options import ROWS
 from .request import Request
@@ -25,7 +26,7 @@ class Capacity:
     kv_tokens: int  # of all sequences together
 
     def pages(self, page_tokens: int) -> int:
-        return -(-self.kv_tokens // page_tokens)
+        return ceil_div(self.kv_tokens, page_tokens)
 
 
 def choose_capacity(model: Model, max_context: int | None, kv_tokens: int | None) -> Capacity:
@@ -46,7 +47,7 @@ def choose_capacity(model: Model, max_context: int | None, kv_tokens: int | None
         )
     if kv_tokens is None:
         affordable = DEFAULT_KV_BYTES // (2 * model.kv_elements_per_token())
-        whole_pages = -(-max_context // 64) * 64
+        whole_pages = ceil_div(max_context, 64) * 64
         kv_tokens = max(whole_pages, min(ROWS * whole_pages, affordable))
     return Capacity(int(max_context), integer("kv_tokens", kv_tokens, 2, MAX_KV_TOKENS))
 
@@ -72,7 +73,7 @@ class PagePool:
         return len(self.free) + len(self.idle)
 
     def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_tokens)
+        return ceil_div(tokens, self.page_tokens)
 
     def take(self, tokens: int) -> list[int]:
         return [

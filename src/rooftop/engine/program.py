@@ -90,6 +90,11 @@ class Phase:
     factor: Stored | None = None  # JOIN's, if it is not 1
     cap: float | None = None  # HEAD's logits become cap * tanh(logits / cap)
 
+    @property
+    def stacked(self) -> Experts | None:
+        """The experts of whose matrices its own is made. A router only chooses among them."""
+        return None if self.kind is Kind.ROUTE else self.experts
+
     def tensors(self) -> tuple[Stored, ...]:
         return *self.weights, *self.biases, *self.norms, *filter(None, [self.factor])
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.nn import functional
 
+from ..runtime.integers import ceil_div
 from .models.quantisation import BLOCK, Format
 
 PIECE_ELEMENTS = 1 << 22  # widened to float32 at a time
@@ -57,9 +58,9 @@ def quantise(matrix: torch.Tensor, format: Format, device: torch.device | None =
     The matrix goes to `device`, by default its own, a few rows at a time.
     """
     (rows, columns), device = matrix.shape, device or matrix.device
-    encode, width = (_to_fp8, columns) if format == "fp8" else (_to_nf4, -(-columns // 2))
+    encode, width = (_to_fp8, columns) if format == "fp8" else (_to_nf4, ceil_div(columns, 2))
     codes = torch.empty(rows, width, dtype=torch.uint8, device=device)
-    scales = codes.new_empty(rows, -(-columns // BLOCK[format]), dtype=torch.float32)
+    scales = codes.new_empty(rows, ceil_div(columns, BLOCK[format]), dtype=torch.float32)
     for piece in _pieces(rows, columns):
         padded, scales[piece] = encode(_blocks(matrix[piece].detach().to(device).float(), format))
         codes[piece] = padded[:, :width]

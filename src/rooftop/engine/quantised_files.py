@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
+from ..runtime.integers import ceil_div
 from .models.quantisation import BLOCK, Quantisation
 from .quantised import NF4_LEVELS, Quantised
 
@@ -35,7 +36,7 @@ def _read_fp8(tensors: Tensors, name: str, height: int, width: int) -> Quantised
     if codes.ndim < 2:
         raise ValueError(f"{name} is in FP8, but is not a matrix")
     *experts, rows, columns = codes.shape
-    expected = *experts, -(-rows // height), -(-columns // width)
+    expected = *experts, ceil_div(rows, height), ceil_div(columns, width)
     if scales.shape != expected or not scales.is_floating_point():
         raise ValueError(
             f"{name}{FP8_SCALES} is {scales.dtype} of shape {tuple(scales.shape)}; "

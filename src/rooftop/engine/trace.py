@@ -115,8 +115,8 @@ def record(
             return batch * seen * attention.kv_elements() * 2
         if phase.kind in TABLES or operands.matrix is None:
             return 0
-        if phase.experts and phase.kind is not Kind.ROUTE:  # if rows choose independently
-            idle = (1 - phase.experts.chosen / phase.experts.count) ** batch
+        if experts := phase.stacked:  # if rows choose independently
+            idle = (1 - experts.chosen / experts.count) ** batch
             return operands.matrix.nbytes * (1 - idle)
         return operands.matrix.nbytes
 

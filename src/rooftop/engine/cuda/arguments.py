@@ -64,7 +64,7 @@ def new_arguments(phases: int) -> ctypes.Structure:
 
 def flags_of(phase: programs.Phase, shape: Shape) -> Flag:
     flags = Flag(0)
-    if phase.experts and phase.kind is not Kind.ROUTE:
+    if phase.stacked:
         flags |= Flag.SPARSE
     if phase.to_branch or phase.kind in (Kind.LAYER_PROJECT, Kind.LAYER_GATE):
         flags |= Flag.UNNORMED

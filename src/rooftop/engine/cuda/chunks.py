@@ -41,5 +41,4 @@ def _unread(request: Request) -> int:
 
 
 def _awaits_scores(request: Request) -> bool:
-    scores = request.scores
-    return scores is not None and len(scores.logprobs) < len(scores.tokens) - 1
+    return request.scores is not None and not request.scores.is_complete

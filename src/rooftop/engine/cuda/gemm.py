@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ...runtime.card import Card
 from ...runtime.compiler import Source
+from ...runtime.integers import ceil_div
 from .matrix import UNIT_BYTES, Format, MatrixArgument, layout_constants
 from .shape import STRIP, TILE
 from .structures import fields
@@ -41,12 +42,12 @@ class Tiling(NamedTuple):
     tokens: int
     nanoseconds: int  # for a strip, when the loads keep up
 
-    def loads(self, cluster: int = 1) -> int:
+    def loads(self, cluster: int) -> int:
         """Bytes of bf16 for a strip."""
         return 2 * STRIP * (64 * self.warpgroups + self.tokens // cluster)
 
     def pieces(self, groups: int, tiles: int, cluster: int) -> int:
-        return groups * cluster * -(-tiles * TILE // (64 * self.warpgroups * cluster))
+        return groups * cluster * ceil_div(tiles * TILE, 64 * self.warpgroups * cluster)
 
 
 TILINGS = Tiling(2, 128, 800), Tiling(2, 64, 620), Tiling(1, 64, 520)
@@ -78,11 +79,11 @@ def choose_tiling(
     """And the blocks that it needs."""
 
     def pieces(tiling: Tiling) -> int:
-        return tiling.pieces(-(-rows // tiling.tokens), tiles, cluster)
+        return tiling.pieces(ceil_div(rows, tiling.tokens), tiles, cluster)
 
     def time(tiling: Tiling) -> float:
         loading = pieces(tiling) * tiling.loads(cluster) / (blocks * L2_BYTES_A_BLOCK)
-        return max(-(-pieces(tiling) // blocks) * tiling.nanoseconds, loading)
+        return max(ceil_div(pieces(tiling), blocks) * tiling.nanoseconds, loading)
 
     best = min(tilings, key=time)
     return best, min(blocks, pieces(best))

@@ -42,7 +42,7 @@ def weight_bytes(program: Program, plain: Format) -> int:
 
 def experts_in(phase: Phase) -> int:
     """That are stacked in its matrix."""
-    return phase.experts.count if phase.experts and phase.kind is not Kind.ROUTE else 1
+    return phase.stacked.count if phase.stacked else 1
 
 
 def expert_rows(phase: Phase) -> int:

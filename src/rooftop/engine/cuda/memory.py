@@ -3,6 +3,7 @@
 import torch
 
 from ...runtime.card import Card
+from ...runtime.integers import ceil_div
 from ..options import PREFILL_ROWS, ROWS, Launch
 from ..pages import Capacity
 from ..program import Kind, Phase, Program
@@ -44,7 +45,7 @@ def step_bytes(program: Program, shape: Shape, context: int) -> dict[str, int]:
         active = min(phase.experts.count, ROWS * phase.experts.chosen)
         return active * round_up(gated_columns(phase), WARPS * STRIP)
 
-    spans = -(-context // (WARPS * shape.page))
+    spans = ceil_div(context, WARPS * shape.page)
     per_row = {
         **_common_bytes(shape),
         "energy": 4 * shape.energy_width,
@@ -64,9 +65,9 @@ def pass_rows(capacity: Capacity) -> int:
 
 def grouped_rows(phase: Phase, rows: int) -> int:
     """Each expert's rows start at a multiple of 8, and a tile may read past the last of them."""
-    if not phase.experts or phase.kind is Kind.ROUTE:
+    if not (experts := phase.stacked):
         return rows
-    return rows * phase.experts.chosen + 8 * phase.experts.count + MOST_TOKENS
+    return rows * experts.chosen + 8 * experts.count + MOST_TOKENS
 
 
 def pass_bytes(program: Program, shape: Shape, rows: int) -> dict[str, int]:

@@ -6,6 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from ...runtime.card import Card
+from ...runtime.integers import ceil_div
 from ..program import Kind, Phase, Program
 from . import gemm, layout, prefill_attention, prefill_rows
 from .arguments import scale_of
@@ -118,7 +119,7 @@ class Pass:
     def _product(self, phase: Phase, own: Operands) -> gemm.Arguments:
         assert own.matrix
         shape, buffers, rows = self._shape, self._buffers, layout.expert_rows(phase)
-        is_sparse = bool(phase.experts) and phase.kind is not Kind.ROUTE
+        is_sparse = phase.stacked is not None
         attended = f"attended {shape.variant_of(phase.attention)}"
         normed, scales = ("grouped", "grouped_scales") if is_sparse else ("normed", "scales")
         source = {Kind.ATTENTION_OUT: attended, Kind.DOWN: "gated"}.get(phase.kind, normed)
@@ -192,7 +193,7 @@ class Pass:
         def launch(rows: int) -> None:
             arguments.row_count = rows
             kernel.launch(
-                -(-rows // rows_a_block),
+                ceil_div(rows, rows_a_block),
                 prefill_rows.THREADS,
                 arguments,
                 shared=shared,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.card import Card
+from ...runtime.integers import ceil_div
 from ..options import ROWS
 from ..pages import Capacity
 from ..program import Program
@@ -33,7 +34,7 @@ class Prefill:
             words[f"tiles {number}"] = 4 * (
                 rows * attention.heads.group // attention.queries + ROWS
             )
-        words["page_tables"] = ROWS * -(-capacity.context // shape.page)
+        words["page_tables"] = ROWS * ceil_div(capacity.context, shape.page)
         self._staged = card.host_memory(4 * sum(words.values())).view(torch.int32)
         self._uploaded = torch.zeros_like(self._staged, device=card.device)
         self._lists = [part.numpy() for part in self._staged.split([*words.values()])]
@@ -57,7 +58,7 @@ class Prefill:
     def _upload(self, chunks: list[Chunk]) -> None:
         (rows, *tiles, tables), page, starts = self._lists, self._shape.page, [0]
         for request, start, end, row in chunks:
-            starts.append(starts[-1] + -(-end // page))
+            starts.append(starts[-1] + ceil_div(end, page))
             table = tables[starts[-2] : starts[-1]]
             table[:] = request.pages[: len(table)]
             own, positions = rows.reshape(-1, 3)[row : row + end - start], np.arange(start, end)

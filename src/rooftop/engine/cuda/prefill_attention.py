@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ...runtime.card import Card
 from ...runtime.compiler import Source
+from ...runtime.integers import ceil_div
 from .chunks import Chunk
 from .shape import WARPS, Shape, round_up
 from .structures import fields
@@ -28,9 +29,9 @@ class Plan:
 
     def __init__(self, shape: Shape, variant: int, card: Card) -> None:
         heads = self.heads = shape.variants[variant]
-        self.slices = -(-heads.width // WIDEST_SLICE)
+        self.slices = ceil_div(heads.width, WIDEST_SLICE)
         width, page_bytes = (
-            round_up(-(-heads.width // self.slices), 16),
+            round_up(ceil_div(heads.width, self.slices), 16),
             4 * shape.page * heads.width,
         )
         room = card.shared_bytes - 128
@@ -70,6 +71,8 @@ class Attention(Plan):
         heads, threads = self.heads, 2 * self.queries
         vectors = rows * (heads.queries + (0 if arguments.borrows else 2 * heads.kv_heads))
         arguments.row_count = rows
-        self._place_heads.launch(-(-32 * vectors // threads), threads, arguments, early=self._early)
+        self._place_heads.launch(
+            ceil_div(32 * vectors, threads), threads, arguments, early=self._early
+        )
         blocks = self.tile_count * heads.kv_heads * self.slices
         self._attend.launch(blocks, threads, arguments, shared=self.shared_bytes, early=self._early)

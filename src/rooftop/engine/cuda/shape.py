@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ...runtime.integers import ceil_div
 from ..models import Attention, Model
 from ..program import Kind, Program
 
@@ -19,7 +20,7 @@ MAX_VOCABULARY = 2**23 - 1  # the sum of fixed-point masses must fit 64 bits
 
 
 def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    return ceil_div(size, multiple) * multiple
 
 
 @dataclass(frozen=True)
@@ -122,4 +123,4 @@ def shape_of(program: Program) -> Shape:
 
 def workers_for(tiles: int, blocks: int) -> int:
     """The fewest blocks that finish as early as all would, so that their shares are even."""
-    return -(-tiles // -(-tiles // blocks))
+    return ceil_div(tiles, ceil_div(tiles, blocks))
