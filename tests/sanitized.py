@@ -7,11 +7,11 @@ import torch
 
 import rooftop
 from rooftop import Engine, Launch, Sampling
-from rooftop.engine.checkpoint import bind
 from rooftop.engine.loading import choose_backend
 from rooftop.engine.models import describe
-from rooftop.engine.pages import Capacity
 from rooftop.engine.program import compile_program
+from rooftop.engine.scheduler.pages import Capacity
+from rooftop.engine.weights.binding import bind
 
 SIZES = {"hidden_size": 100, "num_attention_heads": 3, "num_key_value_heads": 1, "vocab_size": 331}
 SIZES |= {"num_hidden_layers": 1, "intermediate_size": 1101}

@@ -27,11 +27,11 @@ def test_it_reports_each_case_beside_its_baseline(engine):
 
 
 def test_an_answer_that_depends_on_the_load_fails_it(engine):
-    scheduler = engine._scheduler
+    scheduler = engine._worker
 
     def go_wrong_in_a_batch():
         time.sleep(0.002)  # so that the clients meet
-        scheduler.executor.script = [300] * 4 if len(scheduler.batch.running) > 1 else None
+        scheduler.executor.script = [300] * 4 if len(scheduler.policy.running) > 1 else None
 
     scheduler.executor.before_step = go_wrong_in_a_batch
     with pytest.raises(RuntimeError, match="not the one that its prompt gets alone"):
@@ -39,6 +39,6 @@ def test_an_answer_that_depends_on_the_load_fails_it(engine):
 
 
 def test_a_prefix_that_was_not_cached_fails_it(engine):
-    engine._scheduler.batch._caches = False
+    engine._worker.policy._caches = False
     with pytest.raises(RuntimeError, match="found 0 tokens cached"):
         serve.measure(engine, "ledger", new_tokens=1, samples=1)

@@ -9,9 +9,9 @@ from typer.testing import CliRunner
 from rooftop.bench.shapes import SHAPES
 from rooftop.bench.units import quantity
 from rooftop.cli.inspect import inspect
-from rooftop.engine.footprint import token_bytes, weight_bytes
 from rooftop.engine.models import describe
 from rooftop.engine.program import compile_program
+from rooftop.engine.program.footprint import token_bytes, weight_bytes
 from rooftop.probes import Roof
 
 from ..checkpoints import CASES, MORE_CASES, WINDOW, model_of

@@ -8,8 +8,8 @@ import torch
 from rooftop import Engine
 from rooftop.engine.loading import KernelBackend, TorchBackend, choose_backend, load
 from rooftop.engine.models import describe
-from rooftop.engine.pages import Capacity
 from rooftop.engine.program import compile_program
+from rooftop.engine.scheduler.pages import Capacity
 
 from ..checkpoints import CASES, VOCABULARY
 from ..emulator import KERNELS, EmulatedCard, SmallEmulatedCard
@@ -33,21 +33,21 @@ def engine_on(where, model, prefix_cache=False, **options):
 
 def executor_of(engine):
     """Once it is idle."""
-    engine._scheduler.join()
-    return engine._scheduler.executor
+    engine._worker.join()
+    return engine._worker.executor
 
 
 def free_pages(engine):
     """Those that nobody holds, cached or not."""
-    engine._scheduler.join()
-    return sorted([*engine._scheduler.pool.free, *engine._scheduler.pool.idle])
+    engine._worker.join()
+    return sorted([*engine._worker.pool.free, *engine._worker.pool.idle])
 
 
 @torch.inference_mode()
 def poison(engine):
     """Fills with NaN the KV pages, and the kernel's buffers that have no padding to keep zero."""
     executor = executor_of(engine)
-    engine._scheduler.pool.forget()
+    engine._worker.pool.forget()
     executor.cache.view(torch.uint8).fill_(255)
     for name, buffer in getattr(executor, "buffers", {}).items():
         if name in ("residual", "products", "gated", "span_parts", "logits", "tallies", "step"):

@@ -8,9 +8,9 @@ import torch
 import transformers
 
 from rooftop import Launch, Sampling
-from rooftop.engine.checkpoint import bind_some
 from rooftop.engine.models import describe
 from rooftop.engine.program import compile_program
+from rooftop.engine.weights.binding import bind_some
 
 from ..checkpoints import (
     MORE_CASES,

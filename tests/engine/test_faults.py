@@ -35,12 +35,12 @@ def test_a_nan_does_not_reach_other_requests_through_the_cache(where):
 
 def test_a_failed_plan_closes_the_engine(monkeypatch):
     with Engine(Ledger(), None) as engine:
-        monkeypatch.setattr(engine._scheduler.batch, "plan", lambda: [][0])
+        monkeypatch.setattr(engine._worker.policy, "plan", lambda: [][0])
         with pytest.raises(RuntimeError, match="closed after IndexError"):
             engine.generate([1, 2])
         with pytest.raises(RuntimeError, match="closed"):
             engine.generate([1, 2])
-        assert engine._scheduler.fault.startswith("IndexError")
+        assert engine._worker.fault.startswith("IndexError")
 
 
 def test_an_update_that_fails_midway_closes_the_engine(monkeypatch):
@@ -56,8 +56,8 @@ def test_one_thread_serves_all_requests_and_ends_with_its_engine():
     engine, workers = Engine(Ledger(), None), set()
     for _ in range(3):
         engine.generate([1, 2], max_tokens=1)
-        engine._scheduler.join()
-        workers.add(engine._scheduler._worker)
+        engine._worker.join()
+        workers.add(engine._worker._thread)
     (worker,) = workers
     del engine
     assert not worker.is_alive()

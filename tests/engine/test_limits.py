@@ -16,7 +16,7 @@ import torch
 
 from rooftop import Engine, Launch, Sampling
 from rooftop.engine.program import Kind
-from rooftop.engine.request import Request
+from rooftop.engine.scheduler.request import Request
 
 from ..checkpoints import CASES, model_of, random_ids, random_model
 from ..emulator import GPU, KERNELS
@@ -102,7 +102,7 @@ def test_abandoning_a_stream_stops_the_work_and_frees_the_pages(where, how):
             executor_of(engine).configure(Launch(steps=65536))
         stream = engine.stream([5], ENDLESS)
         next(stream)
-        (request,) = engine._scheduler.batch.running
+        (request,) = engine._worker.policy.running
         if how == "closed":
             stream.close()
         elif how == "dropped":
@@ -140,7 +140,7 @@ def test_a_request_joins_a_running_one(where):
         stream = engine.stream([5], ENDLESS)
         next(stream)
         assert engine.generate([7, 8], SHORT) == expected
-        assert not engine._scheduler.batch.running[0].finished
+        assert not engine._worker.policy.running[0].finished
 
 
 @pytest.mark.parametrize("where", ["float32", GPU])
@@ -186,7 +186,7 @@ def test_an_error_that_is_kept_does_not_keep_the_weights():
         engine.generate([5])
     engine.close()
     assert executor() is None
-    assert "reference.py" in kept.value.__notes__[0]
+    assert "reference/executor.py" in kept.value.__notes__[0]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -210,7 +210,7 @@ def test_logits_do_not_wait_for_a_neighbours_answer(where):
         events, out = SimpleQueue(), torch.empty(2, 331, device=engine.device)
         neighbour = Request(tokens=[5], limit=9, events=events)
         scoring = Request(tokens=[5, 6], limit=2, events=events, logits=out)
-        engine._scheduler.submit([neighbour, scoring])
+        engine._worker.submit([neighbour, scoring])
         assert [events.get().request for _ in range(9)].index(scoring) == 1
 
 

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rooftop import Engine, Launch, Sampling
-from rooftop.engine.checkpoint import bind_some
 from rooftop.engine.cuda import matrix as matrices
 from rooftop.engine.cuda.matrix import Format, Matrix
-from rooftop.engine.sources import open_source
+from rooftop.engine.weights.binding import bind_some
+from rooftop.engine.weights.sources import open_source
 
 from ..checkpoints import CASES, SMOLLM_EXCEPTIONS, model_of, random_ids, random_model
 from ..emulator import KERNELS, SLOW_KERNELS, on_kernels

@@ -7,7 +7,7 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from rooftop import Launch, Sampling
-from rooftop.engine.sampling import adjust, history_of, likeliest_tokens, sample
+from rooftop.engine.reference.sampling import adjust, history_of, likeliest_tokens, sample
 
 from ..checkpoints import CASES, model_of, random_ids, random_model
 from ..emulator import KERNELS, SLOW_KERNELS
@@ -104,7 +104,7 @@ def test_preemption_changes_no_bit(where):
     ) as engine:
         alone = list(map(engine.generate, prompts, samplings))
         assert engine.generate_batch(prompts, samplings) == alone
-        assert engine._scheduler.batch.preemptions == 1
+        assert engine._worker.policy.preemptions == 1
 
 
 @pytest.mark.parametrize("where", SLOW_KERNELS)

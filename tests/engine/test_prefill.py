@@ -11,7 +11,7 @@ from rooftop import Launch, Sampling
 from rooftop.engine.cuda import gemm
 from rooftop.engine.cuda.chunks import ROWS_BESIDE_DECODING, divide
 from rooftop.engine.options import PREFILL_ROWS
-from rooftop.engine.request import Request
+from rooftop.engine.scheduler.request import Request
 
 from ..checkpoints import CASES, MORE_CASES, WIDE_CASES, model_of, random_ids, random_model
 from ..emulator import EMULATED, GPU, KERNELS, SLOW_KERNELS, on_kernels

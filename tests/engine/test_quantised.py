@@ -8,15 +8,15 @@ import pytest
 import torch
 
 from rooftop import Engine, Launch
-from rooftop.engine import quantised
-from rooftop.engine.checkpoint import bind
 from rooftop.engine.models import describe
-from rooftop.engine.pages import Capacity
 from rooftop.engine.program import Kind
-from rooftop.engine.quantised import NF4_LEVELS, quantise
-from rooftop.engine.reference import TorchExecutor
-from rooftop.engine.sources import open_source
-from rooftop.engine.tokenizer import load_tokenizer
+from rooftop.engine.reference.executor import TorchExecutor
+from rooftop.engine.scheduler.pages import Capacity
+from rooftop.engine.text.tokenizer import load_tokenizer
+from rooftop.engine.weights import formats
+from rooftop.engine.weights.binding import bind
+from rooftop.engine.weights.formats import NF4_LEVELS, quantise
+from rooftop.engine.weights.sources import open_source
 
 from ..checkpoints import CASES, model_of, random_ids
 from ..emulator import KERNELS, SLOW_KERNELS
@@ -130,7 +130,7 @@ def weights_of_all_sizes(rows, columns):
 @pytest.mark.parametrize("columns", [1, 127, 256, 321])
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_weight_takes_the_nearest_level(format, columns, monkeypatch):
-    monkeypatch.setattr(quantised, "PIECE_ELEMENTS", 1000)
+    monkeypatch.setattr(formats, "PIECE_ELEMENTS", 1000)
     matrix = weights_of_all_sizes(11, columns)
     fp8 = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).double() / 448
     levels, block = {

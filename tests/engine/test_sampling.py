@@ -9,7 +9,7 @@ from scipy import stats
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from rooftop import Sampling
-from rooftop.engine.sampling import gumbel_noise, kept_tokens, sample
+from rooftop.engine.reference.sampling import gumbel_noise, kept_tokens, sample
 
 from ..checkpoints import CASES, model_of, random_ids, random_model
 from ..emulator import GPU, KERNELS

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rooftop import Engine, Sampling
-from rooftop.engine.request import Request
+from rooftop.engine.scheduler.request import Request
 
 from ..checkpoints import CASES, model_of, random_ids, random_model
 from ..emulator import GPU, KERNELS, SLOW_KERNELS
@@ -38,7 +38,7 @@ def test_any_traffic_on_a_small_pool_gets_its_solo_answers(seed):
     with ledger(kv_tokens=chance.randint(120, 240)) as engine:
         pages, answers = free_pages(engine), engine.generate_batch(prompts, samplings)
         assert answers == expected
-        assert engine._scheduler.batch.preemptions > 0
+        assert engine._worker.policy.preemptions > 0
         assert any(answer.cached_tokens for answer in answers)
         assert free_pages(engine) == pages
 
@@ -86,10 +86,10 @@ def test_a_cancelled_request_leaves_its_pages_once_a_token_vouches_for_them(step
     with ledger() as engine:
         request = Request(tokens=list(prompt), limit=300, events=SimpleQueue())
         with Brake(executor_of(engine), steps) as brake:
-            engine._scheduler.submit([request])
+            engine._worker.submit([request])
             assert brake.holds.wait(60)
             request.cancelled = True
-        engine._scheduler.join()
+        engine._worker.join()
         assert engine.generate(prompt, ONE).cached_tokens == cached
 
 
@@ -126,7 +126,7 @@ def test_after_an_update_results_are_those_of_a_fresh_engine(where):
         expected = fresh.generate(prompt, SHORT)
     with engine_on(where, model_of("qwen3"), prefix_cache=True) as engine:
         assert engine.generate(prompt, SHORT) != expected
-        assert len(free_pages(engine)) > len(engine._scheduler.pool.free)
+        assert len(free_pages(engine)) > len(engine._worker.pool.free)
         engine.update_weights(new.to(engine.device).state_dict())
         done = engine.generate(prompt, SHORT)
     assert (done, done.cached_tokens) == (expected, 0)
@@ -157,7 +157,7 @@ def test_a_bad_update_changes_nothing():
 
 def test_an_update_comes_after_earlier_sequences_and_before_later_ones():
     with ledger(context=40) as engine, ThreadPoolExecutor() as threads:
-        old, waiting = engine.generate([5], ENDLESS), engine._scheduler.batch.waiting
+        old, waiting = engine.generate([5], ENDLESS), engine._worker.policy.waiting
         with Brake(executor_of(engine), steps=3) as brake:
             earlier = threads.submit(engine.generate, [5], ENDLESS)
             assert brake.holds.wait(60)

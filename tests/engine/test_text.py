@@ -7,10 +7,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rooftop.engine.prompts import prompt_ids
-from rooftop.engine.text import LONGEST_WINDOW, TextStream
-from rooftop.engine.tokenizer import Tokenizer, load_tokenizer
-from rooftop.engine.turns import Turns
+from rooftop.engine.text.detokenizer import LONGEST_WINDOW, TextStream
+from rooftop.engine.text.prompts import prompt_ids
+from rooftop.engine.text.tokenizer import Tokenizer, load_tokenizer
+from rooftop.engine.text.turns import Turns
 
 from ..checkpoints import VOCABULARY, byte_tokenizer
 
@@ -177,7 +177,7 @@ def test_the_tokenizers_class_is_remembered_until_a_file_changes(folder, tmp_pat
     assert load_tokenizer(folder).encode(text) == expected
     again = f"""
 import pathlib, sys
-from rooftop.engine.tokenizer import load_tokenizer
+from rooftop.engine.text.tokenizer import load_tokenizer
 assert load_tokenizer(pathlib.Path(sys.argv[1])).encode({text!a}) == {expected}
 assert "transformers.models.auto.auto_factory" not in sys.modules
 """

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from rooftop import Launch, Sampling
+from rooftop.engine.cuda.trace import Line, Trace, record
 from rooftop.engine.program import Kind, Phase
-from rooftop.engine.trace import Line, Trace, record
 
 from ..checkpoints import model_of
 from ..emulator import KERNELS

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from rooftop import Engine
 from rooftop.engine.engine import core_of
-from rooftop.engine.tokenizer import Tokenizer
+from rooftop.engine.text.tokenizer import Tokenizer
 from rooftop.serve.server import serving
 from rooftop.serve.settings import Settings
 
@@ -29,7 +29,7 @@ class Served:
 
     @property
     def executor(self):
-        return self.engine._scheduler.executor
+        return self.engine._worker.executor
 
     def post(self, path, **body):
         response = self.http.post(path, json=body)

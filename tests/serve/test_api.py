@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rooftop import Sampling
-from rooftop.engine.request import Request
+from rooftop.engine.scheduler.request import Request
 from rooftop.serve.settings import checkpoint_defaults
 
 from ..checkpoints import byte_tokenizer, random_ids
@@ -208,7 +208,7 @@ def test_missing_fields_come_from_the_checkpoint_and_else_from_openai():
     )
     seen = []
     with served(ledger_engine(), defaults=defaults, default_max_tokens=max_tokens) as server:
-        running = server.engine._scheduler.batch.running
+        running = server.engine._worker.policy.running
         server.executor.before_step = lambda: seen.append(running[0].sampling)
         server.post(TEXT, prompt=[5], top_k=4, seed=1)
     assert seen[0] == Sampling(temperature=0.6, top_k=4, max_tokens=3, seed=1)

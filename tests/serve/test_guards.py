@@ -183,7 +183,7 @@ def test_a_full_queue_gets_429_until_there_is_room():
 )
 def test_a_disconnect_stops_the_work_and_frees_the_pages(server, stream, steps):
     """Ten steps of prompt and 40 more, with one of the 17 sequences in the queue."""
-    pages, batch = free_pages(server.engine), server.engine._scheduler.batch
+    pages, batch = free_pages(server.engine), server.engine._worker.policy
     prompts = [[10 + number, steps, 2 + stream] * 100 for number in range(17)]
     body = json.dumps(LONG | {"prompt": prompts, "max_tokens": 41, "stream": stream}).encode()
     with Brake(server.executor, steps) as brake:
@@ -234,7 +234,7 @@ def test_a_closed_engine_fails_health():
 
 def test_an_engine_that_closed_itself_asks_for_a_restart(caplog):
     with served(ledger_engine()) as server:
-        server.engine._scheduler.batch.plan = lambda: 1 / 0
+        server.engine._worker.policy.plan = lambda: 1 / 0
         assert server.http.post(TEXT, json=LONG).status_code == 500
         for response in (server.http.get("/health"), server.http.post(TEXT, json=LONG)):
             assert response.status_code == 503
@@ -244,7 +244,7 @@ def test_an_engine_that_closed_itself_asks_for_a_restart(caplog):
 
 @pytest.mark.parametrize("grace", [0, 600])
 def test_shutting_down_finishes_a_stream_or_ends_it_with_an_error(grace):
-    with ledger_engine() as engine, Brake(engine._scheduler.executor, steps=1) as brake:
+    with ledger_engine() as engine, Brake(engine._worker.executor, steps=1) as brake:
         with serving(core_of(engine), Settings(name="test", grace_seconds=grace)) as url:
             connection = connect(url, TEXT, json.dumps(LONG | {"stream": True}).encode())
             assert brake.holds.wait(60)

@@ -91,7 +91,7 @@ def check_load(engine, count, clients, scores):
     cancelled = {
         number: chance.randrange(12) for number in chance.sample(range(count), count // 10)
     }
-    pages, scheduler = free_pages(engine), engine._scheduler
+    pages, scheduler = free_pages(engine), engine._worker
     with served(engine) as server:
         with ThreadPoolExecutor(clients) as threads:
             calls = [

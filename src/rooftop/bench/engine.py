@@ -13,10 +13,10 @@ from ..engine import Engine, Sampling
 from ..engine.cuda.layout import choose_format
 from ..engine.cuda.matrix import bits_in
 from ..engine.engine import core_of
-from ..engine.footprint import token_bytes, token_products
 from ..engine.loading import has_kernel
 from ..engine.options import WeightFormat
-from ..engine.quantised import quantise
+from ..engine.program.footprint import token_bytes, token_products
+from ..engine.weights.formats import quantise
 from .cases import Case
 from .graph_baseline import GreedyDecoder
 from .shapes import NAMED_SHAPES, SHAPES, random_model

@@ -19,7 +19,7 @@ from ..engine import Completion, Engine, Sampling
 from ..engine.engine import core_of
 from ..engine.loading import choose_backend, has_kernel, load
 from ..engine.options import ROWS
-from ..engine.tokenizer import Tokenizer
+from ..engine.text.tokenizer import Tokenizer
 from ..serve.settings import Settings
 from .cases import Case
 from .shapes import SHAPES, random_model
@@ -148,8 +148,8 @@ class Bench:
         ]
 
     def _alone(self, prompt: list[Any], new_tokens: int) -> Completion:
-        self._core.scheduler.join()
-        self._core.scheduler.pool.forget()
+        self._core.worker.join()
+        self._core.worker.pool.forget()
         return self._engine.generate(prompt, _greedy(new_tokens))
 
 

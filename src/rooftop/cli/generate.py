@@ -13,7 +13,7 @@ from typer import Option
 from ..engine import Engine, Piece, Sampling
 from ..engine.loading import choose_backend, load
 from ..engine.options import WeightFormat
-from ..engine.tokenizer import Tokenizer
+from ..engine.text.tokenizer import Tokenizer
 from .terminal import note, write
 
 CHAT_HELP = "Ctrl-C stops an answer, /clear forgets the conversation, /exit or Ctrl-D leaves."

@@ -15,13 +15,13 @@ from ..bench.units import quantity
 from ..engine.cuda import matrix
 from ..engine.cuda.layout import choose_format
 from ..engine.cuda.shape import shape_of
-from ..engine.footprint import token_bytes, weight_bytes
 from ..engine.loading import has_kernel
 from ..engine.models import Format, Model, describe
 from ..engine.options import WeightFormat
-from ..engine.pages import choose_capacity
 from ..engine.program import compile_program
-from ..engine.sources import open_source
+from ..engine.program.footprint import token_bytes, weight_bytes
+from ..engine.scheduler.pages import choose_capacity
+from ..engine.weights.sources import open_source
 from ..runtime.card import Card
 from ..runtime.checks import one_of
 from .gpu import Device, chosen_card

@@ -10,7 +10,7 @@ from typer import Option
 
 from ..engine import Engine
 from ..engine.engine import core_of
-from ..engine.sources import open_source
+from ..engine.weights.sources import open_source
 from ..serve import require_extra
 from ..serve.settings import DEFAULT_GRACE_SECONDS, DEFAULT_QUEUE, Settings, checkpoint_defaults
 from .generate import Device, FormatOption, MaxContext

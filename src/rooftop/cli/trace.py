@@ -12,9 +12,9 @@ from ..bench.shapes import NAMED_SHAPES, random_model
 from ..engine import Launch, Sampling
 from ..engine.cuda.executor import KernelExecutor
 from ..engine.cuda.shape import round_up
+from ..engine.cuda.trace import Line, record, tokens_needed
 from ..engine.loading import KernelBackend, has_kernel, load
 from ..engine.options import ROWS
-from ..engine.trace import Line, record, tokens_needed
 from .generate import FormatOption, Temperature, TopK, TopP
 from .gpu import Device, chosen_card
 from .terminal import note, show

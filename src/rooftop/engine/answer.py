@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterable
 
-from .request import Event, Request, not_finite_error
 from .results import Piece
-from .text import TextStream
+from .scheduler.request import Event, Request, not_finite_error
+from .text.detokenizer import TextStream
 
 
 class Answer:

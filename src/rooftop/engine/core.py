@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from .answer import Answer
 from .options import Sampling
-from .prompts import Prompt, check_length, checked_ids, prompt_ids
-from .request import Listener, Request
-from .scheduler import Executor, Scheduler, closed_error
+from .scheduler.request import Listener, Request
+from .scheduler.worker import Executor, Worker, closed_error
 from .scores import Scores
-from .text import TextStream
-from .tokenizer import Tokenizer
-from .turns import Turns
+from .text.detokenizer import TextStream
+from .text.prompts import Prompt, check_length, checked_ids, prompt_ids
+from .text.tokenizer import Tokenizer
+from .text.turns import Turns
 
 SEED_BITS = 53  # of a seed that we choose, so that it is exact in any reader of JSON
 
@@ -20,7 +20,7 @@ class Core:
     def __init__(self, executor: Executor, tokenizer: Tokenizer | None, prefix_cache: bool) -> None:
         self.program, self.model = executor.program, executor.program.model
         self.capacity, self.tokenizer = executor.capacity, tokenizer
-        self.scheduler = Scheduler(executor, prefix_cache)
+        self.worker = Worker(executor, prefix_cache)
         self._turns = Turns(tokenizer) if tokenizer and prefix_cache else None
 
     def ids(self, prompt: Prompt) -> list[int]:
@@ -73,7 +73,7 @@ class Core:
         return TextStream(lambda _: "", ())
 
     def _check_room(self, tokens: int, what: str) -> None:
-        if self.scheduler.executor is None:
+        if self.worker.executor is None:
             raise closed_error()
         if tokens > (pool := self.capacity.kv_tokens):
             raise ValueError(f"{what} can never fit the pool of kv_tokens={pool}")

@@ -16,13 +16,13 @@ from .answer import Answer
 from .core import Core
 from .loading import choose_backend, load
 from .options import Launch, Sampling, WeightFormat
-from .prompts import Prompt, is_chat
-from .request import Event, Request, not_finite_error
 from .results import Completion, Piece, join
-from .scheduler import Executor
+from .scheduler.request import Event, Request, not_finite_error
+from .scheduler.updates import Update, checked_update
+from .scheduler.worker import Executor
 from .scores import Scores
-from .tokenizer import Tokenizer
-from .updates import Update, checked_update
+from .text.prompts import Prompt, is_chat
+from .text.tokenizer import Tokenizer
 
 
 class Engine:
@@ -36,8 +36,8 @@ class Engine:
     ) -> None:
         self._name, self._device = executor.name, executor.device
         self._core = Core(executor, tokenizer, prefix_cache)
-        self._scheduler = self._core.scheduler
-        weakref.finalize(self, self._scheduler.close)
+        self._worker = self._core.worker
+        weakref.finalize(self, self._worker.close)
 
     @classmethod
     def from_pretrained(
@@ -160,7 +160,7 @@ class Engine:
 
     def close(self) -> None:
         """Stops all work and frees the memory. Calls that are under way raise an error."""
-        self._scheduler.close()
+        self._worker.close()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -178,7 +178,7 @@ class Engine:
         events: SimpleQueue[Event] = SimpleQueue()
         request = kind(events=events, **fields)
         try:
-            self._scheduler.submit([request])
+            self._worker.submit([request])
             if (error := events.get().error) is not None:
                 raise error
         finally:
@@ -190,7 +190,7 @@ class Engine:
         """Text is made here, in the caller's thread, so that it never holds up a step."""
         unfinished = {answer.request: answer for answer in answers}
         try:
-            self._scheduler.submit(unfinished)
+            self._worker.submit(unfinished)
             while unfinished:
                 event = events.get()
                 if (answer := unfinished.get(event.request)) is None:

@@ -7,18 +7,18 @@ import torch
 
 from ..runtime.card import OLDEST, Card, DeviceLike, resolve_device
 from ..runtime.checks import one_of
-from .checkpoint import Bound, bind, report_conversion
 from .cuda.executor import KernelExecutor
 from .cuda.layout import choose_format
 from .cuda.memory import check_fit
 from .models import describe
 from .options import Launch, WeightFormat
-from .pages import Capacity, choose_capacity
 from .program import Program, compile_program
-from .reference import TorchExecutor
-from .scheduler import Executor
-from .sources import open_source
-from .tokenizer import Tokenizer, load_tokenizer
+from .reference.executor import TorchExecutor
+from .scheduler.pages import Capacity, choose_capacity
+from .scheduler.worker import Executor
+from .text.tokenizer import Tokenizer, load_tokenizer
+from .weights.binding import Bound, bind, report_conversion
+from .weights.sources import open_source
 
 logger = logging.getLogger("rooftop")
 

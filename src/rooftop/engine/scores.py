@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from .sampling import likeliest_tokens
+from .reference.sampling import likeliest_tokens
 
 SCORED_ROWS = 256  # the most logits that an executor holds at once
 RANKED_ROWS = 32  # ranking takes several times the memory of the logits

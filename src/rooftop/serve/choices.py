@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..engine import Piece
-from ..engine.tokenizer import Tokenizer
+from ..engine.text.tokenizer import Tokenizer
 from .logprobs import CompletionLogprobs, chat_logprobs
 from .markup import Call, Splitter
 from .wire import Json

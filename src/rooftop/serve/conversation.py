@@ -2,7 +2,7 @@
 
 import json
 
-from ..engine.tokenizer import Tokenizer
+from ..engine.text.tokenizer import Tokenizer
 from .bodies import ChatBody, Message, ToolCall
 from .errors import bad_field, blaming, unsupported
 from .wire import Json

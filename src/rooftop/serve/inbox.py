@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 from collections import deque
 
-from ..engine.request import Event
+from ..engine.scheduler.request import Event
 
 REST_SECONDS = 0.004
 

@@ -9,7 +9,7 @@ from typing import Any
 from ..engine import Sampling
 from ..engine.answer import Answer
 from ..engine.core import SEED_BITS, Core
-from ..engine.prompts import checked_ids, is_chat
+from ..engine.text.prompts import checked_ids, is_chat
 from . import conversation
 from .bodies import ChatBody, CompletionBody, DetokenizeBody, Generating, TokenizeBody
 from .choices import ChatChoice, Choice, TextChoice
@@ -167,7 +167,9 @@ class Intake:
 def _check_size(job: Job) -> None:
     requests = [answer.request for answer in job.answers]
     sampling = requests[0].sampling
-    tokens = sum(r.end - (0 if sampling.prompt_logprobs else r.prompt_length) for r in requests)
+    tokens = sum(
+        r.max_length - (0 if sampling.prompt_logprobs else r.prompt_length) for r in requests
+    )
     if sampling.logprobs and (count := tokens * (1 + sampling.top_logprobs)) > MAX_LOGPROBS:
         problem = f"the reply could hold {count}, and the limit is {MAX_LOGPROBS}; lower max_tokens"
         raise bad_field("logprobs", problem)

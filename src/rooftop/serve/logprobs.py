@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ..engine import Piece
-from ..engine.tokenizer import Tokenizer
+from ..engine.text.tokenizer import Tokenizer
 from .wire import Json
 
 IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from transformers.utils.chat_parsing import ResponseParser
 
-from ..engine.tokenizer import Tokenizer
+from ..engine.text.tokenizer import Tokenizer
 from .wire import Json
 
 THINK = {"open": "<think>", "close": "</think>"}

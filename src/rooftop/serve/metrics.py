@@ -6,13 +6,13 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from ..engine.scheduler import Scheduler
+from ..engine.scheduler.worker import Worker
 
 SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 
 
 class Metrics:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Worker) -> None:
         self.registry = CollectorRegistry()
         self.registry.register(_EngineState(scheduler))
 
@@ -32,8 +32,8 @@ class Metrics:
 
 
 class _EngineState(Collector):
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._pool, self._batch = scheduler.pool, scheduler.batch
+    def __init__(self, scheduler: Worker) -> None:
+        self._pool, self._batch = scheduler.pool, scheduler.policy
 
     def collect(self) -> Iterator[Metric]:
         free, cached = len(self._pool.free), len(self._pool.idle)

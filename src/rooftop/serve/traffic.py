@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Iterator
 
 from ..engine import Piece, Sampling
 from ..engine.core import Core
-from ..engine.request import Event, Request
+from ..engine.scheduler.request import Event, Request
 from .errors import ApiError, bad_field
 from .inbox import Inbox
 from .jobs import Job
@@ -28,7 +28,7 @@ class Traffic:
         self._open: dict[Inbox, int] = {}  # the number of each job's sequences
         self._is_closing = False
         self._has_logged_closure = False
-        self.metrics = Metrics(core.scheduler)
+        self.metrics = Metrics(core.worker)
 
     def check_room(self, sequences: int) -> None:
         self._check_open()
@@ -44,7 +44,7 @@ class Traffic:
     def running(self, job: Job) -> Iterator[None]:
         """However the block ends, the job's work ends with it."""
         self.check_room(len(job.answers))
-        self._core.scheduler.submit(answer.request for answer in job.answers)
+        self._core.worker.submit(answer.request for answer in job.answers)
         self._open[job.inbox] = len(job.answers)
         try:
             yield
@@ -89,7 +89,7 @@ class Traffic:
 
     async def check_health(self) -> None:
         """After a fault it tries one token, or else no traffic would ever show a recovery."""
-        scheduler = self._core.scheduler
+        scheduler = self._core.worker
         self._check_open()
         if (fault := scheduler.fault) is None:
             return
@@ -107,7 +107,7 @@ class Traffic:
         raise ApiError(503, "the engine has failed; the server's log says why")
 
     def _check_open(self) -> None:
-        scheduler = self._core.scheduler
+        scheduler = self._core.worker
         if self._is_closing:
             raise _shutting_down()
         if scheduler.executor is None:

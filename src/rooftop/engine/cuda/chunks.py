@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..options import PREFILL_ROWS, ROWS
-from ..request import Request
+from ..scheduler.request import Request
 
 FEWEST_ROWS = 2 * ROWS + 1  # two steps are quicker than a pass
 ROWS_BESIDE_DECODING = 512  # which bounds the pause between another sequence's tokens

@@ -6,11 +6,11 @@ from collections.abc import Callable
 import torch
 
 from ...runtime.card import Card
-from ..checkpoint import Bound
 from ..options import ROWS, Launch
-from ..pages import Capacity
 from ..program import Kind, Phase, Program
-from ..request import Request
+from ..scheduler.pages import Capacity
+from ..scheduler.request import Request
+from ..weights.binding import Bound
 from . import arguments, layout, memory
 from .chunks import divide
 from .mailbox import ARRIVALS_OFFSET, Mailbox

@@ -10,8 +10,8 @@ import torch
 
 from ...runtime.card import Card
 from ..options import ROWS
-from ..request import Request
-from ..sampling import NOT_FINITE, inverse_temperature, log_min_p
+from ..reference.sampling import NOT_FINITE, inverse_temperature, log_min_p
+from ..scheduler.request import Request
 from .sequences import UNWRITTEN, Control, Sequence, Survey
 from .shape import round_up
 from .structures import address

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import Tensor
 
-from ..quantised import NF4_LEVELS
+from ..weights.formats import NF4_LEVELS
 from . import packing
 from .shape import STRIP, TILE, WARPS
 from .structures import fields

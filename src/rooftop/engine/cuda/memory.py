@@ -5,8 +5,8 @@ import torch
 from ...runtime.card import Card
 from ...runtime.integers import ceil_div
 from ..options import PREFILL_ROWS, ROWS, Launch
-from ..pages import Capacity
 from ..program import Kind, Phase, Program
+from ..scheduler.pages import Capacity
 from ..scores import SCORED_ROWS
 from . import layout, sequences
 from .matrix import Format

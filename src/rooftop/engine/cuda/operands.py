@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ...runtime.progress import with_progress
-from ..checkpoint import Bound
 from ..models.rope import Rope
 from ..program import Kind, Phase, Program, Stored
+from ..weights.binding import Bound
 from . import layout
 from .matrix import QUANTISED, Format, Matrix, Planes
 from .shape import Heads, Shape

@@ -11,8 +11,8 @@ from torch import Tensor
 from ...runtime.card import Card
 from ...runtime.integers import ceil_div
 from ..options import ROWS
-from ..pages import Capacity
 from ..program import Program
+from ..scheduler.pages import Capacity
 from . import memory
 from .chunks import Chunk
 from .operands import Operands

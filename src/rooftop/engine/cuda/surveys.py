@@ -8,8 +8,8 @@ import torch
 
 from ...runtime.card import Card
 from ..options import MAX_TOP_LOGPROBS, ROWS
-from ..request import Request
-from ..sampling import adjusts_logits, history_of
+from ..reference.sampling import adjusts_logits, history_of
+from ..scheduler.request import Request
 from .sequences import UNWRITTEN, USE_AS_OUTPUT, Penalties, Survey
 
 ENTRY = np.dtype([("token", "<i4"), ("logprob", "<f4")])

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from . import gemma, llama, mistral, olmoe, phi, qwen
 from .config import Config, refuse
+from .families import gemma, llama, mistral, olmoe, phi, qwen
 from .model import Activation, Attention, Experts, Layer, Model
 from .quantisation import Format, read_quantisation
 

@@ -57,6 +57,7 @@ class Model:
     rope: Rope  # of the layers' tables, the one that limits the context
     tied: bool
     end_tokens: frozenset[int]
+    suppressed_tokens: frozenset[int] = frozenset()  # never sampled
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False

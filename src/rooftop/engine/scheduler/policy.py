@@ -7,7 +7,7 @@ never sent back, since a request fits the pool by itself, so every request ends.
 
 from collections import deque
 
-from .options import ROWS
+from ..options import ROWS
 from .pages import PagePool
 from .request import Request
 from .updates import Update
@@ -17,7 +17,7 @@ FAR_TOKENS = 1024  # of free pages
 NEAR_TOKENS = 64  # at the expense of the cache
 
 
-class Batch:
+class Policy:
     def __init__(self, pool: PagePool, prefix_cache: bool) -> None:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # the oldest first
@@ -45,7 +45,7 @@ class Batch:
             if request.finished:
                 if self.waiting:
                     return True
-            elif request.cancelled or len(request.tokens) == request.limit < request.end:
+            elif request.cancelled or len(request.tokens) == request.limit < request.max_length:
                 return True
         if not self.waiting or len(self.running) == ROWS:
             return False
@@ -58,7 +58,7 @@ class Batch:
             request.fail(error)
 
     def _pages_for(self, request: Request, new_tokens: int) -> int:
-        return self._pool.pages_for(min(len(request.tokens) + new_tokens, request.end))
+        return self._pool.pages_for(min(len(request.tokens) + new_tokens, request.max_length))
 
     def _remove(self, request: Request) -> None:
         self.running.remove(request)
@@ -90,7 +90,7 @@ class Batch:
         self._leader = self._leader_of(request, (len(found) + 1) * pool.page_tokens)
         taken = self._pages_for(request, 1) - sum(page not in pool.idle for page in found)
         # Without a page to spare for each that still grows, it would soon be sent back.
-        spare = sum(len(r.pages) < pool.pages_for(r.end) for r in self.running)
+        spare = sum(len(r.pages) < pool.pages_for(r.max_length) for r in self.running)
         if self._leader is not None or taken + spare > pool.available:
             return False
         pool.start(request, found)
@@ -117,7 +117,7 @@ class Batch:
             pool.resize(
                 request, min(self._pages_for(request, FAR_TOKENS), len(request.pages) + share)
             )
-            request.limit = min(request.end, len(request.pages) * pool.page_tokens)
+            request.limit = min(request.max_length, len(request.pages) * pool.page_tokens)
 
 
 def _is_fresh(request: Request) -> bool:

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from .config import Config
-from .decoder import read_decoder, read_experts, with_experts
-from .model import Model
+from ..config import Config
+from ..model import Model
+from ..readers import read_decoder, read_experts, with_experts
 
 
 def describe(config: Config) -> Model:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from .models import Attention, Model
-from .models.rope import Rope
-from .program import Phase
-from .request import Request
+from ..models import Attention, Model
+from ..models.rope import Rope
+from ..program import Phase
+from ..scheduler.request import Request
 
 
 @dataclass(frozen=True, eq=False)

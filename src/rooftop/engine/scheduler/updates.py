@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from .checkpoint import Bound, bind_some
-from .program import Program
+from ..program import Program
+from ..weights.binding import Bound, bind_some
 from .request import Request
 
 

@@ -11,8 +11,8 @@ from typing import Any, Protocol
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ..runtime.json_file import read_json
-from .tokenizer import TOKENIZER_FILES
+from ...runtime.json_file import read_json
+from ..text.tokenizer import TOKENIZER_FILES
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 import torch
 
-from ..runtime.integers import ceil_div
-from .models.quantisation import BLOCK, Quantisation
-from .quantised import NF4_LEVELS, Quantised
+from ...runtime.integers import ceil_div
+from ..models.quantisation import BLOCK, Quantisation
+from .formats import NF4_LEVELS, Quantised
 
 FP8_SCALES = "_scale_inv"  # despite the name, they multiply
 NF4_STATE = ".quant_state.bitsandbytes__nf4"

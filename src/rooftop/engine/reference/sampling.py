@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from .options import Sampling
+from ..options import Sampling
 
 NOT_FINITE = -2  # in place of a token, where the logits hold NaN or have no finite maximum
 

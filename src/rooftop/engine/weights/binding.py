@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import torch
 
-from .models import Model
-from .program import EMBEDDING, OUTPUT, Phase, Program, Stored, compile_program
-from .quantised import Quantised, quantise
+from ..models import Model
+from ..program import EMBEDDING, OUTPUT, Phase, Program, Stored, compile_program
+from .formats import Quantised, quantise
 from .quantised_files import gather
 
 Weights = Mapping[str, torch.Tensor]

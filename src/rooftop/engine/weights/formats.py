@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch.nn import functional
 
-from ..runtime.integers import ceil_div
-from .models.quantisation import BLOCK, Format
+from ...runtime.integers import ceil_div
+from ..models.quantisation import BLOCK, Format
 
 PIECE_ELEMENTS = 1 << 22  # widened to float32 at a time
 FP8_MAX = 448.0

@@ -3,8 +3,9 @@
 import math
 from dataclasses import replace
 
-from .config import Config, refuse
-from .decoder import (
+from ..config import Config, refuse
+from ..model import Attention, Layer, Model
+from ..readers import (
     FULL,
     SLIDING,
     count_layers,
@@ -13,7 +14,6 @@ from .decoder import (
     read_sliding,
     with_window,
 )
-from .model import Attention, Layer, Model
 
 DEFAULTS = {
     "hidden_size": 2304,

@@ -4,18 +4,18 @@ import logging
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from ..runtime.checks import integer
-from ..runtime.integers import ceil_div
-from .models import Model
-from .options import ROWS
+from ...runtime.checks import integer
+from ...runtime.integers import ceil_div
+from ..models import Model
+from ..options import ROWS
 from .request import Request
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_KV_BYTES = 2 << 30
 MAX_KV_TOKENS = 1 << 30
-NO_PAGE = -1
 
-Prefix = tuple[int, tuple[int, ...]]  # the page before, and this page's tokens
+# The page before, or the salt if there is none, and this page's tokens.
+Prefix = tuple[int | str | None, tuple[int, ...]]
 
 logger = logging.getLogger("rooftop")
 
@@ -125,7 +125,7 @@ class PagePool:
 
     def _prefix(self, request: Request, pages: list[int], number: int) -> Prefix:
         start = number * self.page_tokens
-        before = pages[number - 1] if number else NO_PAGE
+        before = pages[number - 1] if number else request.cache_salt
         return before, tuple(request.tokens[start : start + self.page_tokens])
 
     def _use(self, page: int) -> None:

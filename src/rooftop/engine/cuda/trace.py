@@ -10,14 +10,14 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from .cuda.arguments import Mark
-from .cuda.executor import KernelExecutor
-from .cuda.operands import Operands
-from .footprint import TABLES
-from .options import Launch, Sampling
-from .pages import PagePool
-from .program import Kind, Phase
-from .request import Request, not_finite_error
+from ..options import Launch, Sampling
+from ..program import Kind, Phase
+from ..program.footprint import TABLES
+from ..scheduler.pages import PagePool
+from ..scheduler.request import Request, not_finite_error
+from .arguments import Mark
+from .executor import KernelExecutor
+from .operands import Operands
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ from functools import partial
 import torch
 from torch.nn import functional
 
-from ..runtime.progress import with_progress
-from .checkpoint import Weights
-from .options import Launch
-from .pages import Capacity
-from .program import Kind, Phase, Program, Stored
-from .reference_attention import PagedAttention, Run, rms_norm
-from .request import Request
+from ...runtime.progress import with_progress
+from ..options import Launch
+from ..program import Kind, Phase, Program, Stored
+from ..scheduler.pages import Capacity
+from ..scheduler.request import Request
+from ..weights.binding import Weights
+from .attention import PagedAttention, Run, rms_norm
 
 DEFAULT_CHUNK = 256
 # Where the CPU has no bf16 arithmetic, widening the matrix first is faster from this many rows on.

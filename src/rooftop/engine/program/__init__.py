@@ -30,7 +30,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from .models import Activation, Attention, Experts, Format, Model
+from ..models import Activation, Attention, Experts, Format, Model
 
 EMBEDDING = "model.embed_tokens"
 OUTPUT = "lm_head"

@@ -1,8 +1,8 @@
 """Mistral, Ministral and Mixtral."""
 
-from .config import Config
-from .decoder import read_decoder, read_experts, read_sliding, with_experts, with_window
-from .model import Model
+from ..config import Config
+from ..model import Model
+from ..readers import read_decoder, read_experts, read_sliding, with_experts, with_window
 
 DEFAULTS = {
     "num_hidden_layers": 32,

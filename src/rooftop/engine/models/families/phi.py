@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from .config import Config
-from .decoder import read_decoder, with_window
-from .model import Model
-from .rope import rope_key, rope_kind
+from ..config import Config
+from ..model import Model
+from ..readers import read_decoder, with_window
+from ..rope import rope_key, rope_kind
 
 
 def describe(config: Config) -> Model:

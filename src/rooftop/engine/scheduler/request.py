@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from .options import Sampling
-from .results import FinishReason
-from .sampling import NOT_FINITE, sample
-from .scores import Scores
+from ..options import Sampling
+from ..reference.sampling import NOT_FINITE, sample
+from ..results import FinishReason
+from ..scores import Scores
 
 
 def not_finite_error() -> RuntimeError:
@@ -42,20 +42,21 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
     end_tokens: frozenset[int] = frozenset()
+    cache_salt: str | None = None  # only requests with the same one share cached pages
     logits: torch.Tensor | None = None  # if set, it is filled
     scores: Scores | None = None  # likewise
     position: int = 0  # tokens whose KV is in the pages
     pages: list[int] = field(default_factory=list)
     finished: bool = False
     cancelled: bool = False  # a plain flag, since a finaliser may set it in any thread
-    # The scheduler keeps `limit` within the request's pages, and raises it until it is `end`.
-    end: int = field(init=False)
+    # The scheduler keeps `limit` within the request's pages, and raises it up to `max_length`.
+    max_length: int = field(init=False)
     prompt_length: int = field(init=False)
     shared_pages: int = 0  # the leading pages, which are in the prefix cache
     cached_tokens: int | None = None  # of the prompt, found there when it first started
 
     def __post_init__(self) -> None:
-        self.end, self.prompt_length = self.limit, len(self.tokens)
+        self.max_length, self.prompt_length = self.limit, len(self.tokens)
 
     @property
     def is_over(self) -> bool:
@@ -97,7 +98,7 @@ class Request:
         reason: FinishReason | None = None
         if token in self.end_tokens:
             reason = "stop"
-        elif len(self.tokens) == self.end:
+        elif len(self.tokens) == self.max_length:
             reason = "length"
         self.finished = reason is not None
         self.events.put(Event(self, token, logprob, top, reason))
@@ -105,7 +106,7 @@ class Request:
     def reach(self, position: int) -> None:
         """To be called once the results up to `position` are in memory."""
         self.position = position
-        if position == self.end and not self.finished:
+        if position == self.max_length and not self.finished:
             self.finished = True
             self.events.put(Event(self, finish_reason="length"))
 

@@ -5,8 +5,8 @@
 
 import math
 
-from .models.quantisation import BITS, BLOCK
-from .program import Kind, Phase, Program
+from ..models.quantisation import BITS, BLOCK
+from . import Kind, Phase, Program
 
 TABLES = (Kind.EMBED, Kind.LAYER_EMBED)  # of which a token reads one row
 

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from .config import Config
-from .decoder import read_decoder, read_experts, read_sliding, with_window
-from .model import Model
+from ..config import Config
+from ..model import Model
+from ..readers import read_decoder, read_experts, read_sliding, with_window
 
 
 def describe_qwen2(config: Config) -> Model:

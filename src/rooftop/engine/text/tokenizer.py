@@ -10,9 +10,9 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..runtime.cache import remembered
-from ..runtime.json_file import read_json
-from .text import INCOMPLETE
+from ...runtime.cache import remembered
+from ...runtime.json_file import read_json
+from .detokenizer import INCOMPLETE
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TOKENIZER_FILES = (

@@ -1,0 +1,1 @@
+"""Each family turns its config.json into a `Model`."""

@@ -1,0 +1,1 @@
+"""The executor in plain PyTorch, which is also the reference for the kernels."""
