@@ -59,6 +59,7 @@ def build(text, headers):
         with tempfile.TemporaryDirectory() as folder:
             for name, content in (*headers.items(), ("main.cpp", text)):
                 if not (HERE / name).exists():
+                    Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                     Path(folder, name).write_text(content)
             includes = "-include", _precompiled_header(), f"-I{HERE}", "-I."
             # The machine brings the standard libraries, which are slow to link.

@@ -2,6 +2,7 @@
 #pragma once
 #include "machine.h"
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;

@@ -2,6 +2,7 @@
 // Shared memory is addressed by its 32-bit offset, as the instructions take it.
 #pragma once
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
