@@ -1,12 +1,13 @@
 import pytest
 
 from rooftop.bench.shapes import MOE_SHAPES, SHAPES
-from rooftop.engine.cuda import prefill_attention, prefill_rows
-from rooftop.engine.cuda.arguments import kernel_source
-from rooftop.engine.cuda.gemm import gemm_source, tilings_for
-from rooftop.engine.cuda.layout import choose_format
-from rooftop.engine.cuda.matrix import Format
-from rooftop.engine.cuda.shape import shape_of
+from rooftop.engine.cuda.config import shape_of
+from rooftop.engine.cuda.decode.kernel import kernel_source
+from rooftop.engine.cuda.prefill import attention as prefill_attention
+from rooftop.engine.cuda.prefill import rows as prefill_rows
+from rooftop.engine.cuda.prefill.gemm import gemm_source, tilings_for
+from rooftop.engine.cuda.weights.layout import choose_format
+from rooftop.engine.cuda.weights.matrix import Format
 from rooftop.engine.models import describe
 from rooftop.engine.program import compile_program
 from rooftop.runtime.compiler import cubin

@@ -12,7 +12,7 @@ import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from rooftop.bench.shapes import SHAPES
-from rooftop.engine.cuda.shape import shape_of
+from rooftop.engine.cuda.config import shape_of
 from rooftop.engine.models import FAMILIES, describe
 from rooftop.engine.program import compile_program
 from rooftop.engine.scheduler.pages import choose_capacity

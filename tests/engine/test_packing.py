@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rooftop import Engine, Launch, Sampling
-from rooftop.engine.cuda import matrix as matrices
-from rooftop.engine.cuda.matrix import Format, Matrix
+from rooftop.engine.cuda.weights import matrix as matrices
+from rooftop.engine.cuda.weights.matrix import Format, Matrix
 from rooftop.engine.weights.binding import bind_some
 from rooftop.engine.weights.sources import open_source
 

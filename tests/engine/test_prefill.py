@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rooftop import Launch, Sampling
-from rooftop.engine.cuda import gemm
 from rooftop.engine.cuda.chunks import ROWS_BESIDE_DECODING, divide
+from rooftop.engine.cuda.prefill import gemm
 from rooftop.engine.options import PREFILL_ROWS
 from rooftop.engine.scheduler.request import Request
 

@@ -10,8 +10,8 @@ import torch
 
 from .. import probes
 from ..engine import Engine, Sampling
-from ..engine.cuda.layout import choose_format
-from ..engine.cuda.matrix import bits_in
+from ..engine.cuda.weights.layout import choose_format
+from ..engine.cuda.weights.matrix import bits_in
 from ..engine.engine import core_of
 from ..engine.loading import has_kernel
 from ..engine.options import WeightFormat

@@ -12,9 +12,9 @@ from typer import Option
 from .. import probes
 from ..bench.shapes import NAMED_SHAPES
 from ..bench.units import quantity
-from ..engine.cuda import matrix
-from ..engine.cuda.layout import choose_format
-from ..engine.cuda.shape import shape_of
+from ..engine.cuda.config import shape_of
+from ..engine.cuda.weights import matrix
+from ..engine.cuda.weights.layout import choose_format
 from ..engine.loading import has_kernel
 from ..engine.models import Format, Model, describe
 from ..engine.options import WeightFormat

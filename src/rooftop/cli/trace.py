@@ -10,8 +10,8 @@ from typer import Option
 
 from ..bench.shapes import NAMED_SHAPES, random_model
 from ..engine import Launch, Sampling
+from ..engine.cuda.config import round_up
 from ..engine.cuda.executor import KernelExecutor
-from ..engine.cuda.shape import round_up
 from ..engine.cuda.trace import Line, record, tokens_needed
 from ..engine.loading import KernelBackend, has_kernel, load
 from ..engine.options import ROWS

@@ -8,8 +8,8 @@ import torch
 from ..runtime.card import OLDEST, Card, DeviceLike, resolve_device
 from ..runtime.checks import one_of
 from .cuda.executor import KernelExecutor
-from .cuda.layout import choose_format
 from .cuda.memory import check_fit
+from .cuda.weights.layout import choose_format
 from .models import describe
 from .options import Launch, WeightFormat
 from .program import Program, compile_program

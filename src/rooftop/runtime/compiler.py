@@ -59,7 +59,7 @@ def _define(constant: tuple[str, Constant]) -> str:
 
 
 def cubin(source: Source, architecture: str) -> bytes:
-    """Returns machine code that runs on an architecture such as "sm_90a", from the cache if it can."""
+    """Returns machine code for an architecture such as "sm_90a", from the cache if it can."""
     text, headers = source.path.read_text("utf-8"), source.headers()
     flags = (*source.flags, f"--gpu-architecture={_target(architecture)}")
     key = json.dumps([text, headers, flags, _compiler_version()], sort_keys=True)
@@ -69,7 +69,7 @@ def cubin(source: Source, architecture: str) -> bytes:
 
 
 def _target(architecture: str) -> str:
-    """A card that is newer than the compiler runs the code of an earlier one of its major version."""
+    """A card that is newer than the compiler gets earlier code of the same major version."""
     wanted = int(architecture.removeprefix("sm_").removesuffix("a"))
     usable = [n for n in _known_architectures() if n // 10 == wanted // 10 and n <= wanted]
     if not usable:

@@ -36,7 +36,7 @@ class Struct(ctypes.Structure):
 
 
 def read_struct(file: Path, name: str, *inner: type[Struct], **lengths: int) -> type[Struct]:
-    """`inner` are the structures that it holds, and `lengths` the constants that size its arrays."""
+    """`inner` are the structures within it, and `lengths` the constants that size its arrays."""
     text = re.sub(r"//.*", "", file.read_text("utf-8"))
     if not (body := re.search(rf"^struct {name} {{(.*?)(^}};|__device__)", text, re.M | re.S)):
         raise ValueError(f"{file.name} declares no struct {name}")

@@ -11,14 +11,16 @@ from ..program import Kind, Phase, Program
 from ..scheduler.pages import Capacity
 from ..scheduler.request import Request
 from ..weights.binding import Bound
-from . import arguments, layout, memory
+from . import memory
 from .chunks import divide
-from .mailbox import ARRIVALS_OFFSET, Mailbox
-from .matrix import Format, MatrixArgument
-from .operands import Operands, allocate, fill
-from .prefill import Prefill
-from .shape import TILE, shape_of, workers_for
+from .config import TILE, shape_of, workers_for
+from .decode import kernel as arguments
+from .decode.mailbox import ARRIVALS_OFFSET, Mailbox
+from .prefill.runner import Prefill
 from .structures import address, pointers
+from .weights import layout
+from .weights.matrix import Format, MatrixArgument
+from .weights.operands import Operands, allocate, fill
 
 DEFAULT_STEPS = 1024
 PATIENCE_SECONDS = 20  # far above any step, since other programs may take turns on the card

@@ -8,9 +8,10 @@ from ..options import PREFILL_ROWS, ROWS, Launch
 from ..program import Kind, Phase, Program
 from ..scheduler.pages import Capacity
 from ..scores import SCORED_ROWS
-from . import layout, sequences
-from .matrix import Format
-from .shape import MAX_EXPERTS, STRIP, WARPS, Heads, Shape, round_up, shape_of
+from . import sequences
+from .config import MAX_EXPERTS, STRIP, WARPS, Heads, Shape, round_up, shape_of
+from .weights import layout
+from .weights.matrix import Format
 
 LOADING_BYTES = 256 << 20
 SCORING_BYTES = 8  # for a logit, with its ranking

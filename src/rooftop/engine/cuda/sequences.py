@@ -6,7 +6,7 @@ from ctypes import c_float, c_int, c_uint32, c_uint64, c_void_p
 from ..options import MAX_TOP_LOGPROBS, ROWS
 from ..program import FILTER_ROUNDS
 from ..reference.sampling import NOT_FINITE
-from .shape import DIGITS
+from .config import DIGITS
 from .structures import fields
 
 STEP_BYTES = 1024

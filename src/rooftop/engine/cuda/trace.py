@@ -15,9 +15,9 @@ from ..program import Kind, Phase
 from ..program.footprint import TABLES
 from ..scheduler.pages import PagePool
 from ..scheduler.request import Request, not_finite_error
-from .arguments import Mark
+from .decode.kernel import Mark
 from .executor import KernelExecutor
-from .operands import Operands
+from .weights.operands import Operands
 
 
 @dataclass(frozen=True)

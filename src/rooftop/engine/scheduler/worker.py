@@ -113,9 +113,7 @@ class Worker:
     def _forget_parent(self) -> None:
         """A forked child has the requests, but not the thread that would finish them."""
         self._be_without_thread()
-        self.policy.fail(
-            RuntimeError("this request stayed in the parent when the process forked")
-        )
+        self.policy.fail(RuntimeError("this request stayed in the parent when the process forked"))
 
     def _reschedule(self) -> bool:
         with self._lock:

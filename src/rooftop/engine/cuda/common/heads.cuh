@@ -1,0 +1,142 @@
+// Attention's pages and arithmetic, for decoding and prefill alike.
+//
+// Each page gives a softmax part. Parts are folded page by page within a span of WARPS pages, and
+// then span by span, so the order of every sum depends on absolute positions alone.
+#pragma once
+#include "common/arithmetic.cuh"
+
+constexpr int SPAN = WARPS * PAGE;
+
+// A model's layers have one or two variants of attention.
+template <int VARIANT>
+struct Heads {
+  static constexpr int NUMBER = VARIANT;
+  static constexpr int KV = VARIANT ? KV_HEADS_1 : KV_HEADS_0;
+  static constexpr int GROUP = VARIANT ? GROUP_1 : GROUP_0;      // query heads for each of them
+  static constexpr int SIZE = VARIANT ? HEAD_SIZE_1 : HEAD_SIZE_0;
+  static constexpr int WINDOW = VARIANT ? WINDOW_1 : WINDOW_0;  // 0: none
+  static constexpr int WIDTH = ceil_div(SIZE, 16) * 16, QUERIES = KV * GROUP;
+  static constexpr int VALUE_OFFSET = WIDTH * 16, PAGE_BYTES = PAGE * WIDTH * 4;
+
+  // A page is [position / 8][key, value][dimension / 8][position % 8][8]: the 8 x 8 matrices that tensor cores load.
+  __device__ static u32 entry_offset(u32 position) { return position / 8 * (2 * VALUE_OFFSET) + position % 8 * 16; }
+  __device__ static u32 page_bytes(int positions) { return ceil_div(min(PAGE, positions), 8) * 2 * VALUE_OFFSET; }
+  __device__ static u64 page_offset(int page, int head) { return (u64(page) * KV + head) * PAGE_BYTES; }
+
+  __device__ static int oldest_seen(int position) { return WINDOW ? max(0, position + 1 - WINDOW) : 0; }
+
+  // Of a row of projections. A layer that borrows its KV has only the queries.
+  __device__ static int projected(bool borrows) { return (QUERIES + (borrows ? 0 : 2 * KV)) * WIDTH; }
+};
+
+// One query, key or value on its way from the projections to bf16: normed, clipped and turned. A warp takes one,
+// and lane l has the pairs l, l + 32 and so on. The rows of the matrix are ordered so that RoPE turns each pair.
+template <class H>
+class HeadVector {
+ public:
+  static constexpr int PAIRS = H::WIDTH / 2, PER_LANE = ceil_div(PAIRS, 32);
+  static constexpr int ENTRY_STRIDE = 1024;  // in a page, from one of a lane's pairs to the next
+
+  __device__ static bool has_pair(int i) { return PAIRS % 32 == 0 || i * 32 + lane_id() < PAIRS; }
+  __device__ static bool is_value(int head) { return head >= H::QUERIES + H::KV; }
+  __device__ static int in_entry(int head) { return is_value(head) * H::VALUE_OFFSET + lane_id() / 4 * 128 + lane_id() % 4 * 4; }
+
+  // `head` counts through the queries, the keys and the values. The first two have gains.
+  __device__ void fetch_constants(const float* rotary, const float* gains, int position, int head) {
+#pragma unroll
+    for (int i = 0; i < PER_LANE; ++i)
+      if (has_pair(i) && !is_value(head)) {
+        turn[i] = __ldg(reinterpret_cast<const float2*>(rotary) + position * PAIRS + i * 32 + lane_id());
+        if (NORMS_HEADS || NORMS_PROJECTIONS) gain[i] = __ldg(reinterpret_cast<const float2*>(gains) + head * PAIRS + i * 32 + lane_id());
+      }
+  }
+
+  // Calls store(i, pair) for each of this lane's pairs.
+  template <class Store>
+  __device__ void convert(const float* row, int head, float epsilon, float clip, Store store) const {
+    float2 x[PER_LANE] = {};
+    float energy = 0, scale = 1;
+#pragma unroll
+    for (int i = 0; i < PER_LANE; ++i) {
+      if (has_pair(i)) x[i] = __ldcg(reinterpret_cast<const float2*>(row) + head * PAIRS + i * 32 + lane_id());
+      energy += squares(x[i]);
+    }
+    if (NORMS_PROJECTIONS) scale = head < H::QUERIES ? projection_scale<H::QUERIES>(row, epsilon) : projection_scale<H::KV>(row + H::QUERIES * H::WIDTH, epsilon);
+    else if (NORMS_HEADS || NORMS_VALUES) scale = rms_scale(energy, H::SIZE, epsilon);
+    const auto clipped = [&](float value) { return !CLIPS ? value : value > clip ? clip : value < -clip ? -clip : value; };  // keeps a NaN
+#pragma unroll
+    for (int i = 0; i < PER_LANE; ++i) {
+      const float2 t = turn[i], normed = make_float2(x[i].x * scale, x[i].y * scale);
+      const float2 v = NORMS_VALUES ? normed : x[i], k = NORMS_HEADS || NORMS_PROJECTIONS ? make_float2(normed.x * gain[i].x, normed.y * gain[i].y) : x[i];
+      const float2 n = make_float2(clipped(k.x), clipped(k.y));
+      const u32 pair = is_value(head) ? ptx::pack_bf16(clipped(v.x), clipped(v.y)) : ptx::pack_bf16(fmaf(n.x, t.x, -n.y * t.y), fmaf(n.y, t.x, n.x * t.y));
+      if (has_pair(i)) store(i, pair);
+    }
+  }
+
+ private:
+  static_assert(!(NORMS_PROJECTIONS && NORMS_VALUES));
+  float2 turn[PER_LANE] = {}, gain[PER_LANE] = {};
+
+  template <int HEADS>
+  __device__ static float projection_scale(const float* first, float epsilon) {
+    float energy = 0;
+#pragma unroll 16
+    for (int i = 0; i < ceil_div(HEADS * H::WIDTH, 128); ++i)
+      if (const int at = i * 32 + lane_id(); HEADS * H::WIDTH % 128 == 0 || at < HEADS * H::WIDTH / 4) {
+        const float4 x = __ldcg(reinterpret_cast<const float4*>(first) + at);
+        energy += squares(make_float2(x.x, x.y)) + squares(make_float2(x.z, x.w));
+      }
+    return rms_scale(energy, HEADS * H::SIZE, epsilon);
+  }
+};
+
+// Of one query over some positions: its top score, and the sum of its weights.
+struct alignas(8) Softmax {
+  float top, total;
+
+  __device__ static Softmax empty() { return {minus_infinity(), 0}; }
+};
+
+// Weighs a page for the query in the upper (0) or lower (1) half of the product, which lies `ahead` of the page's start.
+// If it sees none of the page its top stays finite, so that folding two such parts makes no NaN.
+template <class H>
+__device__ inline Softmax weigh(float (&scores)[PAGE / 8][4], int half, int ahead, float scale, u32 (&weights)[PAGE / 8]) {
+  const int newest = ahead - lane_id() % 4 * 2;
+  float top = -3e38f, total = 0;
+#pragma unroll
+  for (int j = 0; j < PAGE / 8; ++j)
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      float& score = scores[j][2 * half + i];
+      score = j * 8 + i <= newest && (!H::WINDOW || j * 8 + i > newest - H::WINDOW) ? score * scale : minus_infinity();
+      top = max(top, score);
+    }
+  top = lanes_max<4>(top);
+#pragma unroll
+  for (int j = 0; j < PAGE / 8; ++j) {
+    weights[j] = ptx::pack_bf16(ptx::exp2(scores[j][2 * half] - top), ptx::exp2(scores[j][2 * half + 1] - top));
+    const float2 rounded = unpack_bf16(weights[j]);
+    total += rounded.x + rounded.y;
+  }
+  return {top, lanes_sum<4>(total)};
+}
+
+// Folds the next part's softmax into `mine`, and then mixes their weighted values in the same way.
+class Fold {
+  float own_share, next_share;
+
+ public:
+  __device__ Fold(Softmax& mine, Softmax next) {
+    const float top = max(mine.top, next.top);
+    own_share = ptx::exp2(mine.top - top), next_share = ptx::exp2(next.top - top);
+    mine = {top, (*this)(mine.total, next.total)};
+  }
+
+  __device__ float operator()(float own, float next) const { return fmaf(own, own_share, next * next_share); }
+};
+
+__device__ inline u32 attended_pair(float first, float second, Softmax whole) {
+  const float scale = ptx::reciprocal(whole.total);
+  return ptx::pack_bf16(first * scale, second * scale);
+}

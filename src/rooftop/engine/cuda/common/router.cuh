@@ -1,0 +1,56 @@
+// One row's choice of experts, by one warp, for decoding and prefill alike.
+#pragma once
+#include "common/ordered.cuh"
+
+// Lane l speaks for the experts l, l + 32 and so on. Of equal ones the first is chosen.
+template <int WORDS>
+class Choice {
+  float weights[WORDS];
+
+ public:
+  u32 chosen[WORDS] = {};  // a bit for each expert
+
+  // `sums_chosen`: the softmax is over the chosen experts, and not over all.
+  __device__ Choice(const float* logits, int experts, int count, bool sums_chosen) {
+    u32 keys[WORDS];
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) {
+      const bool exists = 32 * i + lane_id() < experts;
+      weights[i] = exists ? __ldcg(logits + 32 * i + lane_id()) : minus_infinity();
+      keys[i] = exists ? key_of(weights[i]) : 0;
+    }
+    float top = 0;
+#pragma unroll 1
+    for (int round = 0; round < count; ++round) {
+      u32 own = 0, own_rank = 0;
+#pragma unroll
+      for (int i = 0; i < WORDS; ++i)
+        if (keys[i] > own) own = keys[i], own_rank = ~(32 * i + lane_id());
+      const u32 best = __reduce_max_sync(ALL_LANES, own), expert = ~__reduce_max_sync(ALL_LANES, own == best ? own_rank : 0);
+      if (round == 0) top = value_of(u64(best) << 32);
+#pragma unroll
+      for (int i = 0; i < WORDS; ++i) {
+        chosen[i] |= expert / 32 == i ? 1u << expert % 32 : 0;
+        keys[i] = expert == 32 * i + lane_id() ? 0 : keys[i];
+      }
+    }
+    float total = 0;
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) {
+      weights[i] = ptx::exp2((weights[i] - top) * LOG2_E);
+      total += !sums_chosen || chosen[i] >> lane_id() & 1 ? weights[i] : 0;
+    }
+    const float scale = ptx::reciprocal(lanes_sum(total));
+#pragma unroll
+    for (float& weight : weights) weight *= scale;
+  }
+
+  // Calls visit(k, expert, weight) for this lane's chosen experts. k counts the row's in rising order.
+  template <class Visit>
+  __device__ void for_each(Visit visit) const {
+    int before = 0;
+#pragma unroll
+    for (int i = 0; i < WORDS; before += __popc(chosen[i++]))
+      if (chosen[i] >> lane_id() & 1) visit(before + __popc(chosen[i] & ((1u << lane_id()) - 1)), 32 * i + lane_id(), weights[i]);
+  }
+};

@@ -1,0 +1,1 @@
+"""The persistent kernel, which takes step after step of a few rows."""

@@ -1,0 +1,82 @@
+// A block's threads and shared memory: WARPS computing warps, one that signals to other blocks, and those that load.
+#pragma once
+#include <warp.cuh>
+#include "common/heads.cuh"
+#include "decode/structs.cuh"
+
+constexpr int COMPUTE_THREADS = 32 * WARPS;
+constexpr int SIGNALLER = WARPS, LOADER = WARPS + 1;
+constexpr int ACTIVE_THREADS = 32 * (LOADER + FETCHING_WARPS);
+
+// On Hopper registers change hands in groups of four warps, so two more warps come along only to give theirs away.
+constexpr int COMPUTE_REGISTERS = 224, OTHER_REGISTERS = 56;
+static_assert(THREADS == COMPUTE_THREADS + 128 && ACTIVE_THREADS <= THREADS);
+
+enum { START_BARRIER, MEETING_BARRIER, COMPUTE_BARRIER, OPEN_BARRIER, CLOSE_BARRIER };
+
+constexpr int STAGED_BYTES = STRIP * 2 + 16;  // a row of a strip; the padding spreads rows over the banks
+constexpr int SUMMED_TILES = PORTABLE ? WARPS / 2 : WARPS;  // at a time
+constexpr int EXPERT_WORDS = EXPERTS ? ceil_div(EXPERTS, 32) : 1;
+
+struct LinearScratch {
+  alignas(16) char staged[WARPS][ROWS][STAGED_BYTES];
+  alignas(16) float sums[WARPS][SUMMED_TILES][8][TILE];  // [strip][tile of the batch][row][column]
+  float scale[ROWS];
+  u64 best[ROWS];
+};
+
+template <class H>
+struct AttentionScratch {
+  static constexpr int TEAM = H::NUMBER ? TEAM_1 : TEAM_0;  // query heads of an item
+  static constexpr int PART_WIDTH = H::WIDTH + 4;          // a head's weighted values and its softmax
+  alignas(128) char fresh[ROWS * H::WIDTH * 4];            // this step's keys and values, as a page of ROWS positions
+  alignas(16) u32 queries[TEAM][H::WIDTH / 2 + 4];
+  alignas(16) float parts[WARPS][TEAM][PART_WIDTH];
+};
+
+struct Routing {
+  u64 wanted, listed;  // barriers: the loader waits for a list of active experts, and it is there
+  u32 turn;
+  int count;
+  unsigned char active[32 * EXPERT_WORDS];
+  u32 chosen[ROWS][EXPERT_WORDS];
+  float weights[ROWS][EXPERTS ? CHOSEN : 1];
+};
+
+struct SamplingScratch {
+  u32 low[DIGITS], high[DIGITS];  // halves of a histogram; shared memory has no native 64-bit add
+  u32 threshold[2];
+};
+
+struct Workbench {
+  union {
+    LinearScratch linear;
+    AttentionScratch<Heads<0>> attention;
+    AttentionScratch<Heads<VARIANTS - 1>> second_attention;
+    SamplingScratch sampling;
+    Sequence sequences[ROWS];
+  };
+  Step step;
+  int first_item[VARIANTS][ROWS + 1];  // of each row's attention
+  Routing routing;
+  volatile bool is_late;
+  bool is_leaving;  // set only while the computing warps wait for a phase
+};
+
+// The table must start at a multiple of its size, and shared memory starts at most 1 KB past one.
+constexpr bool HAS_LEVEL_TABLE = FORMATS >> NF4 & 1 && SHARED_BYTES >= 200'000 && sizeof(Workbench) + 1024 <= sizeof(LevelTable);
+constexpr int RING_OFFSET = HAS_LEVEL_TABLE ? 2 * sizeof(LevelTable) : sizeof(Workbench) + 128;
+constexpr int SLOTS = (SHARED_BYTES - RING_OFFSET - 8) / (SLOT_BYTES + 16);
+static_assert(SLOTS >= 2, "a product holds two at once");
+
+struct Shared : Workbench {
+  alignas(128) char room_for_levels[RING_OFFSET - sizeof(Workbench)];
+  alignas(128) char slots[SLOTS][SLOT_BYTES];
+  u64 filled[SLOTS], drained[SLOTS], meeting;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+__device__ inline Shared& shared() { return *reinterpret_cast<Shared*>(ptx::dynamic_shared()); }
+__device__ inline u32 level_table() { return ptx::shared_address(shared().room_for_levels) + 0xffff & ~0xffff; }
+__device__ inline void compute_sync() { ptx::barrier<COMPUTE_BARRIER, COMPUTE_THREADS>(); }
+__device__ inline bool compute_any(bool vote) { return ptx::barrier_any<COMPUTE_BARRIER, COMPUTE_THREADS>(vote); }

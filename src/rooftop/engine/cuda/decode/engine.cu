@@ -1,0 +1,136 @@
+// The persistent kernel: runs the program of phases step after step, until no sequence is live.
+// The computing warps, the loader and the signaller each walk the program for themselves.
+#include "decode/advance.cuh"
+#include "decode/phases/attention.cuh"
+#include "decode/phases/linear.cuh"
+
+constexpr int ADVANCE_PHASE = 0, EMBED_PHASE = 1;
+
+__device__ inline bool is_linear(int kind) {
+  return (1 << QKV | 1 << ATTENTION_OUT | 1 << GATE_UP | 1 << DOWN | 1 << ROUTE | 1 << LAYER_PROJECT | 1 << LAYER_GATE | 1 << HEAD) >> kind & 1;
+}
+
+__device__ inline int workers_of(const Phase& phase) {
+  const Step& step = shared().step;
+  if (!(step.kinds >> phase.kind & 1)) return 0;
+  return phase.kind == ATTENTION ? min(attention_items(phase.variant()), int(gridDim.x)) : phase.workers;
+}
+
+__device__ inline int rank_in(const Phase& phase) { return phase.kind == ATTENTION ? attention_rank() : blockIdx.x; }
+
+__device__ inline int first_planned(const Arguments& args) { return max(args.first, EMBED_PHASE); }
+
+// All three roles meet twice a step. The named barrier is enough for the card, but racecheck now and
+// then misses one that warps reach from different places, so an mbarrier says the same.
+template <int MEETING>
+__device__ inline void meet(const Arguments& args) {
+  const u32 echo = ptx::shared_address(&shared().meeting);
+  ptx::mbarrier_arrive(echo, 1);
+  ptx::barrier<MEETING_BARRIER, ACTIVE_THREADS>();
+  Deadline::from_now(args).wait([&] { return ptx::mbarrier_try_wait(echo, MEETING); });
+  __syncwarp();
+}
+
+// Once block 0 has planned the step, every block takes a copy of the plan. False if there is nothing more to do.
+__device__ inline bool begin_step(const Arguments& args) {
+  if (args.last == EMBED_PHASE) return false;
+  meet<0>(args);
+  if (shared().is_late) return false;  // nobody waits between the two meetings, so all see the same
+  if (threadIdx.x < sizeof(Step) / 8)
+    reinterpret_cast<u64*>(&shared().step)[threadIdx.x] = __ldcg(reinterpret_cast<const u64*>(args.step) + threadIdx.x);
+  if (warp_id() == WARPS - 1) {
+    const int position = __ldcg(&args.step->row[lane_id() % ROWS].position);
+    const bool is_row = lane_id() < __ldcg(&args.step->rows);
+    Attention<Heads<0>>::number_items(is_row, position);
+    if (VARIANTS > 1) Attention<Heads<VARIANTS - 1>>::number_items(is_row, position);
+  }
+  meet<1>(args);
+  return shared().step.rows > 0;
+}
+
+__device__ inline void load(const Arguments& args) {
+  Loader loader = {};
+  while (begin_step(args)) {
+    if (PORTABLE || lane_id() == 0) {
+      loader.deadline = Deadline::from_now(args);
+      fence_before_fetches();
+      for (int p = first_planned(args); p < args.last; ++p) {
+        const Phase& phase = args.program[p];
+        if (rank_in(phase) >= workers_of(phase)) continue;
+        if (phase.kind == ATTENTION) with_attention(phase, [&](auto attention) { attention.load_pages(loader, phase); });
+        else if (is_linear(phase.kind)) load_matrix(args, loader, phase);
+      }
+      loader.finish();
+    }
+    __syncwarp();
+    if (!repeats(args)) return;
+  }
+}
+
+__device__ inline void hand_over(const Arguments& args) {
+  Signaller signaller = {args, args.stamps, Deadline::from_now(args)};
+  do {
+    if (args.first == ADVANCE_PHASE) {
+      if (blockIdx.x == 0) signaller.run(ADVANCE_PHASE, signaller.wait(ADVANCE_PHASE));
+      signaller.expected += 1;
+      signaller.wait(EMBED_PHASE);
+    }
+    if (!begin_step(args)) break;
+    signaller.deadline = Deadline::from_now(args);
+    for (int p = first_planned(args); p < args.last; ++p) {
+      const int workers = workers_of(args.program[p]);
+      // The embedding has waited already, for the plan.
+      if (rank_in(args.program[p]) < workers && !signaller.run(p, p == EMBED_PHASE || signaller.wait(p))) break;
+      signaller.expected += workers;
+    }
+    if (signaller.stamps) signaller.stamps += PHASES * MARKS * gridDim.x;
+  } while (repeats(args));
+  if (shared().is_late) signaller.report(EMBED_PHASE);
+}
+
+__device__ inline bool run_phase(const Arguments& args, const Phase& phase, Slot& slot, Deadline deadline) {
+  if (is_linear(phase.kind))
+    return shared().step.rows <= 8 ? linear<1>(args, phase, slot, deadline) : linear<2>(args, phase, slot, deadline);
+  if (phase.kind == ATTENTION) return with_attention(phase, [&](auto attention) { return attention.run(args, phase, slot, deadline); });
+  if (!await_inputs()) return false;
+  if (phase.kind == EMBED) embed(args, phase), clear_histograms(args);
+  else if (phase.is(JOIN)) join(args, phase);
+  else if (phase.is(LAYER_EMBED)) embed_for_layers(args, phase);
+  else sample(args, phase);
+  return true;
+}
+
+__device__ inline void compute(const Arguments& args) {
+  Slot slot;
+  do {
+    if (args.first == ADVANCE_PHASE && blockIdx.x == 0 && advance(args)) publish_outputs();
+    if (!begin_step(args)) break;
+    const Deadline deadline = Deadline::from_now(args);
+    for (int p = first_planned(args); p < args.last; ++p) {
+      const Phase& phase = args.program[p];
+      if (rank_in(phase) >= workers_of(phase)) continue;
+      if (!run_phase(args, phase, slot, deadline)) break;
+      publish_outputs();
+    }
+  } while (repeats(args));
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) engine(const __grid_constant__ Arguments args) {
+  if (threadIdx.x == 32 * LOADER) {
+    init_ring();
+    if (EXPERTS) init_routing();
+    ptx::mbarrier_init(ptx::shared_address(&shared().meeting), ACTIVE_THREADS);
+    shared().is_late = shared().is_leaving = false;
+  }
+  if (HAS_LEVEL_TABLE) LevelsInTable::fill(*reinterpret_cast<LevelTable*>(ptx::dynamic_shared() + (level_table() - ptx::shared_address(&shared()))), THREADS);
+  ptx::barrier<START_BARRIER, THREADS>();
+  const int role = __shfl_sync(ALL_LANES, warp_id(), 0);  // tells the compiler that no warp diverges here
+  if (role < WARPS) {
+    if constexpr (!PORTABLE) ptx::take_registers<COMPUTE_REGISTERS>();
+    compute(args);
+  } else {
+    if constexpr (!PORTABLE) ptx::give_up_registers<OTHER_REGISTERS>();
+    if (role == SIGNALLER) hand_over(args);
+    else if (role < LOADER + FETCHING_WARPS) load(args);
+  }
+}

@@ -1,0 +1,67 @@
+// Routing within a step. Every block works the rows' choices out for itself, and tells its loader.
+//
+// The experts that some row chose are the active ones. GATE_UP multiplies all rows by each of them, as if
+// they were one tall matrix, and DOWN goes through them in rising order. A row takes only what it chose.
+#pragma once
+#include "common/router.cuh"
+#include "decode/ring.cuh"
+
+constexpr int EXPERT_COLUMNS = ceil_div(EXPERT_TILES * TILE / 2, SLAB) * SLAB;  // of an active expert in `gated`
+
+// DOWN uses the choices of the GATE_UP before it, unless that was another launch.
+__device__ inline bool routes(const Arguments& args, const Phase& phase) {
+  return phase.is_sparse() && (phase.kind == GATE_UP || !repeats(args));
+}
+
+__device__ inline void init_routing() {
+  ptx::mbarrier_init(ptx::shared_address(&shared().routing.wanted), FETCHING_LANES);
+  ptx::mbarrier_init(ptx::shared_address(&shared().routing.listed), 32);
+  shared().routing.turn = 0;
+}
+
+// The loader's side. By asking for a list it gives up the one before.
+__device__ inline bool await_routing(Loader& loader) {
+  loader.flush();
+  if (!loader.on_time) return false;
+  ptx::mbarrier_arrive(ptx::shared_address(&shared().routing.wanted), 1);
+  loader.on_time = loader.deadline.wait([&] { return ptx::mbarrier_try_wait(ptx::shared_address(&shared().routing.listed), loader.routing_turn); });
+  loader.routing_turn ^= 1;
+  return loader.on_time;
+}
+
+__device__ inline void route(const Arguments& args, Deadline deadline) {
+  Routing& routing = shared().routing;
+  const int rows = shared().step.rows;
+  for (int row = warp_id(); row < rows; row += WARPS) {
+    const Choice<EXPERT_WORDS> choice(args.products + row * ceil_div(EXPERTS, TILE) * TILE, EXPERTS, CHOSEN, SUMS_CHOSEN);
+    choice.for_each([&](int k, int, float weight) { routing.weights[row][k] = weight; });
+#pragma unroll
+    for (int i = 0; i < EXPERT_WORDS; ++i)
+      if (lane_id() == 0) routing.chosen[row][i] = choice.chosen[i];
+  }
+  if (rows > 1) compute_sync();
+  if (warp_id() == 0) {
+    const u32 turn = routing.turn;
+    deadline.wait([&] { return ptx::mbarrier_try_wait(ptx::shared_address(&routing.wanted), turn); });
+    __syncwarp();
+    int count = 0;
+#pragma unroll
+    for (int i = 0; i < EXPERT_WORDS; ++i) {
+      u32 active = 0;
+#pragma unroll 1
+      for (int row = 0; row < rows; ++row) active |= routing.chosen[row][i];
+      if (active >> lane_id() & 1) routing.active[count + __popc(active & ((1u << lane_id()) - 1))] = 32 * i + lane_id();
+      count += __popc(active);
+    }
+    if (lane_id() == 0) routing.count = count, routing.turn = turn ^ 1;
+    ptx::mbarrier_arrive(ptx::shared_address(&routing.listed), 1);
+  }
+  compute_sync();
+}
+
+// Adds active expert `number`'s product to a row's sum, if the row chose it. `taken` counts those that it did.
+__device__ inline void take_if_chosen(int row, int number, float2 y, float2& sum, int& taken) {
+  const Routing& routing = shared().routing;
+  const u32 expert = routing.active[number];
+  if (routing.chosen[row][expert / 32] >> expert % 32 & 1) sum = weighted_sum(sum, routing.weights[row][taken++], y);
+}

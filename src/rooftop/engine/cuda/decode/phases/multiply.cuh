@@ -1,0 +1,95 @@
+// A block's product of a batch of tiles with up to ROWS rows.
+//
+// The order of the sum is a function of the matrix alone. Strip s of STRIP columns belongs to segment
+// s % WARPS, and so to one warp. A segment is one chain of mma steps from zero, left to right, and the
+// segments are then added in order.
+#pragma once
+#include "decode/phases/input.cuh"
+#include "decode/ring.cuh"
+
+constexpr int PAIRS = WARPS / 2;  // of tiles in a batch
+
+// This warp's strip of the next one or two tiles, which make the 16-row operand. Eight input rows make the other.
+template <int FORMAT, int HALVES, class Levels>
+__device__ inline void multiply_pair(bool has_strip, bool two, const Levels& levels, const uint4 (&x)[HALVES][STRIP / 32],
+                                     Slot& slot, Deadline deadline, float (&sums)[HALVES][4]) {
+  constexpr bool SHARE_A_SLOT = FORMAT == FP8 || FORMAT == NF4;
+  constexpr bool RELEASES_EARLY = PORTABLE && !SHARE_A_SLOT;  // where slots are few
+  const bool two_slots = two && !SHARE_A_SLOT;
+  const Slot first = slot, second = slot + two_slots;
+  const u32 unit = warp_id() * unit_bytes_in(FORMAT), weights = (lane_id() & 8 ? second : first).data() + unit + lane_id() / 16 * 128 + lane_id() % 8 * 16;
+  const auto release = [&] {
+    first.release(1);
+    if (two_slots) second.release(1);
+  };
+  slot = second + 1;
+  deadline.wait([&] { return first.is_filled() & (SHARE_A_SLOT || second.is_filled()); });
+  __syncwarp();
+  if (has_strip) {
+    Operand w;
+    if constexpr (FORMAT == BF16) {
+#pragma unroll
+      for (int i = 0; i < STRIP / 16; ++i) w[i] = ptx::load_matrices(weights + i * 256);
+    } else {
+      const char* const lower = shared().slots[second.index] + (two && SHARE_A_SLOT ? SLOT_BYTES / 2 : 0);
+      unpack<FORMAT>({shared().slots[first.index] + unit, lower + unit}, {lane_id() / 4, lane_id() / 4}, levels, &shared().is_late, w);
+    }
+    if (RELEASES_EARLY) release();
+#pragma unroll
+    for (int i = 0; i < STRIP / 16; ++i)
+#pragma unroll
+      for (int half = 0; half < HALVES; ++half) {
+        const uint4 b = x[half][i / 2];
+        ptx::mma(sums[half], w[i], i % 2 ? b.z : b.x, i % 2 ? b.w : b.y);
+      }
+  }
+  if (!RELEASES_EARLY || !has_strip) release();
+}
+
+__device__ inline auto nf4_levels() {
+  if constexpr (HAS_LEVEL_TABLE) return LevelsInTable(level_table());
+  else return LevelsInLanes();
+}
+
+// This warp's segment of the next batch of tiles.
+template <int FORMAT, int HALVES>
+__device__ inline void multiply(int columns, int tiles_left, Input<HALVES>& input, int first_column,
+                                Slot& slot, Deadline deadline, float (&sums)[PAIRS][HALVES][4]) {
+  const auto levels = nf4_levels();
+  for (int column = 0; column < columns; column += SLAB) {
+    const bool has_strip = column + warp_id() * STRIP < columns;
+    uint4 x[HALVES][STRIP / 32];
+    input.take(first_column + column, tiles_left <= WARPS, x);
+#pragma unroll
+    for (int pair = 0; pair < PAIRS; ++pair) {
+      if (2 * pair >= tiles_left) break;
+      multiply_pair<FORMAT>(has_strip, 2 * pair + 1 < tiles_left, levels, x, slot, deadline, sums[pair]);
+    }
+  }
+}
+
+// Adds the segments of eight rows. Warp t gets tile t of the batch: lane l has row l / 4 and two columns.
+template <int HALVES>
+__device__ inline float2 add_segments(const float (&sums)[PAIRS][HALVES][4], int half, int tiles, int rows) {
+  auto& all = shared().linear.sums;
+  float2 total = make_float2(0, 0);
+#pragma unroll
+  for (int first = 0; first < WARPS; first += SUMMED_TILES) {
+    if (first > 0 && first >= tiles) break;
+    if (first > 0) compute_sync();
+#pragma unroll
+    for (int tile = first; tile < first + SUMMED_TILES; ++tile)
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        if (const int row = lane_id() % 4 * 2 + i; tile < tiles && row < rows)
+          all[warp_id()][tile - first][row][lane_id() / 4] = sums[tile / 2][half][tile % 2 * 2 + i];
+    compute_sync();
+    if (warp_id() >= first && warp_id() < min(tiles, first + SUMMED_TILES) && lane_id() / 4 < rows)
+#pragma unroll
+      for (int segment = 0; segment < WARPS; ++segment) {
+        const float2 part = reinterpret_cast<const float2*>(all[segment][warp_id() - first])[lane_id()];
+        total.x += part.x, total.y += part.y;
+      }
+  }
+  return total;
+}

@@ -1,0 +1,1 @@
+"""Passes of many rows, as a launch for each phase."""

@@ -1,0 +1,153 @@
+// What prefill does to whole rows between its products. A block takes a row, unless it says otherwise.
+#include "common/join.cuh"
+#include "common/router.cuh"
+#include "prefill/tiles.cuh"
+
+constexpr int THREADS = JOINING_THREADS;
+
+struct Arguments {
+  Matrix table;
+  const PassRow* rows;
+  const float* gain;
+  float* residual;        // [rows][hidden_width]
+  char* normed;           // swizzled: residual times gain
+  float* scales;          // of each row's norm
+  const float* products;  // [rows][width]
+  float* own;             // [rows][layers][own_size, padded]
+  float2* softmax;        // of each row of logits: the largest, and the log of the mass
+
+  int* counts;            // rows that chose each expert
+  int* choices;           // [rows][chosen][2]: the expert, and the row's rank in it and later its place
+  float* weights;         // [rows][chosen]
+  char* grouped;          // swizzled: the normed rows by expert
+  float* grouped_scales;
+  Group* groups;
+  int* group_count;
+
+  float epsilon, scale;
+  int row_count, capacity, hidden, hidden_width, width, layers, own_size;
+  int experts, chosen, sums_chosen, grouped_capacity, group_rows;
+};
+
+__device__ inline float2* residual_of(const Arguments& args) { return reinterpret_cast<float2*>(args.residual + u64(blockIdx.x) * args.hidden_width); }
+
+extern "C" __global__ void __launch_bounds__(THREADS) embed(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
+  for (int pair = threadIdx.x; pair < args.hidden_width / 2; pair += THREADS)
+    residual_of(args)[pair] = embedded(args.table, args.rows[blockIdx.x].token, 2 * pair, args.hidden, args.scale);
+}
+
+// A thread to a tile.
+extern "C" __global__ void __launch_bounds__(THREADS) normalise(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
+  float* const energy = reinterpret_cast<float*>(ptx::dynamic_shared());
+  const int row = blockIdx.x, tiles = args.hidden_width / TILE, energy_width = ceil_div(tiles, 128) * 128;
+  static_assert(MAX_EXPERTS == THREADS);
+  if (row == 0 && args.counts) args.counts[threadIdx.x] = 0;  // a router may follow
+  for (int tile = threadIdx.x; tile < energy_width; tile += THREADS) {
+    u32 normed[4];
+    float halves[2] = {};
+    if (tile < tiles) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const float4 x = reinterpret_cast<const float4*>(residual_of(args))[2 * tile + i], gain = __ldg(reinterpret_cast<const float4*>(args.gain) + 2 * tile + i);
+        const float2 first = make_float2(x.x, x.y), second = make_float2(x.z, x.w);
+        normed[2 * i] = times_gain(first, make_float2(gain.x, gain.y)), normed[2 * i + 1] = times_gain(second, make_float2(gain.z, gain.w));
+        halves[i] = squares(first) + squares(second);
+      }
+      *reinterpret_cast<uint4*>(args.normed + swizzled_offset(row, tile * TILE, args.capacity)) = make_uint4(normed[0], normed[1], normed[2], normed[3]);
+    }
+    energy[tile] = halves[0] + halves[1];
+  }
+  __syncthreads();
+  if (warp_id() > 0) return;
+  const float scale = rms_scale(lane_energy(energy_width, [&](int i) { return reinterpret_cast<const float4*>(energy)[i]; }), args.hidden, args.epsilon);
+  if (lane_id() == 0) args.scales[row] = scale;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) join(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
+  const Join joined(args.products + u64(blockIdx.x) * args.width, args.gain, args.hidden, args.epsilon,
+                    reinterpret_cast<float*>(ptx::dynamic_shared()), [] { __syncthreads(); });
+  for (int pair = threadIdx.x; pair < args.hidden_width / 2; pair += THREADS) residual_of(args)[pair] = joined(residual_of(args)[pair], 2 * pair);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) embed_for_layers(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
+  for (int layer = warp_id(); layer < args.layers; layer += WARPS)
+    embed_for_layer(args.own + u64(blockIdx.x * args.layers + layer) * (ceil_div(args.own_size, STRIP) * STRIP), args.products + u64(blockIdx.x) * args.width,
+                    args.gain, args.table, args.scale, args.rows[blockIdx.x].token, layer, args.own_size, args.epsilon);
+}
+
+// A warp to a row. The order of an expert's rows is left to chance, since no result depends on it.
+extern "C" __global__ void __launch_bounds__(THREADS) route(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
+  const int row = blockIdx.x * WARPS + warp_id();
+  if (row >= args.row_count) return;
+  Choice<MAX_EXPERTS / 32>(args.products + u64(row) * args.width, args.experts, args.chosen, args.sums_chosen).for_each([&](int k, int expert, float weight) {
+    const int at = row * args.chosen + k;
+    args.choices[2 * at] = expert, args.choices[2 * at + 1] = atomicAdd(args.counts + expert, 1), args.weights[at] = weight;
+  });
+}
+
+// Copies the normed row to each of its experts. Block 0 also lists the groups.
+extern "C" __global__ void __launch_bounds__(THREADS) gather(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
+  int* const starts = reinterpret_cast<int*>(ptx::dynamic_shared());
+  int* const places = starts + MAX_EXPERTS;
+  const int row = blockIdx.x;
+  if (warp_id() == 0) {
+    int rows_before = 0, groups_before = 0;
+    for (int expert = lane_id(); expert < ceil_div(args.experts, 32) * 32; expert += 32) {
+      const int count = expert < args.experts ? __ldcg(args.counts + expert) : 0, room = ceil_div(count, 8) * 8, groups = ceil_div(count, args.group_rows);
+      const int end = rows_before + lanes_running_sum(room), start = end - room, end_group = groups_before + lanes_running_sum(groups);
+      starts[expert] = start;
+      for (int i = 0; row == 0 && i < groups; ++i) args.groups[end_group - groups + i] = {expert, start + i * args.group_rows, start + count};
+      rows_before = __shfl_sync(ALL_LANES, end, 31), groups_before = __shfl_sync(ALL_LANES, end_group, 31);
+    }
+    if (row == 0 && lane_id() == 0) *args.group_count = groups_before;
+    __syncwarp();
+    for (int k = lane_id(); k < args.chosen; k += 32) {
+      int* const choice = args.choices + 2 * (row * args.chosen + k);
+      places[k] = choice[1] += starts[choice[0]];
+      args.grouped_scales[places[k]] = args.scales[row];
+    }
+  }
+  __syncthreads();
+  for (int column = threadIdx.x * TILE; column < args.hidden_width; column += THREADS * TILE) {
+    const uint4 tile = *reinterpret_cast<const uint4*>(args.normed + swizzled_offset(row, column, args.capacity));
+    for (int k = 0; k < args.chosen; ++k) *reinterpret_cast<uint4*>(args.grouped + swizzled_offset(places[k], column, args.grouped_capacity)) = tile;
+  }
+}
+
+// Adds the experts' weighted products to the residual.
+extern "C" __global__ void __launch_bounds__(THREADS) combine(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
+  for (int pair = threadIdx.x; pair < args.width / 2; pair += THREADS) {
+    float2 sum = make_float2(0, 0);
+#pragma unroll 8
+    for (int at = blockIdx.x * args.chosen; at < (blockIdx.x + 1) * args.chosen; ++at)
+      sum = weighted_sum(sum, __ldcg(args.weights + at), __ldcg(reinterpret_cast<const float2*>(args.products + u64(__ldcg(args.choices + 2 * at + 1)) * args.width) + pair));
+    residual_of(args)[pair] = added(residual_of(args)[pair], sum, make_float2(0, 0));
+  }
+}
+
+// The products are logits.
+extern "C" __global__ void __launch_bounds__(THREADS) sum_softmax(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
+  u64 (&of_warps)[2][WARPS] = *reinterpret_cast<u64(*)[2][WARPS]>(ptx::dynamic_shared());
+  const float* const logits = args.products + u64(blockIdx.x) * args.width;
+  const auto collect = [&](int turn, u64 of_warp) {
+    if (lane_id() == 0) of_warps[turn][warp_id()] = of_warp;
+    __syncthreads();
+    return lane_id() < WARPS ? of_warps[turn][lane_id()] : 0;
+  };
+  u64 best = 0, mass = 0;
+#pragma unroll 16
+  for (int token = threadIdx.x; token < args.width; token += THREADS) best = max(best, ballot_of(__ldcg(logits + token), token));
+  const float top = value_of(lanes_max(collect(0, lanes_max(best))));
+#pragma unroll 16
+  for (int token = threadIdx.x; token < args.width; token += THREADS) mass += mass_of(__ldcg(logits + token) - top);
+  mass = lanes_sum(collect(1, lanes_sum(mass)));
+  if (threadIdx.x == 0) args.softmax[blockIdx.x] = make_float2(is_finite(top) ? top : __uint_as_float(~0u), log_of_mass(mass));
+}

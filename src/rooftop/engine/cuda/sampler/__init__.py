@@ -1,0 +1,1 @@
+"""Choosing tokens on the card."""

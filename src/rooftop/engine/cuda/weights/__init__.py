@@ -1,0 +1,1 @@
+"""Matrices as the kernels read them."""
