@@ -7,11 +7,10 @@ import torch
 
 import rooftop
 from rooftop import Engine, Launch, Sampling
-from rooftop.engine.loading import choose_backend
+from rooftop.engine.checkpoint import Checkpoint
+from rooftop.engine.loading import choose_target, load
 from rooftop.engine.models import describe
 from rooftop.engine.program import compile_program
-from rooftop.engine.scheduler.pages import Capacity
-from rooftop.engine.weights.binding import bind
 
 SIZES = {"hidden_size": 100, "num_attention_heads": 3, "num_key_value_heads": 1, "vocab_size": 331}
 SIZES |= {"num_hidden_layers": 1, "intermediate_size": 1101}
@@ -31,10 +30,8 @@ def engine():
     for config, format, length in MODELS:
         model = describe(SIZES | config, {}).held_as(format)
         weights = {t.name: 0.1 * torch.randn(t.shape) for t in compile_program(model).tensors()}
-        executor = choose_backend("cuda").build(
-            *bind(model, weights), Capacity(144, 512), Launch(blocks=4), "packed"
-        )
-        torch.cuda.synchronize()
+        checkpoint = Checkpoint(model, None, {}, None, weights.copy)
+        executor = load(checkpoint, choose_target("cuda"), 144, 512, Launch(blocks=4), "packed")
         sampling = Sampling(max_tokens=3, temperature=1, top_k=40, top_p=0.9, logprobs=True)
         surveyed = replace(sampling, top_logprobs=3, frequency_penalty=0.5)
         with Engine(executor, None) as running:

@@ -6,7 +6,8 @@ import time
 import torch
 
 from rooftop import Engine
-from rooftop.engine.loading import KernelBackend, TorchBackend, choose_backend, load
+from rooftop.engine.checkpoint import open_checkpoint
+from rooftop.engine.loading import choose_target, load
 from rooftop.engine.models import describe
 from rooftop.engine.program import compile_program
 from rooftop.engine.scheduler.pages import Capacity
@@ -16,19 +17,22 @@ from ..emulator import KERNELS, EmulatedCard, SmallEmulatedCard
 
 EVERYWHERE = ["torch", *KERNELS]
 
-BACKENDS = {
-    "float32": lambda: TorchBackend(torch.device("cpu"), torch.float32),
-    "torch": lambda: choose_backend("cpu"),
-    "torch-on-gpu": lambda: TorchBackend(torch.device("cuda", 0)),
-    "emulated": lambda: KernelBackend(EmulatedCard()),
-    "small": lambda: KernelBackend(SmallEmulatedCard()),
-    "gpu": lambda: choose_backend("cuda"),
+TARGETS = {
+    "float32": lambda: torch.device("cpu"),
+    "torch": lambda: choose_target("cpu"),
+    "torch-on-gpu": lambda: torch.device("cuda", 0),
+    "emulated": EmulatedCard,
+    "small": SmallEmulatedCard,
+    "gpu": lambda: choose_target("cuda"),
 }
 
 
 def engine_on(where, model, prefix_cache=False, **options):
     """Without the cache unless asked, since most tests compare two ways to compute one prompt."""
-    return Engine(*load(model, BACKENDS[where](), **options), prefix_cache)
+    checkpoint = open_checkpoint(model)
+    dtype = torch.float32 if where == "float32" else torch.bfloat16
+    executor = load(checkpoint, TARGETS[where](), dtype=dtype, **options)
+    return Engine(executor, checkpoint.tokenizer, prefix_cache)
 
 
 def executor_of(engine):

@@ -13,7 +13,8 @@ import torch
 from rooftop import Engine
 from rooftop.bench.serve import SHAPE, word_tokenizer
 from rooftop.bench.shapes import SHAPES, random_model
-from rooftop.engine.loading import choose_backend, load
+from rooftop.engine.checkpoint import open_checkpoint
+from rooftop.engine.loading import choose_target, load
 
 from ..engine.executors import Ledger, eventually, free_pages
 from .servers import CHAT, TEXT, events_of, served
@@ -127,6 +128,6 @@ def test_two_thousand_requests_from_64_clients():
     card = torch.device("cuda", 0)
     model = random_model(SHAPE, card)
     model.model.layers, model.config.num_hidden_layers = model.model.layers[:2], 2
-    executor, _ = load(model, choose_backend(card), 512, kv_tokens=1536)
+    executor = load(open_checkpoint(model), choose_target(card), 512, kv_tokens=1536)
     engine = Engine(executor, word_tokenizer(SHAPES[SHAPE]["vocab_size"]))
     check_load(engine, count=2000, clients=64, scores=True)

@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ..engine import Completion, Engine, Sampling
+from ..engine.checkpoint import open_checkpoint
 from ..engine.engine import core_of
-from ..engine.loading import choose_backend, has_kernel, load
+from ..engine.loading import choose_target, has_kernel, load
 from ..engine.options import ROWS
 from ..engine.text.tokenizer import Tokenizer
 from ..serve.settings import Settings
@@ -47,7 +48,7 @@ def run(group: str, device: torch.device, baselines: bool) -> Iterator[Case]:
     """The baselines are taken either way, since they also give the answers to check against."""
     if not has_kernel(device):
         raise RuntimeError("bench serve needs an NVIDIA GPU of compute capability 8.0 or later")
-    executor, _ = load(random_model(SHAPE, device), choose_backend(device))
+    executor = load(open_checkpoint(random_model(SHAPE, device)), choose_target(device))
     with Engine(executor, word_tokenizer(SHAPES[SHAPE]["vocab_size"])) as engine:
         del executor
         yield from measure(engine, group, new_tokens=512, samples=5)

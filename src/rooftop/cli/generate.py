@@ -11,22 +11,25 @@ import typer
 from typer import Option
 
 from ..engine import Engine, Piece, Sampling
-from ..engine.loading import choose_backend, load
-from ..engine.options import WeightFormat
-from ..engine.text.tokenizer import Tokenizer
+from .options import (
+    Adapter,
+    ChatTemplate,
+    Device,
+    FormatOption,
+    MaxContext,
+    Model,
+    Revision,
+    Temperature,
+    TopK,
+    TopP,
+    open_engine,
+)
 from .terminal import note, write
 
 CHAT_HELP = "Ctrl-C stops an answer, /clear forgets the conversation, /exit or Ctrl-D leaves."
 
-Model = Annotated[str, Option("--model", "-m", help="A hub id or a checkpoint's folder.")]
-Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
-FormatOption = Annotated[WeightFormat, Option(help="How the kernel holds the matrices.")]
-MaxContext = Annotated[int | None, Option(help="The most tokens of prompt and answer together.")]
 System = Annotated[str | None, Option(help="A system message.")]
 MaxTokens = Annotated[int, Option(help="The most new tokens.")]
-Temperature = Annotated[float, Option(help="0 is greedy.")]
-TopK = Annotated[int, Option(help="Keep this many tokens; 0 keeps all.")]
-TopP = Annotated[float, Option(help="Keep the likeliest tokens up to this probability.")]
 MinP = Annotated[float, Option(help="Drop tokens below this share of the top probability.")]
 Seed = Annotated[int | None, Option(help="Repeats a sampled answer.")]
 Stop = Annotated[list[str] | None, Option(help="End before this text. May be repeated.")]
@@ -47,6 +50,9 @@ def generate(
     max_context: MaxContext = None,
     weight_format: FormatOption = "auto",
     device: Device = None,
+    revision: Revision = None,
+    adapter: Adapter = None,
+    chat_template: ChatTemplate = None,
 ) -> None:
     """Stream the answer to one prompt."""
     sampling = Sampling(
@@ -62,9 +68,16 @@ def generate(
         prompt = _standard_input()
     if not prompt:
         raise ValueError("the prompt is empty")
-    engine, tokenizer = _open(model, device, max_context, weight_format)
-    with engine:
-        is_chat = tokenizer.has_template and not raw
+    with open_engine(
+        model,
+        revision=revision,
+        adapter=adapter,
+        chat_template=chat_template,
+        device=device,
+        max_context=max_context,
+        weight_format=weight_format,
+    ) as engine:
+        is_chat = _has_template(engine) and not raw
         if system is not None and not is_chat:
             raise ValueError("--system needs a chat template, which --raw or this model lacks")
         messages = [*_opening(system), {"role": "user", "content": prompt}]
@@ -83,6 +96,9 @@ def chat(
     max_context: MaxContext = None,
     weight_format: FormatOption = "auto",
     device: Device = None,
+    revision: Revision = None,
+    adapter: Adapter = None,
+    chat_template: ChatTemplate = None,
 ) -> None:
     """Hold a conversation. Ctrl-C stops an answer, /clear forgets, and /exit or Ctrl-D leaves."""
     sampling = Sampling(
@@ -93,9 +109,16 @@ def chat(
         min_p=min_p,
         seed=seed,
     )
-    engine, tokenizer = _open(model, device, max_context, weight_format)
-    with engine:
-        if not tokenizer.has_template:
+    with open_engine(
+        model,
+        revision=revision,
+        adapter=adapter,
+        chat_template=chat_template,
+        device=device,
+        max_context=max_context,
+        weight_format=weight_format,
+    ) as engine:
+        if not _has_template(engine):
             raise ValueError(f"{model} has no chat template; use rooftop generate")
         note(CHAT_HELP)
         messages = _opening(system)
@@ -115,17 +138,8 @@ def chat(
             messages += [question, {"role": "assistant", "content": "".join(said)}]
 
 
-def _open(
-    model: str, device: str | None, max_context: int | None, weight_format: WeightFormat
-) -> tuple[Engine, Tokenizer]:
-    if sys.stderr.isatty():  # the progress bars come only after some seconds of imports
-        note(f"Opening {model}")
-    executor, tokenizer = load(
-        model, choose_backend(device), max_context, weight_format=weight_format
-    )
-    if tokenizer is None:
-        raise ValueError(f"{model} has no tokenizer files, so it cannot take text")
-    return Engine(executor, tokenizer), tokenizer
+def _has_template(engine: Engine) -> bool:
+    return engine.tokenizer is not None and engine.tokenizer.has_template
 
 
 def _standard_input() -> str:

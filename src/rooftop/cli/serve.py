@@ -13,7 +13,7 @@ from ..engine.engine import core_of
 from ..engine.weights.sources import open_source
 from ..serve import require_extra
 from ..serve.settings import DEFAULT_GRACE_SECONDS, DEFAULT_QUEUE, Settings, checkpoint_defaults
-from .generate import Device, FormatOption, MaxContext
+from .options import Device, FormatOption, MaxContext
 from .terminal import note
 
 

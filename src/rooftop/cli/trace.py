@@ -10,13 +10,14 @@ from typer import Option
 
 from ..bench.shapes import NAMED_SHAPES, random_model
 from ..engine import Launch, Sampling
+from ..engine.checkpoint import open_checkpoint
 from ..engine.cuda.config import round_up
 from ..engine.cuda.executor import KernelExecutor
 from ..engine.cuda.trace import Line, record, tokens_needed
-from ..engine.loading import KernelBackend, has_kernel, load
+from ..engine.loading import has_kernel, load
 from ..engine.options import ROWS
-from .generate import FormatOption, Temperature, TopK, TopP
 from .gpu import Device, chosen_card
+from .options import FormatOption, Temperature, TopK, TopP
 from .terminal import note, show
 
 STEPS = 16
@@ -46,17 +47,18 @@ def trace(
     """Show where a decode step's time goes, from the kernel's own time stamps."""
     sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p)
     launch = Launch(blocks=blocks)
-    backend = KernelBackend(chosen_card("trace", device))
-    if not has_kernel(backend.card.device):
-        raise RuntimeError(f"trace needs compute capability 8.0, which {backend.card.name} lacks")
+    card = chosen_card("trace", device)
+    if not has_kernel(card.device):
+        raise RuntimeError(f"trace needs compute capability 8.0, which {card.name} lacks")
     is_shape = model in NAMED_SHAPES and not Path(model).is_dir()
-    source = random_model(model, backend.card.device) if is_shape else model
+    source = random_model(model, card.device) if is_shape else model
     tokens = tokens_needed(context, STEPS)
-    executor, _ = load(source, backend, tokens, batch * round_up(tokens, 64), launch, weight_format)
+    pool = batch * round_up(tokens, 64)
+    executor = load(open_checkpoint(source), card, tokens, pool, launch, weight_format)
     assert isinstance(executor, KernelExecutor)
 
     recorded = record(executor, sampling, batch, context, STEPS)
-    title = f"{model}, batch {batch}, context {context}, {backend.card.name}"
+    title = f"{model}, batch {batch}, context {context}, {card.name}"
     show(table_of(recorded.lines(), title))
     output.write_text(json.dumps(recorded.perfetto()))
     note(f"Wrote {output}; open it at https://ui.perfetto.dev")

@@ -7,14 +7,16 @@ import os
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from queue import SimpleQueue
+from types import MappingProxyType
 from typing import Any, Self
 
 import torch
 
 from ..runtime.checks import one_of
 from .answer import Answer
+from .checkpoint import open_checkpoint
 from .core import Core
-from .loading import choose_backend, load
+from .loading import choose_target, load
 from .options import Launch, Sampling, WeightFormat
 from .results import Completion, Piece, join
 from .scheduler.request import Event, Request, not_finite_error
@@ -32,8 +34,16 @@ class Engine:
     """
 
     def __init__(
-        self, executor: Executor, tokenizer: Tokenizer | None, prefix_cache: bool = True
+        self,
+        executor: Executor,
+        tokenizer: Tokenizer | None,
+        prefix_cache: bool = True,
+        *,
+        generation_config: Mapping[str, Any] | None = None,
+        revision: str | None = None,
     ) -> None:
+        self._tokenizer, self._revision = tokenizer, revision
+        self._generation_config = MappingProxyType(dict(generation_config or {}))
         self._name, self._device = executor.name, executor.device
         self._core = Core(executor, tokenizer, prefix_cache)
         self._worker = self._core.worker
@@ -62,10 +72,30 @@ class Engine:
         prefix_cache: keeps the KV of finished sequences, for prompts that start the same way.
         """
         one_of("prefix_cache", prefix_cache, (True, False))
-        backend = choose_backend(device)
+        target = choose_target(device)
+        checkpoint = open_checkpoint(model)
         return cls(
-            *load(model, backend, max_context, kv_tokens, launch, weight_format), prefix_cache
+            load(checkpoint, target, max_context, kv_tokens, launch, weight_format),
+            checkpoint.tokenizer,
+            prefix_cache,
+            generation_config=checkpoint.generation_config,
+            revision=checkpoint.revision,
         )
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """The tokenizer with its chat template, or None if the model came without one."""
+        return self._tokenizer
+
+    @property
+    def generation_config(self) -> Mapping[str, Any]:
+        """The checkpoint's own generation settings, under transformers' names."""
+        return self._generation_config
+
+    @property
+    def revision(self) -> str | None:
+        """The hub commit in use, or None if the model did not come from the hub."""
+        return self._revision
 
     @property
     def executor(self) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 from ...runtime.cache import remembered
 from ...runtime.json_file import read_json
 from .detokenizer import INCOMPLETE
+from .prompts import check_length
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TOKENIZER_FILES = (
@@ -55,7 +56,23 @@ class Tokenizer:
     def named_tokens(self) -> dict[str, str | None]:
         return {name: getattr(self._backend, name) for name in NAMED_TOKENS}
 
-    def encode(self, text: str, special_tokens: bool = True) -> list[int]:
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        context: int | None = None,
+    ) -> list[int]:
+        conversation = [_plain_message(number, m) for number, m in enumerate(messages)]
+        text = self.render(conversation, tools, variables, add_generation_prompt)
+        return self.encode(text, False, context)  # a template has its own BOS
+
+    def encode(
+        self, text: str, special_tokens: bool = True, context: int | None = None
+    ) -> list[int]:
+        if context is not None:
+            check_length(text, context)
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -93,16 +110,16 @@ class Tokenizer:
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
     ) -> str:
         if not self.has_template:
             raise ValueError("this model has no chat template; give the prompt as a string")
-        conversation = [_plain_message(number, m) for number, m in enumerate(messages)]
         try:
             return str(
                 self._backend.apply_chat_template(
-                    conversation,
+                    messages,
                     tools,
-                    add_generation_prompt=True,
+                    add_generation_prompt=add_generation_prompt,
                     tokenize=False,
                     **variables or {},
                 )

@@ -1,0 +1,54 @@
+"""The options that the commands share, and the engine that they describe."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ..engine import Engine
+from ..engine.options import WeightFormat
+from .terminal import note
+
+Model = Annotated[str, Option("--model", "-m", help="A hub id or a checkpoint's folder.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit of the hub id.")]
+Adapter = Annotated[str | None, Option(help="The hub id or folder of a LoRA to merge.")]
+ChatTemplate = Annotated[
+    Path | None,
+    Option(exists=True, dir_okay=False, help="A Jinja file, in place of the model's template."),
+]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
+FormatOption = Annotated[WeightFormat, Option(help="How the kernel holds the matrices.")]
+MaxContext = Annotated[int | None, Option(help="The most tokens of prompt and answer together.")]
+Temperature = Annotated[float, Option(help="0 is greedy.")]
+TopK = Annotated[int, Option(help="Keep this many tokens; 0 keeps all.")]
+TopP = Annotated[float, Option(help="Keep the likeliest tokens up to this probability.")]
+
+
+def open_engine(
+    model: str,
+    *,
+    revision: str | None,
+    adapter: str | None,
+    chat_template: Path | None,
+    device: str | None,
+    max_context: int | None,
+    weight_format: WeightFormat,
+    kv_tokens: int | None = None,
+    prefix_cache: bool = True,
+) -> Engine:
+    """Loads an engine that takes text: a model without a tokenizer is refused."""
+    if sys.stderr.isatty():  # the progress bars come only after some seconds of imports
+        note(f"Opening {model}")
+    engine = Engine.from_pretrained(
+        model,
+        device,
+        max_context,
+        kv_tokens,
+        weight_format=weight_format,
+        prefix_cache=prefix_cache,
+    )
+    if engine.tokenizer is None:
+        engine.close()
+        raise ValueError(f"{model} has no tokenizer files, so it cannot take text")
+    return engine
