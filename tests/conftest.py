@@ -8,6 +8,7 @@ from hypothesis import settings
 from rooftop.runtime.card import OLDEST
 
 from .checkpoints import SMOLLM, byte_tokenizer, model_of
+from .hub import Hub
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -40,3 +41,11 @@ def saved_llama(tmp_path_factory):
 def folder(saved_llama, tmp_path):
     """A checkpoint with a tokenizer, which the test may change."""
     return shutil.copytree(saved_llama, tmp_path / "checkpoint")
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """An empty hub on loopback, with an empty cache."""
+    server = Hub(monkeypatch, tmp_path / "hub-cache")
+    yield server
+    server.go_down()

@@ -6,6 +6,8 @@ import pytest
 from rooftop import Engine
 from rooftop.cli.terminal import write
 
+from ..engine.test_adapters import with_lora
+
 
 def user(text):
     return {"role": "user", "content": text}
@@ -69,3 +71,23 @@ def test_a_terminal_gets_no_control_characters_and_a_pipe_gets_the_text():
         write("é\x1b[2J\n", stream)
     assert (terminal.getvalue(), pipe.getvalue()) == ("é\\x1b[2J\n", "é\x1b[2J\n")
     assert narrow.buffer.getvalue() == b"\\xe9\x1b[2J\n"
+
+
+def test_a_revision_and_a_template_file(rooftop, hub, folder, answer, tmp_path):
+    commit = hub.publish("lab/model", folder, "v1")
+    template = tmp_path / "mine.jinja"
+    template.write_text("<s>Q: {{ messages[0].content }}\nA:", "utf-8-sig", newline="\r\n")
+    options = "-m", "lab/model", "--revision", "v1", "--chat-template", template
+    _, out, err = rooftop("generate", "the fox", *options, "--max-tokens", 8)
+    assert out == answer("Q: the fox\nA:") + "\n"
+    assert f"Using commit {commit}" in err
+
+
+def test_an_adapter(rooftop, saved_llama, answer, tmp_path):
+    with_lora("llama3", target_modules="all-linear", lora_alpha=64).save_pretrained(tmp_path)
+    with Engine.from_pretrained(saved_llama, adapter=tmp_path) as engine:
+        expected = engine.generate("the fox", max_tokens=8).text
+    options = "-m", saved_llama, "--adapter", tmp_path, "--raw", "--max-tokens", 8
+    assert (
+        rooftop("generate", "the fox", *options)[1] == expected + "\n" != answer("the fox") + "\n"
+    )

@@ -6,6 +6,7 @@ import torch
 import typer
 from typer.testing import CliRunner
 
+from rooftop import Engine
 from rooftop.bench.shapes import SHAPES
 from rooftop.bench.units import quantity
 from rooftop.cli.inspect import inspect
@@ -105,3 +106,43 @@ def test_a_window_bounds_the_kv_that_a_token_reads():
     program = compile_program(describe(MORE_CASES["mistral-window"], {}))
     inside, edge, beyond = (token_bytes(program, WINDOW + step) for step in (-1, 0, 1))
     assert inside < edge == beyond
+
+
+BIDIRECTIONAL = {"auto_map": {"AutoModel": "custom.LlamaBidirectionalModel"}}
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "named"),
+    [
+        ("config", {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ("config", {"architectures": ["LlamaModel"]}, "only a causal language model"),
+        ("config", BIDIRECTIONAL | {"architectures": ["LlamaBidirectionalModel"]}, "auto_map"),
+        ("config", BIDIRECTIONAL | {"architectures": None}, "auto_map.AutoModel"),
+        ("config", {"transformers_weights": "weights.bin"}, "transformers_weights"),
+        ("config", {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
+        ("generation_config", {"suppress_tokens": "all"}, "suppress_tokens"),
+        ("adapter_config", {"peft_type": "IA3"}, "IA3"),
+        ("tokenizer", {"model": None}, "tokenizer.json does not load"),
+    ],
+)
+def test_inspect_and_loading_share_one_verdict(folder, file, change, named, no_gpu):
+    path = folder / f"{file}.json"
+    path.write_text(json.dumps((json.loads(path.read_bytes()) if path.exists() else {}) | change))
+    with pytest.raises(ValueError, match=named) as refusal:
+        Engine.from_pretrained(folder, "cpu")
+    assert run(folder, status=1) == {"supported": f"by neither executor: {refusal.value}"}
+
+
+@pytest.mark.parametrize("changed", ["README.md", "model.safetensors"])
+def test_inspect_leaves_a_cached_model_usable_offline(hub, folder, changed, no_gpu):
+    first = hub.publish("lab/model", folder)
+    Engine.from_pretrained("lab/model", "cpu").close()
+    (folder / changed).write_text("New.")
+    second = hub.publish("lab/model", folder)
+    hub.downloads.clear()
+    assert run("lab/model")["commit"] == second
+    assert run("lab/model", "--revision", first)["commit"] == first
+    assert "model.safetensors" not in hub.downloads
+    hub.go_offline()
+    with Engine.from_pretrained("lab/model", "cpu") as engine:
+        assert engine.revision == first

@@ -27,9 +27,9 @@ TARGETS = {
 }
 
 
-def engine_on(where, model, prefix_cache=False, **options):
+def engine_on(where, model, prefix_cache=False, adapter=None, **options):
     """Without the cache unless asked, since most tests compare two ways to compute one prompt."""
-    checkpoint = open_checkpoint(model)
+    checkpoint = open_checkpoint(model, adapter=adapter)
     dtype = torch.float32 if where == "float32" else torch.bfloat16
     executor = load(checkpoint, TARGETS[where](), dtype=dtype, **options)
     return Engine(executor, checkpoint.tokenizer, prefix_cache)

@@ -4,7 +4,6 @@ import copy
 import json
 import shutil
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -12,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from rooftop import Engine
 
-from ..checkpoints import model_of, random_ids
+from ..checkpoints import CASES, model_of, random_ids, random_model
 from .executors import EVERYWHERE, engine_on
 
 IDS = random_ids(20)
@@ -33,6 +32,16 @@ def edit_tensors(folder, change):
     path = folder / "model.safetensors"
     tensors = change({name: tensor.clone() for name, tensor in load_file(path).items()})
     save_file({name: t for name, t in tensors.items() if t is not None}, path, {"format": "pt"})
+
+
+def newer_weights():
+    return random_model(CASES["llama3"], seed=1).state_dict()
+
+
+def assert_is_what_transformers_runs(folder):
+    expected = transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([IDS])).logits
+    assert not torch.allclose(expected[0], logits_of(model_of("llama3")), atol=0.1)
+    torch.testing.assert_close(logits_of(folder), expected[0], atol=1e-4, rtol=0)
 
 
 @pytest.fixture
@@ -75,8 +84,17 @@ def test_files_saved_on_windows(folder, encoding):
     expected = results()
     edit_json(folder / "config.json", vocab_size=331.0, attention_bias=None)
     for path in (*folder.glob("*.json"), *folder.glob("*.jinja")):
-        path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+        own = {"config.json": encoding, "generation_config.json": encoding}
+        saved_as = own.get(path.name, "utf-8-sig" if path.suffix == ".jinja" else "utf-8")
+        path.write_text(path.read_text("utf-8"), saved_as, newline="\r\n")
     assert results() == expected
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"])
+def test_a_tokenizer_file_that_transformers_cannot_read_is_named(folder, name):
+    (folder / name).write_text((folder / name).read_text("utf-8"), "utf-16")
+    with pytest.raises(ValueError, match=f"{name} is not .*UTF-8.* can't decode byte"):
+        logits_of(folder)
 
 
 @pytest.mark.parametrize(
@@ -85,8 +103,10 @@ def test_files_saved_on_windows(folder, encoding):
         lambda name: name.removeprefix("model."),
         lambda name: f"language_model.{name}",
         lambda name: name.replace("model.", "model.language_model."),
+        lambda name: f"_orig_mod.{name}",
+        lambda name: "module." + name.replace(".mlp.", "._orig_mod.mlp."),
     ],
-    ids=["bare", "wrapped", "wrapped-inside"],
+    ids=["bare", "wrapped", "wrapped-inside", "compiled", "ddp-and-compiled-layers"],
 )
 def test_other_prefixes_and_knowingly_skipped_tensors(folder, rename):
     skipped = ("model.layers.0.self_attn.rotary_emb.inv_freq", "vision_tower.patch.weight")
@@ -132,9 +152,68 @@ def test_the_index_decides(sharded):
     folder, shards = sharded
     stale = {name: torch.zeros_like(t) for name, t in model_of("llama3").state_dict().items()}
     save_file(stale, folder / "consolidated.safetensors")
-    save_file(stale, folder / "model.safetensors")
     save_file(stale | {n: t.clone() for n, t in load_file(shards[-1]).items()}, shards[-1])
     assert torch.equal(logits_of(folder), logits_of(model_of("llama3")))
+
+
+def test_a_single_file_wins_over_old_shards_as_in_transformers(sharded, caplog):
+    folder, _ = sharded
+    save_file(newer_weights(), folder / "model.safetensors", {"format": "pt"})
+    assert_is_what_transformers_runs(folder)
+    assert "Using model.safetensors, " in caplog.text
+    assert "and not model.safetensors.index.json" in caplog.text
+
+
+def test_the_config_may_name_the_weights(folder):
+    save_file(newer_weights(), folder / "ema.safetensors", {"format": "pt"})
+    edit_json(folder / "config.json", transformers_weights="ema.safetensors")
+    assert_is_what_transformers_runs(folder)
+    for name in ("../ema.safetensors", "adapter_model.bin", 3):
+        edit_json(folder / "config.json", transformers_weights=name)
+        with pytest.raises(ValueError, match="transformers_weights must name a safetensors file"):
+            logits_of(folder)
+
+
+def test_a_variant_alone_is_named(folder):
+    (folder / "model.safetensors").rename(folder / "model.fp16.safetensors")
+    with pytest.raises(FileNotFoundError, match=r"has model.fp16.safetensors, but neither"):
+        logits_of(folder)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "generation_config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "chat_template.jinja",
+        "additional_chat_templates/tool_use.jinja",
+        "adapter_config.json",
+        "model.safetensors",
+    ],
+)
+def test_a_dangling_link_is_named(folder, name):
+    (folder / name).parent.mkdir(exist_ok=True)
+    (folder / name).unlink(missing_ok=True)
+    (folder / name).symlink_to("../../blobs/1234")
+    with pytest.raises(FileNotFoundError, match=f"{name} is missing: it is a link to"):
+        logits_of(folder)
+
+
+def test_a_compiled_or_distributed_model_loads():
+    model = copy.deepcopy(model_of("llama"))
+    model.model.layers[1] = torch.compile(model.model.layers[1])
+    expected = logits_of(model_of("llama"))
+    for wrapped in (torch.compile(model), torch.compile(torch.nn.DataParallel(model))):
+        assert torch.equal(logits_of(wrapped), expected)
+
+
+def test_a_loaded_model_is_judged_by_its_class(folder):
+    scorer = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    with pytest.raises(ValueError, match=r"architectures = \['LlamaForSequenceClassification"):
+        logits_of(scorer)
+    bare = model_of("llama").model  # whose output layer is its embedding
+    assert torch.equal(logits_of(bare), logits_of(model_of("llama")))
 
 
 def test_a_bad_shard_is_named(sharded):
@@ -169,28 +248,6 @@ def test_pickles_and_remote_code_are_never_run(folder):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(FileNotFoundError, match="only safetensors"):
         logits_of(folder)
-
-
-def test_a_hub_model_is_refused_before_its_weights_are_downloaded(folder, monkeypatch):
-    fetched = []
-
-    def download(repository, file, revision):
-        fetched.append(file)
-        return folder / file
-
-    def snapshot(repository, allow_patterns, **_):
-        assert not any(pattern.endswith((".safetensors", "*")) for pattern in allow_patterns)
-        return folder
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    logits_of("someone/model")
-    assert fetched == ["config.json", "model.safetensors"]
-    fetched.clear()
-    edit_json(folder / "config.json", hidden_act="relu")
-    with pytest.raises(ValueError, match="hidden_act"):
-        logits_of("someone/model")
-    assert fetched == ["config.json"]
 
 
 def test_what_is_no_checkpoint_is_refused(folder, tmp_path):

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from rooftop import Engine, Launch
+from rooftop.engine.checkpoint import open_checkpoint
 from rooftop.engine.models import describe
 from rooftop.engine.program import Kind
 from rooftop.engine.reference.executor import TorchExecutor
 from rooftop.engine.scheduler.pages import Capacity
-from rooftop.engine.text.tokenizer import load_tokenizer
 from rooftop.engine.weights import formats
 from rooftop.engine.weights.binding import bind
 from rooftop.engine.weights.formats import NF4_LEVELS, quantise
@@ -223,7 +223,7 @@ def test_a_wrong_part_is_named(name, suffix, tensor, named, tmp_path):
 def test_what_the_formats_cost_in_perplexity(smollm):
     """Prints the figures of docs/models.md."""
     text = (Path(__file__).parents[2] / "LICENSE").read_text()
-    ids = load_tokenizer(open_source(smollm).folder).encode(" ".join(text.split()))
+    ids = open_checkpoint(smollm).tokenizer.encode(" ".join(text.split()))
     perplexities = {}
     for format in ("bf16", *FORMATS):
         with engine_in(format, smollm, torch.bfloat16, len(ids)) as engine:

@@ -1,6 +1,4 @@
 import functools
-import subprocess
-import sys
 
 import pytest
 import transformers
@@ -9,8 +7,7 @@ from hypothesis import strategies as st
 
 from rooftop.engine.text.detokenizer import LONGEST_WINDOW, TextStream
 from rooftop.engine.text.prompts import prompt_ids
-from rooftop.engine.text.tokenizer import Tokenizer, load_tokenizer
-from rooftop.engine.text.turns import Turns
+from rooftop.engine.text.tokenizer import Tokenizer
 
 from ..checkpoints import VOCABULARY, byte_tokenizer
 
@@ -111,27 +108,6 @@ def test_the_bytes_of_tokens_spell_their_text(kind, text):
     assert spelt.decode().removeprefix(" ") == f"x{text}"
 
 
-@pytest.mark.parametrize("kind", ["byte-level", "byte-fallback"])
-@given(parts=st.lists(st.sampled_from(["<s>", "</s>", "<", "s>", " ", "the", " fox", "\n", "日"])))
-def test_turns_have_the_ids_of_the_whole_text(kind, parts):
-    tokenizer, text = tokenizer_of(kind), "".join(parts)
-    assert {"<s>", "</s>"} <= set(tokenizer.boundary_tokens())
-    assert Turns(tokenizer).encode(text) == tokenizer._backend.encode(
-        text, add_special_tokens=False
-    )
-
-
-def test_a_turn_is_tokenised_once_and_only_where_that_is_exact(monkeypatch):
-    backend, encoded = byte_tokenizer(), []
-    turns = Turns(tokenizer := Tokenizer(backend))
-    monkeypatch.setattr(tokenizer, "encode", lambda text, **_: encoded.append(text) or [])
-    turns.encode("<s>the fox</s>a")
-    turns.encode("<s>the fox</s>b")
-    assert encoded == ["", "<s>the fox", "</s>a", "</s>b"]
-    backend.add_tokens([transformers.AddedToken("<m>", lstrip=True, special=True)])
-    assert Tokenizer(backend).boundary_tokens() == []
-
-
 def ids_of(prompt):
     return prompt_ids(prompt, tokenizer_of("byte-level"), VOCABULARY, 100)
 
@@ -168,22 +144,3 @@ def test_each_kind_of_prompt_has_the_ids_of_the_reference():
 def test_a_bad_prompt_is_explained(prompt, error, named):
     with pytest.raises(error, match=named):
         ids_of(prompt)
-
-
-def test_the_tokenizers_class_is_remembered_until_a_file_changes(folder, tmp_path, monkeypatch):
-    monkeypatch.setenv("ROOFTOP_CACHE", str(tmp_path / "cache"))
-    text = "Grüße, 世界  1234\n"
-    expected = transformers.AutoTokenizer.from_pretrained(folder).encode(text)
-    assert load_tokenizer(folder).encode(text) == expected
-    again = f"""
-import pathlib, sys
-from rooftop.engine.text.tokenizer import load_tokenizer
-assert load_tokenizer(pathlib.Path(sys.argv[1])).encode({text!a}) == {expected}
-assert "transformers.models.auto.auto_factory" not in sys.modules
-"""
-    subprocess.run([sys.executable, "-c", again, folder], check=True)
-    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *_, **__: 1 / 0)
-    with (folder / "tokenizer_config.json").open("a") as file:
-        file.write("\n")
-    with pytest.raises(ValueError, match="division by zero"):
-        load_tokenizer(folder)

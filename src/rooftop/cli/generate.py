@@ -1,7 +1,6 @@
 """`rooftop generate` and `rooftop chat`."""
 
 import contextlib
-import json
 import sys
 import time
 from collections.abc import Generator
@@ -22,6 +21,7 @@ from .options import (
     Temperature,
     TopK,
     TopP,
+    decoded,
     open_engine,
 )
 from .terminal import note, write
@@ -65,7 +65,7 @@ def generate(
         stop=stop or (),
     )
     if prompt == "-":
-        prompt = _standard_input()
+        prompt = decoded(sys.stdin.buffer.read(), "standard input")
     if not prompt:
         raise ValueError("the prompt is empty")
     with open_engine(
@@ -140,14 +140,6 @@ def chat(
 
 def _has_template(engine: Engine) -> bool:
     return engine.tokenizer is not None and engine.tokenizer.has_template
-
-
-def _standard_input() -> str:
-    content = sys.stdin.buffer.read()
-    try:
-        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
-    except UnicodeError as error:
-        raise ValueError(f"standard input is not UTF-8 text: {error}") from None
 
 
 def _opening(system: str | None) -> list[dict[str, str]]:

@@ -12,6 +12,7 @@ from typer import Option
 from .. import probes
 from ..bench.shapes import NAMED_SHAPES
 from ..bench.units import quantity
+from ..engine.checkpoint import open_checkpoint
 from ..engine.cuda.config import shape_of
 from ..engine.cuda.weights import matrix
 from ..engine.cuda.weights.layout import choose_format
@@ -21,10 +22,10 @@ from ..engine.options import WeightFormat
 from ..engine.program import compile_program
 from ..engine.program.footprint import token_bytes, weight_bytes
 from ..engine.scheduler.pages import choose_capacity
-from ..engine.weights.sources import open_source
 from ..runtime.card import Card
 from ..runtime.checks import one_of
 from .gpu import Device, chosen_card
+from .options import Adapter, ChatTemplate, Revision, read_template
 from .terminal import write
 
 FORMATS = get_args(WeightFormat)
@@ -42,23 +43,34 @@ def inspect(
         Path | None, Option(help="A report of `rooftop probe --json`, in place of this card.")
     ] = None,
     device: Device = None,
+    revision: Revision = None,
+    adapter: Adapter = None,
+    chat_template: ChatTemplate = None,
 ) -> None:
     """Say whether a model runs, in how much memory and how fast, without its weights."""
     one_of("--weight-format", weight_format, FORMATS)
     if roof and device:
         raise ValueError("--roof stands in for a card, and takes no --device")
-    source = None if model in NAMED_SHAPES and not Path(model).is_dir() else open_source(model)
-    configs = (source.config, source.generation_config) if source else (NAMED_SHAPES[model], {})
-    try:
-        description = describe(*configs)
-    except ValueError as refusal:
-        _print([("supported", f"by neither executor: {refusal}")])
-        raise typer.Exit(1) from None
+    if model in NAMED_SHAPES and not Path(model).is_dir():
+        if revision or adapter or chat_template:
+            raise ValueError(f"{model} is only a shape, with no revision, adapter or template")
+        description, commit = describe(NAMED_SHAPES[model], {}), None
+    else:
+        template = read_template(chat_template)
+        try:
+            checkpoint = open_checkpoint(
+                model, revision=revision, adapter=adapter, chat_template=template
+            )
+        except ValueError as refusal:
+            _print([("supported", f"by neither executor: {refusal}")])
+            raise typer.Exit(1) from None
+        description, commit = checkpoint.model, checkpoint.revision
     if weight_format in get_args(Format):
         description = description.held_as(cast(Format, weight_format))
     has_card = device or (torch.cuda.is_available() and not roof)
     card = chosen_card("inspect", device) if has_card else None
-    _print(list(_report(description, cast(WeightFormat, weight_format), max_context, card, roof)))
+    report = _report(description, cast(WeightFormat, weight_format), max_context, card, roof)
+    _print([*([("commit", commit)] if commit else []), *report])
 
 
 def _report(

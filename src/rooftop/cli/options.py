@@ -1,5 +1,6 @@
 """The options that the commands share, and the engine that they describe."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +10,8 @@ from typer import Option
 from ..engine import Engine
 from ..engine.options import WeightFormat
 from .terminal import note
+
+MAX_TEMPLATE_BYTES = 1 << 20
 
 Model = Annotated[str, Option("--model", "-m", help="A hub id or a checkpoint's folder.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit of the hub id.")]
@@ -47,8 +50,31 @@ def open_engine(
         kv_tokens,
         weight_format=weight_format,
         prefix_cache=prefix_cache,
+        revision=revision,
+        adapter=adapter,
+        chat_template=read_template(chat_template),
     )
     if engine.tokenizer is None:
         engine.close()
         raise ValueError(f"{model} has no tokenizer files, so it cannot take text")
+    if engine.revision:
+        note(f"Using commit {engine.revision}")
     return engine
+
+
+def read_template(file: Path | None) -> str | None:
+    if file is None:
+        return None
+    with file.open("rb") as stream:
+        content = stream.read(MAX_TEMPLATE_BYTES + 1)
+    if len(content) > MAX_TEMPLATE_BYTES:
+        raise ValueError(f"{file} is larger than the limit of {MAX_TEMPLATE_BYTES >> 20} MiB")
+    return decoded(content, str(file))
+
+
+def decoded(content: bytes, origin: str) -> str:
+    """Reads text however an editor saved it."""
+    try:
+        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
+    except UnicodeError as error:
+        raise ValueError(f"{origin} is not UTF-8 text: {error}") from None

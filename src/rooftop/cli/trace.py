@@ -17,7 +17,7 @@ from ..engine.cuda.trace import Line, record, tokens_needed
 from ..engine.loading import has_kernel, load
 from ..engine.options import ROWS
 from .gpu import Device, chosen_card
-from .options import FormatOption, Temperature, TopK, TopP
+from .options import Adapter, FormatOption, Revision, Temperature, TopK, TopP
 from .terminal import note, show
 
 STEPS = 16
@@ -43,6 +43,8 @@ def trace(
         Path("trace.json")
     ),
     device: Device = None,
+    revision: Revision = None,
+    adapter: Adapter = None,
 ) -> None:
     """Show where a decode step's time goes, from the kernel's own time stamps."""
     sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p)
@@ -54,7 +56,8 @@ def trace(
     source = random_model(model, card.device) if is_shape else model
     tokens = tokens_needed(context, STEPS)
     pool = batch * round_up(tokens, 64)
-    executor = load(open_checkpoint(source), card, tokens, pool, launch, weight_format)
+    checkpoint = open_checkpoint(source, revision=revision, adapter=adapter)
+    executor = load(checkpoint, card, tokens, pool, launch, weight_format)
     assert isinstance(executor, KernelExecutor)
 
     recorded = record(executor, sampling, batch, context, STEPS)

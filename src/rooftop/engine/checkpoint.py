@@ -1,14 +1,21 @@
-"""What a checkpoint's small files say. Loading and `rooftop inspect` share this verdict."""
+"""Reads a checkpoint's small files. Loading and `rooftop inspect` share this one verdict."""
 
+import copy
+import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from .models import Model, describe
-from .text.tokenizer import Tokenizer, load_tokenizer
-from .weights.sources import open_source
+from .models.generation import read_generation, warn_of_unapplied, with_tokens
+from .text.template import TRIALS
+from .text.tokenizer import Tokenizer
+from .weights.lora import TABLE, Merged
+from .weights.repository import Token, open_repository
+from .weights.sources import Place, Source, open_source
+from .weights.tokenizer_files import has_tokenizer, read_tokenizer
 
 
 @dataclass(frozen=True)
@@ -20,9 +27,68 @@ class Checkpoint:
     tensors: Callable[[], Mapping[str, torch.Tensor]]  # fetches the weights
 
 
-def open_checkpoint(model: object) -> Checkpoint:
-    """Reads all but the weights, and refuses whatever can be refused without them."""
-    source = open_source(model)
-    description = describe(source.config, source.generation_config)
-    tokenizer = load_tokenizer(source.folder)
-    return Checkpoint(description, tokenizer, source.generation_config, None, source.tensors)
+def open_checkpoint(
+    model: object,
+    *,
+    revision: str | None = None,
+    token: Token = None,
+    tokenizer: object = None,
+    adapter: Place | None = None,
+    chat_template: str | None = None,
+) -> Checkpoint:
+    """Refuses whatever can be refused before the base's weights are fetched."""
+    for name, value in (("revision", revision), ("chat_template", chat_template)):
+        if not isinstance(value, str | None):
+            raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+    if isinstance(model, str) and tokenizer == model:
+        tokenizer = None  # the model's own, at its revision
+    source = open_source(model, revision, token, adapter, needs_tokenizer=tokenizer is None)
+    generation = read_generation(source.config, source.generation_config)
+    description, tensors = _merged(describe(source.config, generation), source)
+    chosen = _tokenizer(source, tokenizer, token, chat_template)
+    end = chosen.eos_token_id if chosen else None
+    description = with_tokens(description, source.config, generation, end)
+    warn_of_unapplied(description, generation)
+    return Checkpoint(description, chosen, generation, source.commit, tensors)
+
+
+def _merged(base: Model, source: Source) -> tuple[Model, Callable[[], Mapping[str, torch.Tensor]]]:
+    if source.adapter is None:
+        return base, source.tensors
+    adapter = source.adapter(base)
+    model = adapter.merged_model()
+    if TABLE in adapter.replaced:  # training may have added tokens
+        model = replace(model, vocabulary=len(adapter.replaced[TABLE]))
+    return model, lambda: Merged(source.tensors(), adapter)
+
+
+def _tokenizer(
+    source: Source, given: object, token: Token, template: str | None
+) -> Tokenizer | None:
+    if given is None:
+        home = next(filter(has_tokenizer, source.homes), None)
+        if home is None and template is not None:
+            raise ValueError("a chat template needs a tokenizer, and this model came without one")
+        if home is None:
+            return None
+        backend = read_tokenizer(home)
+    elif isinstance(given, str | os.PathLike):
+        if not has_tokenizer(home := open_repository(given, token=token)):
+            raise ValueError(f"{home.name} has no tokenizer files")
+        backend = read_tokenizer(home)
+    elif hasattr(given, "apply_chat_template"):
+        backend = copy.deepcopy(given)  # its owner may turn truncation on at any time
+    else:
+        raise TypeError(
+            "tokenizer must be a hub id, a folder or a transformers tokenizer, "
+            f"not {type(given).__name__}"
+        )
+    if template is None:
+        return Tokenizer(backend)
+    backend.chat_template = template
+    tokenizer = Tokenizer(backend)
+    try:
+        tokenizer.encode_chat(TRIALS["user"])
+    except ValueError as error:
+        raise ValueError(f"the given chat template cannot take a question: {error}") from None
+    return tokenizer

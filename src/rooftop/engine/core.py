@@ -9,9 +9,8 @@ from .scheduler.request import Listener, Request
 from .scheduler.worker import Executor, Worker, closed_error
 from .scores import Scores
 from .text.detokenizer import TextStream
-from .text.prompts import Prompt, check_length, checked_ids, prompt_ids
+from .text.prompts import Prompt, checked_ids, prompt_ids
 from .text.tokenizer import Tokenizer
-from .text.turns import Turns
 
 SEED_BITS = 53  # of a seed that we choose, so that it is exact in any reader of JSON
 
@@ -21,17 +20,9 @@ class Core:
         self.program, self.model = executor.program, executor.program.model
         self.capacity, self.tokenizer = executor.capacity, tokenizer
         self.worker = Worker(executor, prefix_cache)
-        self._turns = Turns(tokenizer) if tokenizer and prefix_cache else None
 
     def ids(self, prompt: Prompt) -> list[int]:
         return prompt_ids(prompt, self.tokenizer, self.model.vocabulary, self.capacity.context)
-
-    def templated_ids(self, text: str) -> list[int]:
-        assert self.tokenizer is not None
-        check_length(text, self.capacity.context)
-        if self._turns is None:
-            return self.ids(self.tokenizer.encode(text, special_tokens=False))
-        return self.ids(self._turns.encode(text))
 
     def ids_to_read(self, token_ids: Sequence[int]) -> list[int]:
         """For a request that samples nothing."""

@@ -59,6 +59,12 @@ class Engine:
         launch: Launch | None = None,
         weight_format: WeightFormat = "auto",
         prefix_cache: bool = True,
+        *,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        tokenizer: Any = None,
+        adapter: str | os.PathLike[str] | None = None,
+        chat_template: str | None = None,
     ) -> Self:
         """Loads a hub id, a folder or a transformers model, which is copied and left unchanged.
 
@@ -70,10 +76,21 @@ class Engine:
             gives the bits of "bf16"; "auto" takes the faster, or a quantised checkpoint's own.
             "fp8" and "nf4" quantise while loading, which changes the results.
         prefix_cache: keeps the KV of finished sequences, for prompts that start the same way.
+        revision, token: a branch, tag or commit of the hub id, and the hub's access token.
+        tokenizer: a hub id, a folder or a transformers tokenizer, in place of the model's own.
+        adapter: the hub id or folder of a LoRA to merge. One beside the model needs no naming.
+        chat_template: the text of a Jinja template, in place of the tokenizer's own.
         """
         one_of("prefix_cache", prefix_cache, (True, False))
         target = choose_target(device)
-        checkpoint = open_checkpoint(model)
+        checkpoint = open_checkpoint(
+            model,
+            revision=revision,
+            token=token,
+            tokenizer=tokenizer,
+            adapter=adapter,
+            chat_template=chat_template,
+        )
         return cls(
             load(checkpoint, target, max_context, kv_tokens, launch, weight_format),
             checkpoint.tokenizer,

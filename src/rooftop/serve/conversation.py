@@ -4,11 +4,11 @@ import json
 
 from ..engine.text.tokenizer import Tokenizer
 from .bodies import ChatBody, Message, ToolCall
-from .errors import bad_field, blaming, unsupported
+from .errors import bad_field, unsupported
 from .wire import Json
 
 
-def render(body: ChatBody, tokenizer: Tokenizer) -> str:
+def chat_of(body: ChatBody, tokenizer: Tokenizer) -> tuple[list[Json], list[Json] | None, Json]:
     variables = body.chat_template_kwargs or {}
     if variables and (reserved := variables.keys() & tokenizer.reserved_variables()):
         raise bad_field("chat_template_kwargs", f"{min(reserved)} is not a template's variable")
@@ -16,8 +16,7 @@ def render(body: ChatBody, tokenizer: Tokenizer) -> str:
     for number, tool in enumerate(tools or ()):
         _check_tool(f"tools[{number}]", tool)
     messages = [_message(f"messages[{number}]", m) for number, m in enumerate(body.messages)]
-    with blaming("messages"):
-        return tokenizer.render(messages, tools, variables)
+    return messages, tools, variables
 
 
 def _check_tool(path: str, tool: Json) -> None:

@@ -70,10 +70,11 @@ class Intake:
             logprobs=bool(body.logprobs),
             top_logprobs=body.top_logprobs or 0,
         )
-        prompt = conversation.render(body, self.tokenizer)
+        chat = conversation.chat_of(body, self.tokenizer)
         tools = {tool["function"]["name"] for tool in body.tools or ()} if body.offers_tools else ()
         with blaming("messages"):
-            ids = self._core.templated_ids(prompt)
+            ids = self.tokenizer.encode_chat(*chat, context=self._core.capacity.context)
+            ids, prompt = self._core.ids(ids), self.tokenizer.render(*chat)
             job.answers = self._answers(job, ids, sampling)
         for _ in job.answers:
             splitter = Splitter(self._dialect, prompt, tools)

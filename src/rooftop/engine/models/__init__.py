@@ -1,12 +1,14 @@
 """Model families: each turns its config.json into a `Model`."""
 
 import logging
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from .config import Config, refuse
 from .families import gemma, llama, mistral, olmoe, phi, qwen
+from .generation import with_tokens
 from .model import Activation, Attention, Experts, Layer, Model
 from .quantisation import Format, read_quantisation
 
@@ -14,6 +16,7 @@ __all__ = ["Activation", "Attention", "Experts", "Format", "Layer", "Model", "de
 
 logger = logging.getLogger("rooftop")
 
+GENERATES = "For(CausalLM|ConditionalGeneration)"  # how the names of such classes end
 FAMILIES: dict[str, Callable[[Config], Model]] = {
     "llama": llama.describe,
     "mistral": mistral.describe,
@@ -43,19 +46,35 @@ def describe(config_json: Mapping[str, Any], generation_json: Mapping[str, Any])
     family = config.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
         refuse("model_type", family, f"; the supported ones are {', '.join(FAMILIES)}")
-    if custom := outer.section("auto_map").get("AutoModelForCausalLM"):
+    model = FAMILIES[family](config)
+    _check_architecture(outer, family, model.tied)
+    for level in (config, outer):
+        if level.get("quantization_config"):
+            quantisation = read_quantisation(level.section("quantization_config"))
+            model = replace(model, quantisation=quantisation, format=quantisation.format)
+    return with_tokens(model, config_json, generation_json)
+
+
+def _check_architecture(config: Config, family: str, is_tied: bool) -> None:
+    """A reward model or an encoder has its family's model_type, but predicts no next token."""
+    names, code = config.get("architectures", []), config.section("auto_map")
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        config.reject("architectures", "a list of names")
+    stems = "|".join(str(each).replace("_", "") for each in (family, config.get("model_type")))
+
+    def has(pattern: str) -> bool:
+        return any(re.fullmatch(pattern, name, re.IGNORECASE) for name in names)
+
+    if custom := code.get("AutoModelForCausalLM"):
         logger.warning(
             "The config names custom code (auto_map: %.60r), which is never run. "
             "The model runs as a stock %s, and its results are wrong if that code differs.",
             custom,
             family,
         )
-    model = FAMILIES[family](config)
-    for level in (config, outer):
-        if level.get("quantization_config"):
-            quantisation = read_quantisation(level.section("quantization_config"))
-            model = replace(model, quantisation=quantisation, format=quantisation.format)
-    ends = model.end_tokens.union(
-        outer.token_ids("eos_token_id"), Config(generation_json).token_ids("eos_token_id")
-    )
-    return replace(model, end_tokens=frozenset(t for t in ends if 0 <= t < model.vocabulary))
+    elif code.get("AutoModel") and not has(f"({stems}){GENERATES}"):
+        remark = f": it is custom code for {' and '.join(names) or 'a model'}, with no causal LM"
+        refuse("auto_map.AutoModel", code.get("AutoModel"), remark)
+    # A bare decoder has an output layer if that is its embedding.
+    if names and not has(f".*{GENERATES}") and not (is_tied and has(f"({stems})Model")):
+        refuse("architectures", names, ": only a causal language model generates text")

@@ -1,4 +1,4 @@
-"""Typed reading of a config.json."""
+"""Reads the values of a config.json, each as its type."""
 
 import math
 from collections.abc import Mapping
@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 
 class Config:
     """A key that is absent, or null, takes the default that the reader gives."""
+
+    owner = "the config's"  # for errors
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
@@ -34,7 +36,7 @@ class Config:
         values = self.get(key, [])
         if not isinstance(values, list | tuple):
             self.reject(key, "a list of whole numbers")
-        return [Config({key: value}).count(key, low=0) for value in values]
+        return [type(self)({key: value}).count(key, low=0) for value in values]
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
@@ -49,7 +51,7 @@ class Config:
         values = self.get(key)
         if not isinstance(values, list | tuple) or len(values) != length:
             self.reject(key, f"a list of {length} numbers")
-        return tuple(Config({key: value}).number(key) for value in values)
+        return tuple(type(self)({key: value}).number(key) for value in values)
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.get(key, default)
@@ -60,7 +62,7 @@ class Config:
     def token_ids(self, key: str) -> frozenset[int]:
         value = self.get(key, [])
         values = value if isinstance(value, list | tuple) else [value]
-        return frozenset(Config({key: v}).count(key, low=-1) for v in values if v is not None)
+        return frozenset(type(self)({key: v}).count(key, low=-1) for v in values if v is not None)
 
     def section(self, key: str) -> "Config":
         value = self.get(key, {})
@@ -70,9 +72,9 @@ class Config:
 
     def reject(self, key: str, expected: str) -> NoReturn:
         found = f"it is {self.values[key]!r:.60}" if key in self.values else "it is missing"
-        raise ValueError(f"the config's {key} must be {expected}, but {found}")
+        raise ValueError(f"{self.owner} {key} must be {expected}, but {found}")
 
 
 def refuse(key: str, value: object, remark: str = "") -> NoReturn:
-    """For a feature that changes the mathematics and is not implemented."""
+    """Refuses a feature that changes the mathematics and is not implemented."""
     raise ValueError(f"the config has {key} = {value!r:.80}, which is not supported{remark}")

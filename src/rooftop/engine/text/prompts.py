@@ -1,5 +1,8 @@
-"""The three kinds of prompt, as checked token ids."""
+"""Turns the three kinds of prompt into checked token ids."""
 
+import sys
+import threading
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +13,34 @@ if TYPE_CHECKING:
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
-# Longer text cannot fit, and is refused without the cost of tokenising it.
-MAX_CHARACTERS_PER_TOKEN = 256
+CACHE_BYTES = 32 << 20
+ENTRY_BYTES = 200  # what a dict and an array take for themselves
 
 
 class ContextError(ValueError):
     """A prompt does not fit `max_context`."""
+
+
+class ChatTokenCache:
+    """Keeps the ids of recent turns. With its KV cached, tokenising is most of a turn's cost."""
+
+    def __init__(self) -> None:
+        self._ids: dict[str, Sequence[int]] = {}
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def get(self, turn: str) -> Sequence[int] | None:
+        return self._ids.get(turn)
+
+    def keep(self, turns: Mapping[str, Sequence[int]]) -> None:
+        size = sum(sys.getsizeof(turn) + 4 * len(ids) + ENTRY_BYTES for turn, ids in turns.items())
+        if size > CACHE_BYTES:
+            return
+        with self._lock:
+            if self._bytes + size > CACHE_BYTES:
+                self._ids, self._bytes = {}, 0
+            self._ids.update((turn, array("I", ids)) for turn, ids in turns.items())
+            self._bytes += size
 
 
 def is_chat(prompt: object) -> bool:
@@ -32,13 +57,6 @@ def prompt_ids(
         encode = tokenizer.encode_chat if chat else tokenizer.encode
         prompt = encode(prompt, context=context)
     return checked_ids(prompt, vocabulary, context)
-
-
-def check_length(text: str, context: int) -> None:
-    if len(text) > context * MAX_CHARACTERS_PER_TOKEN:
-        raise ContextError(
-            f"the prompt's {len(text)} characters cannot fit max_context={context} tokens"
-        )
 
 
 def checked_ids(ids: Any, vocabulary: int, context: int) -> list[int]:

@@ -1,32 +1,23 @@
 """A checkpoint's tokenizer and chat template, safe to use from several threads."""
 
-import hashlib
+import functools
 import inspect
-import json
 import re
-import tempfile
-import threading
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from ...runtime.cache import remembered
-from ...runtime.json_file import read_json
+from .controls import ControlTokens, encode
 from .detokenizer import INCOMPLETE
-from .prompts import check_length
+from .messages import Message, clean_messages, clean_tools
+from .prompts import ChatTokenCache, ContextError
+from .template import TRIAL_TOOLS, Habits, Tools, check_shown, in_form
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-TOKENIZER_FILES = (
-    *VOCABULARY_FILES,
-    "merges.txt",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-)
-# The keys of config.json by which transformers chooses a tokenizer.
-CONFIG_HINTS = ("model_type", "tokenizer_class", "transformers_version", "_name_or_path")
 NAMED_TOKENS = ("bos_token", "eos_token", "pad_token")
+TRUSTED_ROLES = ("system", "assistant")  # whose text may spell control tokens
+# Tokenising takes some 140 bytes for each byte, so text that may not fit is counted in pieces.
+PIECE_CHARACTERS = 1 << 14
+USUAL_BYTES_PER_TOKEN = 6
+TOKENS_PER_CUT = 32  # far more than cutting a text in two adds to it
 # Byte-level BPE spells a printable byte as itself, and the others as the letters from 256 on.
 UNPRINTABLE = (*range(33), *range(127, 161), 173)
 BYTE_OF_LETTER = {
@@ -35,18 +26,29 @@ BYTE_OF_LETTER = {
 
 
 class Tokenizer:
+    """Wraps a tokenizer of transformers, which nothing else may use from then on."""
+
     def __init__(self, backend: Any) -> None:
-        self._backend = backend
-        self._lock = threading.Lock()
+        if not hasattr(backend, "backend_tokenizer"):
+            raise ValueError(
+                f"{type(backend).__name__} is not supported: "
+                "a tokenizer must be backed by the Rust library `tokenizers`"
+            )
         # The Rust tokenizer needs no lock, and decodes a token several times faster than its
         # wrapper. One call through the wrapper turns its padding and truncation off.
-        self._core = getattr(backend, "backend_tokenizer", None)
+        self._backend, self._core = backend, backend.backend_tokenizer
         backend.encode("")
         self._bytes: dict[int, bytes] = {}
+        self._cache = ChatTokenCache()
+        # A checkpoint may have a template of its own for chats with tools.
+        self._habits = {False: Habits(self.render, None), True: Habits(self.render, TRIAL_TOOLS)}
+        markup = [*self._templates.values(), *(each.markup for each in self._habits.values())]
+        self._controls = ControlTokens(self._core, "\0".join(markup))
 
     @property
     def template(self) -> str:
-        return str(self._backend.get_chat_template()) if self.has_template else ""
+        """The text of the template for chats without tools, or an empty string."""
+        return self._templates.get("default", "")
 
     @property
     def has_template(self) -> bool:
@@ -56,64 +58,68 @@ class Tokenizer:
     def named_tokens(self) -> dict[str, str | None]:
         return {name: getattr(self._backend, name) for name in NAMED_TOKENS}
 
-    def encode_chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        variables: Mapping[str, Any] | None = None,
-        add_generation_prompt: bool = True,
-        context: int | None = None,
-    ) -> list[int]:
-        conversation = [_plain_message(number, m) for number, m in enumerate(messages)]
-        text = self.render(conversation, tools, variables, add_generation_prompt)
-        return self.encode(text, False, context)  # a template has its own BOS
+    @property
+    def eos_token_id(self) -> int | None:
+        return self._backend.eos_token_id  # type: ignore[no-any-return]
 
     def encode(
         self, text: str, special_tokens: bool = True, context: int | None = None
     ) -> list[int]:
-        if context is not None:
-            check_length(text, context)
+        """Tokenises raw text, in which a special token's spelling is that token.
+
+        More than `context` tokens raise a `ContextError`, at a cost that `context` bounds.
+        """
+        self._check_text(text, context)
+        ids = encode(self._core, text, special_tokens)
+        if context is not None and len(ids) > context:
+            raise ContextError(f"the prompt's {len(ids)} tokens exceed max_context={context}")
+        return ids
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Tools = None,
+        variables: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        context: int | None = None,
+    ) -> list[int]:
+        """Gives the ids of a chat, in which the words of users and tools always stay text.
+
+        A `ValueError` names whatever the template would leave out. `context` is as for `encode`.
+        """
+        chat, tools = clean_messages(messages), clean_tools(tools)
+        wants_parts = self._habits[bool(tools)].wants_parts
+        self._check_text("".join(m["content"] for m in chat if m["role"] != "assistant"), context)
+
+        def render(chat: list[Message], tools: Tools) -> str:
+            try:
+                chat = in_form(chat, wants_parts)
+                return self.render(chat, tools, variables, add_generation_prompt)
+            except ValueError as error:  # it may quote a message, and the mark is a secret
+                raise ValueError(self._controls.unescape(str(error))) from None
+
         try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(
-                f"the prompt is not valid Unicode at character {error.start}"
-            ) from None
-        if self._core is not None:  # the batch form lets go of the GIL
-            return list(self._core.encode_batch_fast([text], False, special_tokens)[0].ids)
-        with self._lock:
-            return list(
-                self._backend.encode(text, add_special_tokens=special_tokens, verbose=False)
-            )
-
-    def hidden_tokens(self, texts: Sequence[str]) -> frozenset[int]:
-        """The special tokens among `texts`, which decoding leaves out."""
-        encoded = [self.encode(text, special_tokens=False) for text in texts]
-        return frozenset(
-            ids[-1]
-            for text, ids in zip(texts, encoded, strict=True)
-            if ids and not self.decode(ids) and self._backend.convert_ids_to_tokens(ids[-1]) == text
-        )
-
-    def boundary_tokens(self) -> list[str]:
-        """Special tokens that always begin a token, and change nothing in the text before them."""
-        added = self._core.get_added_tokens_decoder().values() if self._core else ()
-        if any(token.lstrip or token.single_word for token in added):
-            return []
-        inner = {letter for token in added for letter in token.content[1:]}
-        return [
-            t.content for t in added if t.special and not t.normalized and t.content[0] not in inner
-        ]
+            chat = [m if m["role"] in TRUSTED_ROLES else self._controls.escape(m) for m in chat]
+            tools = self._controls.escape(tools)
+        except RecursionError:
+            raise ValueError("the messages or tools are nested too deeply") from None
+        text = render(chat, tools)
+        self._check_text(self._controls.unescape(text), context)
+        check_shown(render, chat, tools)
+        return self._encode_turns(text, context)
 
     def render(
         self,
         messages: Sequence[Mapping[str, Any]],
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Tools = None,
         variables: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
     ) -> str:
+        """Gives what the template writes, with none of the checks of `encode_chat`."""
         if not self.has_template:
             raise ValueError("this model has no chat template; give the prompt as a string")
+        if variables and (reserved := variables.keys() & self.reserved_variables()):
+            raise ValueError(f"{min(reserved)} is not a template's variable")
         try:
             return str(
                 self._backend.apply_chat_template(
@@ -128,23 +134,23 @@ class Tokenizer:
             raise ValueError(f"the chat template refused the messages: {error}") from error
 
     def reserved_variables(self) -> Collection[str]:
-        """Names that transformers would take as its own options, and not give to the template."""
+        """Lists the names that transformers takes as its own options, and hides from templates."""
         return {"messages", *inspect.signature(self._backend.apply_chat_template).parameters}
 
     def decode(self, token_ids: list[int], special_tokens: bool = False) -> str:
-        if self._core is not None:
-            return str(self._core.decode(token_ids, not special_tokens))
-        with self._lock:
-            return str(
-                self._backend.decode(
-                    token_ids,
-                    skip_special_tokens=not special_tokens,
-                    clean_up_tokenization_spaces=False,
-                )
-            )
+        return str(self._core.decode(token_ids, not special_tokens))
+
+    def hidden_tokens(self, texts: Sequence[str]) -> frozenset[int]:
+        """Finds the special tokens among `texts`, which decoding leaves out."""
+        encoded = [self.encode(text, special_tokens=False) for text in texts]
+        return frozenset(
+            ids[-1]
+            for text, ids in zip(texts, encoded, strict=True)
+            if ids and not self.decode(ids) and self._backend.convert_ids_to_tokens(ids[-1]) == text
+        )
 
     def token_bytes(self, token: int) -> bytes:
-        """What a token stands for, which may be part of a character. Empty for an unknown id."""
+        """A token may stand for part of a character, and an unknown id stands for nothing."""
         if (found := self._bytes.get(token)) is None:
             found = self._bytes[token] = self._spell(token)
         return found
@@ -159,67 +165,43 @@ class Tokenizer:
         # SentencePiece drops the space before a text's first word.
         return (alone if alone == piece or "▁" not in piece else piece.replace("▁", " ")).encode()
 
+    @property
+    def _templates(self) -> dict[str, str]:
+        templates = self._backend.chat_template or {}
+        return {"default": templates} if isinstance(templates, str) else templates
 
-def load_tokenizer(folder: Path | None) -> Tokenizer | None:
-    if folder is None or not any((folder / name).is_file() for name in VOCABULARY_FILES):
-        return None
-    # transformers rejects a BOM, so it gets clean copies.
-    with tempfile.TemporaryDirectory() as clean:
-        config = read_json(folder / "config.json")
-        hints = {key: config[key] for key in CONFIG_HINTS if isinstance(config.get(key), str)}
-        Path(clean, "config.json").write_text(json.dumps(hints))
-        for name in TOKENIZER_FILES:
-            if (folder / name).is_file():
-                Path(clean, name).write_bytes(_clean_bytes(folder / name))
+    @functools.cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self._core.get_vocab()))
+
+    def _check_text(self, text: str, context: int | None) -> None:
+        """Refuses text that is far too long, without ever tokenising all of it at once."""
         try:
-            backend = _open(Path(clean))
-        except Exception as error:  # the tokenizers library raises bare Exceptions
-            for name in TOKENIZER_FILES:  # the error does not say which file is broken
-                if name.endswith(".json") and (folder / name).is_file():
-                    read_json(folder / name)
-            cause = str(error).replace(clean, str(folder))
-            raise ValueError(f"the tokenizer in {folder} does not load: {cause}") from error
-    return Tokenizer(backend)
+            size = len(text.encode())
+        except UnicodeEncodeError as error:
+            raise ValueError(
+                f"the prompt is not valid Unicode at character {error.start}"
+            ) from None
+        if context is None or size <= max(PIECE_CHARACTERS, context * USUAL_BYTES_PER_TOKEN):
+            return
+        least = len(text) // self._longest_token
+        counted = 0
+        for start in range(0, len(text), PIECE_CHARACTERS):
+            counted += len(encode(self._core, text[start : start + PIECE_CHARACTERS]))
+            counted -= TOKENS_PER_CUT
+            if max(least, counted) > context:
+                raise ContextError(
+                    f"the prompt's {len(text)} characters cannot fit max_context={context} tokens"
+                )
 
-
-def _open(folder: Path) -> Any:
-    """Importing AutoTokenizer can take seconds, so the class that it chose is remembered."""
-    import transformers
-
-    opened = []
-
-    def choose() -> bytes:
-        opened.append(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
-        return type(opened[0]).__name__.encode()
-
-    files = {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in folder.iterdir()}
-    key = json.dumps([transformers.__version__, files], sort_keys=True)
-    name = remembered("tokenizer", key, choose).decode()
-    if opened:
-        return opened[0]
-    kind = getattr(transformers, name, None) or transformers.AutoTokenizer
-    return kind.from_pretrained(folder, trust_remote_code=False)
-
-
-def _clean_bytes(path: Path) -> bytes:
-    content = path.read_bytes()
-    if path.suffix == ".model":
-        return content
-    try:
-        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n").encode()
-    except UnicodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
-
-
-def _plain_message(number: int, message: object) -> dict[str, Any]:
-    """A template would quietly print nothing for a missing content, or the repr of a list."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise ValueError(f"message {number} must be a dict with a role and a content")
-    content = message.get("content")
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
-        raise ValueError(f"the content of message {number} must be text, not {content!r:.40}")
-    return {**message, "content": content}
+    def _encode_turns(self, text: str, context: int | None) -> list[int]:
+        ids: list[int] = []
+        new: dict[str, Sequence[int]] = {}
+        for turn in self._controls.turns(text):
+            if (known := new.get(turn) or self._cache.get(turn)) is None:
+                known = new[turn] = self._controls.encode(turn)
+            ids += known
+        if context is not None and len(ids) > context:
+            raise ContextError(f"the prompt's {len(ids)} tokens exceed max_context={context}")
+        self._cache.keep(new)
+        return ids

@@ -65,7 +65,7 @@ class Bound(Weights):
 
 
 def bind(model: Model, stored: Weights) -> tuple[Program, Bound]:
-    weights = _read(model, stored)
+    weights = read_parts(model, stored)
     if model.tied and not _tie(weights):
         logger.warning(
             "The config ties the output layer to the embedding, but the checkpoint stores "
@@ -85,7 +85,7 @@ def bind(model: Model, stored: Weights) -> tuple[Program, Bound]:
 
 def bind_some(program: Program, stored: Weights) -> Bound:
     """As `bind`, for replacing some of the tensors of a program that is already loaded."""
-    weights = _read(program.model, stored)
+    weights = read_parts(program.model, stored)
     if program.model.tied and not _tie(weights):
         raise ValueError(f"{OUTPUT}.weight differs from the embedding, to which it is tied")
     return Bound(program, _cut(program, weights))
@@ -100,10 +100,10 @@ def report_conversion(weights: Bound, dtype: torch.dtype) -> None:
         logger.warning("Converting %s weights to %s.", names, _short(dtype))
 
 
-def _read(model: Model, stored: Weights) -> Parts:
+def read_parts(model: Model, stored: Weights) -> Parts:
     # Gemma 4's files keep the key and value weights of the layers that borrow their KV.
     borrowers = {n for n, layer in enumerate(model.stack) if layer.attention.borrows is not None}
-    named = {_canonical(name): t for name, t in stored.items() if not SKIPPED.fullmatch(name)}
+    named = {canonical(name): t for name, t in stored.items() if not SKIPPED.fullmatch(name)}
     for name, tensor in list(named.items()):
         is_borrowed = (match := KV_TENSOR.match(name)) and int(match[1]) in borrowers
         if is_borrowed or (tensor.is_meta and model.tied and name == f"{OUTPUT}.weight"):
@@ -113,7 +113,7 @@ def _read(model: Model, stored: Weights) -> Parts:
     return gather(named, model.quantisation)
 
 
-def _canonical(name: str) -> str:
+def canonical(name: str) -> str:
     """Undoes a multimodal wrapper's prefix and Mixtral's names; adds a bare decoder's prefix."""
     name = name.replace("language_model.", "", 1)
     for theirs, ours in MIXTRAL_NAMES.items():

@@ -1,155 +1,196 @@
-"""Where a checkpoint comes from: a folder, the hub, or a loaded transformers model.
+"""Finds what a model is made of, whether it is a folder, a hub id or a loaded transformers model.
 
 Only JSON, tokenizer files and safetensors are read. Nothing is unpickled and no remote code runs.
 """
 
+import logging
 import os
-from collections.abc import Mapping
-from pathlib import Path, PurePath
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 
-from ...runtime.json_file import read_json
-from ..text.tokenizer import TOKENIZER_FILES
+from ..models import Model
+from .adapters import (
+    Settings,
+    is_of_peft,
+    read_adapter,
+    read_loaded_adapter,
+    read_settings,
+    split_loaded,
+    without_wrappers,
+)
+from .lora import Adapter
+from .repository import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER_FILES,
+    Repository,
+    Token,
+    commits_with_weights,
+    open_repository,
+)
+from .tensor_files import INDEX, WEIGHTS, choose_files
 
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-SMALL_FILES = ["config.json", "generation_config.json", INDEX, *TOKENIZER_FILES]
+logger = logging.getLogger("rooftop")
+
+WRAPPED_MODELS = ("_orig_mod", "module", "_fsdp_wrapped_module")
+
+Place = str | os.PathLike[str]
 
 
-class Source(Protocol):
+@dataclass(frozen=True)
+class Source:
     config: Mapping[str, Any]
-    generation_config: Mapping[str, Any]
-    folder: Path | None  # that may hold a tokenizer
-
-    def tensors(self) -> dict[str, torch.Tensor]:
-        """Fetches the weights. The tensors are borrowed, and must not be changed."""
-
-
-def open_source(model: object) -> Source:
-    if isinstance(model, torch.nn.Module) and hasattr(model, "config"):
-        return Loaded(model)
-    if not isinstance(model, str | os.PathLike):
-        raise TypeError(
-            f"model must be a hub id, a folder or a transformers model, not {type(model).__name__}"
-        )
-    name = os.fspath(model)
-    path = Path(os.path.expanduser(name))
-    if name and path.is_dir():
-        return Folder(path)
-    if path.is_file():
-        raise ValueError(f"{name} is a file; give the checkpoint's folder, which has config.json")
-    if not isinstance(model, str) or not name[:1].isalnum() or name.count("/") > 1:
-        raise FileNotFoundError(f"there is no folder {name!r}")
-    return Hub(name)
+    generation_config: Mapping[str, Any] | None
+    tensors: Callable[[], Mapping[str, torch.Tensor]]  # fetches the base's; they are only borrowed
+    commit: str | None
+    homes: tuple[Repository, ...]  # that may hold the tokenizer, the likeliest first
+    adapter: Callable[[Model], Adapter] | None = None  # reads it, given its base
 
 
-class Folder:
-    def __init__(self, path: Path) -> None:
-        self.folder: Path | None = path
-        self._path = path
-        generation = path / "generation_config.json"
-        self.config: Mapping[str, Any] = read_json(self._fetch("config.json"))
-        self.generation_config: Mapping[str, Any] = (
-            read_json(generation) if generation.is_file() else {}
-        )
-
-    def tensors(self) -> dict[str, torch.Tensor]:
-        if not (self._path / INDEX).is_file():
-            return _map_file(self._fetch(WEIGHTS))
-        homes = read_json(self._path / INDEX).get("weight_map")
-        if not isinstance(homes, dict) or not all(map(_is_inside, homes.values())):
-            raise ValueError(f"{self._path / INDEX} needs a weight_map of files in its folder")
-        shards = {file: _map_file(self._fetch(file)) for file in sorted(set(homes.values()))}
-        for name, file in homes.items():
-            if name not in shards[file]:
-                raise ValueError(f"{INDEX} puts {name} in {file}, which does not hold it")
-        return {name: shards[file][name] for name, file in homes.items()}
-
-    def _fetch(self, file: str) -> Path:
-        path = self._path / file
-        if not path.is_file():
-            raise FileNotFoundError(f"{path} is missing{_advice(file)}")
-        return path
+def open_source(
+    model: object,
+    revision: str | None = None,
+    token: Token = None,
+    adapter: Place | None = None,
+    needs_tokenizer: bool = True,
+) -> Source:
+    if isinstance(model, str | os.PathLike):
+        source = _from_files(open_repository(model, revision, token), token)
+    else:
+        source = _from_loaded(model, revision, token, needs_tokenizer)
+    if adapter is None:
+        return source
+    if not isinstance(adapter, str | os.PathLike):
+        raise TypeError(f"adapter must be a hub id or a folder, not {type(adapter).__name__}")
+    repository = open_repository(adapter, token=token)
+    return _adapted(source, repository, read_settings(repository))
 
 
-class Hub(Folder):
-    """Downloads the small files at once, and the weights only when they are asked for."""
-
-    def __init__(self, repository: str) -> None:
-        self._repository = repository
-        try:
-            path = _download_small_files(repository)
-        except Exception as error:  # the HTTP client's errors share no narrower base
-            raise OSError(
-                f"{repository!r} is not a folder, and the hub did not provide it: {error}"
-            ) from error
-        super().__init__(path)
-
-    def _fetch(self, file: str) -> Path:
-        import huggingface_hub
-
-        commit = self._path.name
-        try:
-            return Path(huggingface_hub.hf_hub_download(self._repository, file, revision=commit))
-        except Exception as error:
-            raise OSError(
-                f"could not download {file} of {self._repository}{_advice(file)}: {error}"
-            ) from error
-
-
-class Loaded:
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        generation = getattr(model, "generation_config", None)
-        self.config: Mapping[str, Any] = model.config.to_dict()
-        self.generation_config: Mapping[str, Any] = generation.to_dict() if generation else {}
-        self.folder = _origin(getattr(model, "name_or_path", ""))
-
-    def tensors(self) -> dict[str, torch.Tensor]:
-        return dict(self._model.state_dict())
+def _from_files(repository: Repository, token: Token) -> Source:
+    if ADAPTER_CONFIG not in repository.files:
+        return _base(repository)
+    settings = read_settings(repository)
+    named = settings.get("base_model_name_or_path")
+    is_whole = CONFIG in repository.files and bool(
+        repository.matching(WEIGHTS, INDEX)
+        or repository.read_json(CONFIG).get("transformers_weights")
+    )
+    # transformers takes the weights beside an adapter in a folder, but on the hub its named base.
+    if is_whole and (not repository.commit or named in (None, "", repository.name)):
+        return _adapted(_base(repository), repository, settings)
+    if not named or not isinstance(named, str):
+        raise ValueError(f"{repository.name} is an adapter that names no base; give both")
+    try:
+        revision = None if Path(named).is_dir() else settings.get("revision")
+        base = open_repository(named, revision, token)
+    except OSError as error:
+        raise OSError(
+            f"{repository.name} is an adapter for {named!r}, and {error}. "
+            "Give the base as the model, and this as its adapter."
+        ) from error
+    if ADAPTER_CONFIG in base.files:
+        raise ValueError(f"{repository.name} is an adapter for {named}, which is an adapter itself")
+    source = _adapted(_base(base), repository, settings)
+    return replace(source, commit=repository.commit or base.commit)
 
 
-def _origin(name: str) -> Path | None:
-    """The folder that a loaded model came from, if its tokenizer can be had."""
+def _base(repository: Repository) -> Source:
+    config = repository.read_json(CONFIG)
+    generation = None
+    if GENERATION_CONFIG in repository.files:
+        generation = repository.read_json(GENERATION_CONFIG)
+    files = choose_files(repository, config.get("transformers_weights"))
+    return Source(
+        config,
+        generation,
+        lambda: without_wrappers(files.tensors()),
+        repository.commit,
+        (repository,),
+    )
+
+
+def _adapted(source: Source, repository: Repository, settings: Settings) -> Source:
+    if source.adapter:
+        raise ValueError(f"the model has an adapter already, so {repository.name} cannot be added")
+    adapter = partial(read_adapter, repository, settings)
+    return replace(source, adapter=adapter, homes=(repository, *source.homes))
+
+
+def _from_loaded(
+    given: object, revision: str | None, token: Token, needs_tokenizer: bool
+) -> Source:
+    model = _unwrapped(given)
+    tensors, adapted = split_loaded(model)
+    generation = getattr(model, "generation_config", None)
+    config = model.config.to_dict()
+    # The config names the class that was saved, which need not be the one that was loaded.
+    stock = (c for c in type(model).__mro__ if c.__module__.startswith("transformers"))
+    config["architectures"] = [next(stock, type(model)).__name__]
+    text_config = model.config.get_text_config()
+    is_default = getattr(text_config, "eos_token_id", None) == getattr(
+        type(text_config), "eos_token_id", None
+    )
+    if is_default and generation and generation.eos_token_id is not None:
+        (config.get("text_config") or config)["eos_token_id"] = None
+    home = _home(model, revision, token) if needs_tokenizer else None
+    return Source(
+        config,
+        generation.to_dict() if generation else None,
+        lambda: tensors,
+        home.commit if home else None,
+        (home,) if home else (),
+        partial(read_loaded_adapter, adapted) if adapted else None,
+    )
+
+
+def _unwrapped(given: object) -> Any:
+    """Takes off torch.compile, DDP and PEFT, in any order, and refuses an adapter's wrong kind."""
+    model: Any = given
+    while isinstance(model, torch.nn.Module):
+        for config in getattr(model, "peft_config", {}).values():
+            kinds = {key: getattr(value, "value", value) for key, value in config.to_dict().items()}
+            Settings(kinds).check_kind()
+        children = dict(model.named_children())
+        wrapped = ("base_model", "model") if is_of_peft(model) else WRAPPED_MODELS
+        if (inner := next((name for name in wrapped if name in children), None)) is not None:
+            model = children[inner]
+        elif hasattr(model, "config"):
+            return model
+        else:
+            break
+    raise TypeError(
+        f"model must be a hub id, a folder or a transformers model, not {type(given).__name__}"
+    )
+
+
+def _home(model: Any, revision: str | None, token: Token) -> Repository | None:
+    """Finds the files from which a model was loaded, for their tokenizer."""
+    name = getattr(model, "name_or_path", "")
+    if revision is not None or (name and Path(name).is_dir()):
+        return open_repository(name, revision, token)
     if not name:
         return None
-    if Path(name).is_dir():
-        return Path(name)
+    # Later versions of transformers do not note the commit, but it must be one that was cached.
+    noted = getattr(model.config, "_commit_hash", None)
     try:
-        return _download_small_files(name)
-    except Exception:  # token ids still work, and text gets an error that says why
+        commits = [noted] if noted else commits_with_weights(name) or [None]
+        homes = [open_repository(name, commit, token) for commit in commits]
+    except OSError as error:
+        logger.warning("The model has no tokenizer, and takes only token ids: %s", error)
         return None
+    if any(_tokenizer_files(home) != _tokenizer_files(homes[0]) for home in homes[1:]):
+        raise ValueError(
+            f"the model may come from any of the commits {', '.join(map(str, commits))} of {name}, "
+            "whose tokenizers differ; pass revision= or tokenizer="
+        )
+    return homes[0] if len(homes) == 1 else replace(homes[0], commit=None)
 
 
-def _download_small_files(repository: str) -> Path:
-    from huggingface_hub import snapshot_download
-    from tqdm.auto import tqdm
-
-    class Silent(tqdm):  # type: ignore[type-arg]
-        """Else a bar would show on every start, even when all the files are cached."""
-
-        def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
-            options["disable"] = True
-            super().__init__(*arguments, **options)
-
-    return Path(snapshot_download(repository, allow_patterns=SMALL_FILES, tqdm_class=Silent))
-
-
-def _advice(file: str) -> str:
-    return " (only safetensors weights are read, never pickles)" if file == WEIGHTS else ""
-
-
-def _is_inside(file: object) -> bool:
-    return isinstance(file, str) and not PurePath(file).anchor and ".." not in PurePath(file).parts
-
-
-def _map_file(path: Path) -> dict[str, torch.Tensor]:
-    """The tensors are views of the mapped file: nothing is read until it is used."""
-    try:
-        with safe_open(path, framework="pt", device="cpu") as file:
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except SafetensorError as error:
-        raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from None
+def _tokenizer_files(home: Repository) -> dict[str, bytes]:
+    return {file: (home.folder / file).read_bytes() for file in home.matching(*TOKENIZER_FILES)}

@@ -1,0 +1,179 @@
+"""Merges a LoRA into its base, one tensor at a time, and changes neither."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from ..models import Model
+from .binding import SKIPPED, canonical, read_parts
+from .formats import Quantised
+
+TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+STACKED_EXPERTS = re.compile(r"(model\.layers\.(\d+)\.mlp\.experts)\.(gate_up_proj|down_proj)")
+
+Part = torch.Tensor | Quantised
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """A matrix gains scale * b @ a. With DoRA, each output then takes the length `magnitude`."""
+
+    a: torch.Tensor
+    b: torch.Tensor
+    scale: float
+    magnitude: torch.Tensor | None = None
+    is_table: bool = False  # an embedding's outputs are its columns
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.b), self.a.shape[1])[:: -1 if self.is_table else 1]
+
+    def apply(self, weight: torch.Tensor) -> None:
+        weight = weight.T if self.is_table else weight
+        weight.addmm_(self.b.to(weight), self.a.to(weight), alpha=self.scale)
+        if self.magnitude is not None:
+            weight *= (self.magnitude.to(weight) / weight.norm(dim=1))[:, None]
+
+
+@dataclass(frozen=True)
+class Shift:
+    """A bias gains that of the LoRA's second matrix."""
+
+    amount: torch.Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.amount.shape)
+
+    def apply(self, bias: torch.Tensor) -> None:
+        bias += self.amount.to(bias)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some tokens get new rows."""
+
+    tokens: list[int]
+    values: torch.Tensor
+
+    def apply(self, table: torch.Tensor) -> None:
+        table[self.tokens] = self.values.to(table)
+
+
+Change = LowRank | Shift | Rows
+
+
+@dataclass
+class Adapter:
+    """This is what an adapter does to its base's tensors, under their canonical names."""
+
+    base: Model
+    replaced: dict[str, torch.Tensor] = field(default_factory=dict)
+    changes: dict[str, list[Change]] = field(default_factory=lambda: defaultdict(list))
+
+    def canonical(self, name: str) -> str:
+        return canonical(name)
+
+    def replace(self, name: str, tensor: torch.Tensor) -> None:
+        if not SKIPPED.fullmatch(name := self.canonical(name)):
+            self.replaced[name] = tensor
+
+    def change(self, name: str, change: Change) -> None:
+        if not SKIPPED.fullmatch(name := self.canonical(name)):
+            self.changes[name].append(change)
+
+    def touches(self, name: str) -> bool:
+        return name in self.replaced or name in self.changes
+
+    def merged_model(self) -> Model:
+        """A quantised base is dequantised, since rounding it again would drown the adapter."""
+        tied = self.base.tied and not self.touches(TABLE) and not self.touches(HEAD)
+        return replace(self.base, tied=tied, quantisation=None, format="bf16")
+
+
+class Merged(Mapping[str, torch.Tensor]):
+    """These are the tensors of `Adapter.merged_model`. Each is computed whenever it is read."""
+
+    def __init__(self, stored: Mapping[str, torch.Tensor], adapter: Adapter) -> None:
+        base = adapter.base
+        parts = read_parts(base, stored)
+        if base.tied and not adapter.merged_model().tied:
+            for name, twin in ((TABLE, HEAD), (HEAD, TABLE)):
+                if name not in parts and twin in parts:
+                    parts[name] = parts[twin]
+        self._parts = dict(_unstacked(base, parts)) | dict(_unstacked(base, adapter.replaced))
+        self._changes: dict[str, list[Change]] = defaultdict(list)
+        for name, changes in adapter.changes.items():
+            for change in changes:
+                for matrix, share in _for_each_expert(base, name, change):
+                    self._check(matrix, share)
+                    self._changes[matrix].append(share)
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        part = self._parts[name]
+        tensor = part.dequantise() if isinstance(part, Quantised) else part
+        if name not in self._changes:
+            return tensor
+        with torch.no_grad():
+            merged = tensor.to(torch.float32, copy=True)
+            for change in self._changes[name]:
+                change.apply(merged)
+        # The card is to hold the engine's copy. Vectors stay in float32, as executors hold them.
+        return merged.to("cpu", tensor.dtype if tensor.ndim > 1 else None)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._parts
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parts)
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def _check(self, name: str, change: Change) -> None:
+        if name not in self._parts:
+            raise ValueError(f"the adapter changes {name}, which its base does not have")
+        shape = tuple(self._parts[name].shape)
+        if isinstance(change, Rows):
+            fits = change.values.shape[1:] == shape[1:] and max(change.tokens) < shape[0]
+        else:
+            fits = change.shape == shape
+        if not fits:
+            raise ValueError(f"the adapter was made for another {name} than one of shape {shape}")
+
+
+def _experts_in(model: Model, name: str) -> list[list[str]]:
+    """Names each expert's matrices in a stacked tensor. For any other tensor the list is empty."""
+    found = STACKED_EXPERTS.fullmatch(name)
+    if not found or int(found[2]) >= model.layers:
+        return []
+    experts = model.stack[int(found[2])].experts
+    matrices = ("gate_proj", "up_proj") if found[3] == "gate_up_proj" else ("down_proj",)
+    count = experts.count if experts else 0
+    return [[f"{found[1]}.{e}.{matrix}.weight" for matrix in matrices] for e in range(count)]
+
+
+def _unstacked(model: Model, parts: Mapping[str, Part]) -> Iterator[tuple[str, Part]]:
+    """A base and its adapter may each stack the experts or not, so both are taken apart."""
+    for name, part in parts.items():
+        if matrices := [matrix for expert in _experts_in(model, name) for matrix in expert]:
+            tall = part if isinstance(part, Quantised) else part.flatten(0, -2)
+            rows = -(-tall.shape[0] // len(matrices))
+            yield from ((each, tall[i * rows : (i + 1) * rows]) for i, each in enumerate(matrices))
+        else:
+            yield name, part
+
+
+def _for_each_expert(model: Model, name: str, change: Change) -> Iterator[tuple[str, Change]]:
+    experts = _experts_in(model, name)
+    if not experts or not isinstance(change, LowRank):
+        yield name, change
+        return
+    # PEFT orders the rows of a by expert and then by rank, and the columns of b the other way.
+    a, b = change.a.unflatten(0, (len(experts), -1)), change.b.unflatten(1, (-1, len(experts)))
+    for e, matrices in enumerate(experts):
+        for matrix, rows in zip(matrices, b[:, :, e].chunk(len(matrices)), strict=True):
+            yield matrix, replace(change, a=a[e], b=rows)

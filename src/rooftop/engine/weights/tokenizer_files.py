@@ -1,0 +1,55 @@
+"""Gets a tokenizer from transformers, and names the file when that fails."""
+
+import json
+from typing import Any
+
+from .repository import CONFIG, TOKENIZER_FILES, VOCABULARIES, Repository
+
+
+def has_tokenizer(repository: Repository) -> bool:
+    return bool(repository.matching(*VOCABULARIES))
+
+
+def read_tokenizer(repository: Repository) -> Any:
+    import transformers
+
+    config = _identity(repository) if CONFIG in repository.files else None
+    try:
+        backend = transformers.AutoTokenizer.from_pretrained(
+            repository.folder, config=config, trust_remote_code=False, mistral_format=False
+        )
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        _name_unreadable_file(repository)
+        vocabulary = next(file for file in VOCABULARIES if file in repository.files)
+        raise ValueError(f"{repository.folder / vocabulary} does not load: {error}") from error
+    # transformers would write a template file's BOM into every prompt.
+    if isinstance(templates := backend.chat_template, dict):
+        backend.chat_template = {n: text.removeprefix("\ufeff") for n, text in templates.items()}
+    elif templates:
+        backend.chat_template = templates.removeprefix("\ufeff")
+    return backend
+
+
+def _identity(repository: Repository) -> Any:
+    """transformers repairs some tokenizers by their hub id, which a snapshot's path would hide."""
+    from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+    stated = repository.read_json(CONFIG)
+    family = stated.get("model_type")
+    config = CONFIG_MAPPING[family]() if family in CONFIG_MAPPING else PreTrainedConfig()
+    config.name_or_path, config.tokenizer_class = repository.name, stated.get("tokenizer_class")
+    return config
+
+
+def _name_unreadable_file(repository: Repository) -> None:
+    """Reads the text files as transformers does, whose errors do not say which one is broken."""
+    for file in repository.matching(*TOKENIZER_FILES) + repository.matching(CONFIG):
+        path = repository.folder / file
+        try:
+            if path.suffix != ".model":
+                text = path.read_text("utf-8")
+            if path.suffix == ".json":
+                json.loads(text)
+        except (ValueError, RecursionError) as error:
+            form = "valid JSON in UTF-8 without a BOM" if path.suffix == ".json" else "UTF-8 text"
+            raise ValueError(f"{path} is not {form}, as transformers needs: {error}") from None
