@@ -1,12 +1,13 @@
 """GPU programs that run at the card's measured limit."""
 
 from . import attnres, linalg, moe, probes
-from .engine import Completion, Engine, Launch, Piece, Sampling
+from .engine import Completion, Engine, Generation, Launch, Piece, Sampling
 from .version import __version__
 
 __all__ = [
     "Completion",
     "Engine",
+    "Generation",
     "Launch",
     "Piece",
     "Sampling",

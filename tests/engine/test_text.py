@@ -86,7 +86,7 @@ def test_a_continuation_keeps_its_first_space(kind, text):
 def test_a_special_token_can_be_a_stop_string():
     tokenizer, stop = tokenizer_of("byte-level"), ["</s>", "fox!", "x"]
     assert tokenizer.hidden_tokens(stop) == {1}
-    stream = TextStream(tokenizer.decode, stop[:2], (), {1})
+    stream = TextStream(tokenizer.decode, stop[:2], (), {1: "</s>"})
     assert "".join(map(stream.push, tokenizer.encode("a fox</s>"))) == "a fox"
     assert stream.stopped
 

@@ -9,7 +9,6 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from rooftop import Engine
-from rooftop.engine.engine import core_of
 from rooftop.engine.text.tokenizer import Tokenizer
 from rooftop.serve.server import serving
 from rooftop.serve.settings import Settings
@@ -46,7 +45,7 @@ class Served:
 def served(engine, **settings):
     with (
         engine,
-        serving(core_of(engine), Settings(name="test", **settings)) as url,
+        serving(engine, Settings(name="test", **settings)) as url,
         httpx.Client(base_url=url, timeout=120, trust_env=False, verify=False) as http,
     ):
         yield Served(engine, url, http)
@@ -59,8 +58,8 @@ def tokenizer_with(template=None):
     return Tokenizer(backend)
 
 
-def ledger_engine(template=None, **options):
-    return Engine(Ledger(**options), tokenizer_with(template))
+def ledger_engine(template=None, generation_config=None, **options):
+    return Engine(Ledger(**options), tokenizer_with(template), generation_config=generation_config)
 
 
 def events_of(text):

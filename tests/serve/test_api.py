@@ -5,7 +5,7 @@ import torch
 
 from rooftop import Sampling
 from rooftop.engine.scheduler.request import Request
-from rooftop.serve.settings import checkpoint_defaults
+from rooftop.serve.jobs import checkpoint_defaults
 
 from ..checkpoints import byte_tokenizer, random_ids
 from ..emulator import GPU
@@ -203,11 +203,8 @@ def test_missing_fields_come_from_the_checkpoint_and_else_from_openai():
     with pytest.raises(ValueError, match=r"generation_config\.json: top_p must be"):
         checkpoint_defaults({"top_p": 7})
 
-    defaults, max_tokens = checkpoint_defaults(
-        {"temperature": 0.6, "top_k": 20, "max_new_tokens": 3}
-    )
-    seen = []
-    with served(ledger_engine(), defaults=defaults, default_max_tokens=max_tokens) as server:
+    config, seen = {"temperature": 0.6, "top_k": 20, "max_new_tokens": 3}, []
+    with served(ledger_engine(generation_config=config)) as server:
         running = server.engine._worker.policy.running
         server.executor.before_step = lambda: seen.append(running[0].sampling)
         server.post(TEXT, prompt=[5], top_k=4, seed=1)

@@ -9,9 +9,8 @@ from urllib.parse import urlsplit
 import pytest
 from pydantic import ValidationError
 
-from rooftop.engine.engine import core_of
-from rooftop.serve.bodies import ChatBody
 from rooftop.serve.errors import ApiError
+from rooftop.serve.openai.chat import ChatBody
 from rooftop.serve.server import serving
 from rooftop.serve.settings import MAX_BODY_BYTES, Settings
 
@@ -38,7 +37,9 @@ def server(shared_server):
 def connect(url, path, body=b"", header=None):
     address, header = urlsplit(url), header or f"Content-Length: {len(body)}"
     connection = socket.create_connection((address.hostname, address.port), timeout=60)
-    connection.sendall(f"POST {path} HTTP/1.1\r\nHost: test\r\n{header}\r\n\r\n".encode() + body)
+    connection.sendall(
+        f"POST {path} HTTP/1.1\r\nHost: localhost\r\n{header}\r\n\r\n".encode() + body
+    )
     return connection
 
 
@@ -245,7 +246,7 @@ def test_an_engine_that_closed_itself_asks_for_a_restart(caplog):
 @pytest.mark.parametrize("grace", [0, 600])
 def test_shutting_down_finishes_a_stream_or_ends_it_with_an_error(grace):
     with ledger_engine() as engine, Brake(engine._worker.executor, steps=1) as brake:
-        with serving(core_of(engine), Settings(name="test", grace_seconds=grace)) as url:
+        with serving(engine, Settings(name="test", grace_seconds=grace)) as url:
             connection = connect(url, TEXT, json.dumps(LONG | {"stream": True}).encode())
             assert brake.holds.wait(60)
             if grace:

@@ -25,11 +25,10 @@ SAMPLINGS += [{"logit_bias": {"300": 9, "301": -3}}, {"stop": [" a", "z "]}]
 
 
 def mixed_requests(count, engine, scores):
-    chance, core = random.Random(0), engine._core
-    context = engine.max_context
+    chance, context = random.Random(0), engine.max_context
 
     def words(most):
-        return chance.choices(range(257, core.model.vocabulary), k=chance.randint(1, most))
+        return chance.choices(range(257, engine.vocab_size), k=chance.randint(1, most))
 
     prefixes = [[], *(words(context // 2) for _ in range(7))]
     for number in range(count):
@@ -49,7 +48,7 @@ def mixed_requests(count, engine, scores):
         if chance.random() < 0.5:
             turns = {"system": prefix, "user": question}.items()
             messages = [
-                {"role": role, "content": core.tokenizer.decode(ids)} for role, ids in turns
+                {"role": role, "content": engine.tokenizer.decode(ids)} for role, ids in turns
             ]
             yield CHAT, body | {"messages": messages, "logprobs": True, "top_logprobs": top}
         else:

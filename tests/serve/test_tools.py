@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
-
 from rooftop.serve.markup import Dialect, Splitter, dialect_of
 
 from .sdk import sdk_client

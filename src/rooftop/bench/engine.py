@@ -12,9 +12,10 @@ from .. import probes
 from ..engine import Engine, Sampling
 from ..engine.cuda.weights.layout import choose_format
 from ..engine.cuda.weights.matrix import bits_in
-from ..engine.engine import core_of
+from ..engine.checkpoint import open_checkpoint
 from ..engine.loading import has_kernel
 from ..engine.options import WeightFormat
+from ..engine.program import Program, compile_program
 from ..engine.program.footprint import token_bytes, token_products
 from ..engine.weights.formats import quantise
 from .cases import Case
@@ -72,7 +73,9 @@ def run(group: str, device: torch.device, baselines: bool) -> Iterator[Case]:
     for format in formats:
         options: dict[str, Any] = {"weight_format": format, "prefix_cache": False}
         with Engine.from_pretrained(model, device, context, **options) as engine:
-            bench = Bench(engine, f"{shape}, {format}", format, roof, answers)
+            bench = Bench(
+                engine, _program(model, format), f"{shape}, {format}", format, roof, answers
+            )
             cases += [*bench.steps(prompts), *bench.first_tokens(prompts[0])]
             if shape in SHAPES:
                 cases.append(bench.update(model))
@@ -88,6 +91,12 @@ def run(group: str, device: torch.device, baselines: bool) -> Iterator[Case]:
     yield from cases
 
 
+def _program(model: Any, format: WeightFormat) -> Program:
+    """Describes the engine's work, whose bytes and products set the roof."""
+    description = open_checkpoint(model).model
+    return compile_program(description.held_as(format) if format in ("fp8", "nf4") else description)
+
+
 def plant_exceptions(model: Any) -> Any:
     generator = torch.Generator(model.device).manual_seed(0)
     for weights in (p.view(-1) for p in model.parameters() if p.ndim == 2):
@@ -100,10 +109,16 @@ def plant_exceptions(model: Any) -> Any:
 
 class Bench:
     def __init__(
-        self, engine: Engine, group: str, format: WeightFormat, roof: probes.Roof, answers: Answers
+        self,
+        engine: Engine,
+        program: Program,
+        group: str,
+        format: WeightFormat,
+        roof: probes.Roof,
+        answers: Answers,
     ) -> None:
         self._engine, self._group, self._roof, self._answers = engine, group, roof, answers
-        self._program = core_of(engine).program
+        self._program = program
         self._bits = bits_in(choose_format(self._program, format))
 
     def steps(self, prompts: list[list[int]]) -> Iterator[Case]:

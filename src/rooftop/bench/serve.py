@@ -4,6 +4,7 @@ import gc
 import itertools
 import json
 import random
+import secrets
 import statistics
 import string
 import subprocess
@@ -15,12 +16,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..engine import Completion, Engine, Sampling
+from ..engine import Completion, Engine, Sampling, Tokenizer
 from ..engine.checkpoint import open_checkpoint
-from ..engine.engine import core_of
 from ..engine.loading import choose_target, has_kernel, load
 from ..engine.options import ROWS
-from ..engine.text.tokenizer import Tokenizer
 from ..serve.settings import Settings
 from .cases import Case
 from .shapes import SHAPES, random_model
@@ -45,7 +44,7 @@ class Stream(NamedTuple):
 
 
 def run(group: str, device: torch.device, baselines: bool) -> Iterator[Case]:
-    """The baselines are taken either way, since they also give the answers to check against."""
+    """Takes the baselines either way, since they also give the answers to check against."""
     if not has_kernel(device):
         raise RuntimeError("bench serve needs an NVIDIA GPU of compute capability 8.0 or later")
     executor = load(open_checkpoint(random_model(SHAPE, device)), choose_target(device))
@@ -70,7 +69,7 @@ def measure(engine: Engine, group: str, new_tokens: int, samples: int) -> list[C
 
     gc.freeze()  # as `rooftop serve` does
     try:
-        with serving(core_of(engine), Settings(name=group)) as url:
+        with serving(engine, Settings(name=group)) as url:
             bench = Bench(engine, url, samples)
             (one, alone), (many, batch) = (bench.per_token(n, new_tokens) for n in (1, ROWS))
             (ids, cold_ids), (chat, cold_chat) = map(bench.first_token, (False, True))
@@ -86,11 +85,11 @@ def measure(engine: Engine, group: str, new_tokens: int, samples: int) -> list[C
 
 class Bench:
     def __init__(self, engine: Engine, url: str, samples: int) -> None:
-        self._engine, self._core, self._url, self._samples = engine, core_of(engine), url, samples
+        self._engine, self._url, self._samples = engine, url, samples
         self._chance = random.Random(0)
 
     def per_token(self, clients: int, new_tokens: int) -> tuple[list[float], list[float]]:
-        """A whole round's seconds over all its tokens: through HTTP, and in process."""
+        """Times whole rounds, in seconds a token: through HTTP, and in process."""
         prompts = [self._chat(self._words(PROMPT_TOKENS)) for _ in range(clients)]
         direct = []
         for _ in range(1 + self._samples):
@@ -103,7 +102,7 @@ class Bench:
         return [t / tokens for t in served[1:]], [t / tokens for t in direct[1:]]
 
     def first_token(self, as_chat: bool) -> tuple[list[float], list[float]]:
-        """With the prefix in the cache, and with a new one."""
+        """Times the first token with the prefix in the cache, and with a new prefix."""
         prefixes = [self._words(PREFIX_TOKENS) for _ in range(self._samples)]
         asks = 5  # of each prefix: once cold, and then cached
         pairs = [(p, self._words(QUESTION_TOKENS)) for p in prefixes for _ in range(asks)]
@@ -118,11 +117,11 @@ class Bench:
         return times
 
     def _words(self, count: int) -> list[int]:
-        return self._chance.choices(range(FIRST_WORD, self._core.model.vocabulary), k=count)
+        return self._chance.choices(range(FIRST_WORD, self._engine.vocab_size), k=count)
 
     def _chat(self, words: list[int], role: str = "user") -> list[dict[str, str]]:
-        assert self._core.tokenizer is not None
-        return [{"role": role, "content": self._core.tokenizer.decode(words)}]
+        assert self._engine.tokenizer is not None
+        return [{"role": role, "content": self._engine.tokenizer.decode(words)}]
 
     def _send(self, rounds: list[list[Any]], new_tokens: int) -> list[list[Stream]]:
         options = {"max_tokens": new_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
@@ -149,9 +148,8 @@ class Bench:
         ]
 
     def _alone(self, prompt: list[Any], new_tokens: int) -> Completion:
-        self._core.worker.join()
-        self._core.worker.pool.forget()
-        return self._engine.generate(prompt, _greedy(new_tokens))
+        """Answers with a salt of its own, so that nothing comes from the cache."""
+        return self._engine.generate(prompt, _greedy(new_tokens), cache_salt=secrets.token_hex())
 
 
 def _greedy(new_tokens: int) -> Sampling:
@@ -177,7 +175,7 @@ def _checked(result: dict[str, Any], expected: Completion) -> Stream:
 
 
 def word_tokenizer(vocabulary: int) -> Tokenizer:
-    """Byte-level BPE, like Llama 3's. Every id past the bytes is a space and a few letters."""
+    """Makes a byte-level BPE like Llama 3's, whose ids past the bytes are a space and letters."""
     import tokenizers
     import transformers
 

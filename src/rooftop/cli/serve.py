@@ -1,19 +1,26 @@
 """`rooftop serve`."""
 
 import gc
+import os
 import signal
 import sys
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 from typer import Option
 
-from ..engine import Engine
-from ..engine.engine import core_of
-from ..engine.weights.sources import open_source
 from ..serve import require_extra
-from ..serve.settings import DEFAULT_GRACE_SECONDS, DEFAULT_QUEUE, Settings, checkpoint_defaults
-from .options import Device, FormatOption, MaxContext
+from ..serve.settings import DEFAULT_CLIENT_TIMEOUT, DEFAULT_GRACE_SECONDS, DEFAULT_QUEUE, Settings
+from .options import (
+    Adapter,
+    ChatTemplate,
+    Device,
+    FormatOption,
+    MaxContext,
+    Revision,
+    open_engine,
+)
 from .terminal import note
 
 
@@ -22,9 +29,18 @@ def serve(
     host: Annotated[str, Option(help="0.0.0.0 opens it to the network.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
     api_key: Annotated[
-        str | None, Option(envvar="ROOFTOP_API_KEY", help="Every route but /health then needs it.")
+        str | None, Option(help="Every route but /health then needs it. Default: $ROOFTOP_API_KEY.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, Option(help="A web origin whose pages may use it, or *. May be repeated.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, Option(help="A name by which clients reach it, or *. May be repeated.")
     ] = None,
     name: Annotated[str | None, Option(help="What clients call the model. Default: MODEL.")] = None,
+    revision: Revision = None,
+    adapter: Adapter = None,
+    chat_template: ChatTemplate = None,
     max_context: MaxContext = None,
     kv_tokens: Annotated[int | None, Option(help="The KV pool, which is also the cache.")] = None,
     prefix_cache: Annotated[bool, Option(help="Reuse the KV of prompts that start alike.")] = True,
@@ -32,44 +48,48 @@ def serve(
     max_queue: Annotated[
         int, Option(min=1, help="Sequences, running or waiting, before requests get 429.")
     ] = DEFAULT_QUEUE,
+    client_timeout: Annotated[
+        int, Option(min=1, help="Seconds for which a client may stall a read or a write.")
+    ] = DEFAULT_CLIENT_TIMEOUT,
     grace: Annotated[
         int, Option(min=0, help="Seconds that open requests get after SIGTERM or Ctrl-C.")
     ] = DEFAULT_GRACE_SECONDS,
     device: Device = None,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
-    if api_key is not None and not (
-        api_key.isascii() and api_key.isprintable() and api_key.split() == [api_key]
-    ):
-        raise ValueError("--api-key must be printable ASCII without spaces, and not empty")
+    settings = Settings(
+        name=name or model,
+        # Typer's own `envvar` would take an empty variable for one that is not set.
+        api_key=os.environ.get("ROOFTOP_API_KEY") if api_key is None else api_key,
+        allowed_origins=allow_origin or (),
+        allowed_hosts=allow_host or (),
+        max_queue=max_queue,
+        client_timeout=client_timeout,
+        grace_seconds=grace,
+    )
     require_extra()
     from ..serve.server import Server, bind, url_of
 
-    with bind(host, port) as listener:  # first, since loading can take minutes
-        defaults, max_tokens = checkpoint_defaults(open_source(model).generation_config)
-        settings = Settings(
-            name=name or model,
-            defaults=defaults,
-            default_max_tokens=max_tokens,
-            api_key=api_key,
-            max_queue=max_queue,
-            grace_seconds=grace,
-        )
-        with Engine.from_pretrained(
+    with (
+        bind(host, port) as listener,  # first, since loading can take minutes
+        open_engine(
             model,
-            device,
-            max_context,
-            kv_tokens,
+            revision=revision,
+            adapter=adapter,
+            chat_template=chat_template,
+            device=device,
+            max_context=max_context,
             weight_format=weight_format,
+            kv_tokens=kv_tokens,
             prefix_cache=prefix_cache,
-        ) as engine:
-            server = Server(core_of(engine), settings)
-            # A model that cannot run fails here, not on a client.
-            engine.generate([0], max_tokens=1)
-            gc.freeze()  # a full collection over PyTorch's objects would stall every stream
-            # Once it has shut down, uvicorn passes the signal on to the handler from before.
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, lambda *_: sys.exit(0))
-            listener.listen(server.config.backlog)
-            note(f"Serving {settings.name} at {url_of(listener)}/v1 [{engine.executor}]")
-            server.run([listener])
+        ) as engine,
+    ):
+        server = Server(engine, replace(settings, host=host, address=listener.getsockname()[0]))
+        engine.generate([0], max_tokens=1)  # a model that cannot run fails here, not on a client
+        gc.freeze()  # a full collection over PyTorch's objects would stall every stream
+        # Once it has shut down, uvicorn passes the signal on to the handler from before.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: sys.exit(0))
+        listener.listen(server.config.backlog)
+        note(f"Serving {settings.name} at {url_of(listener)}/v1 [{engine.executor}]")
+        server.run([listener])

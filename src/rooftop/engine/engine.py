@@ -4,8 +4,11 @@ import contextlib
 import dataclasses
 import math
 import os
+import secrets
 import weakref
+from collections import defaultdict
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from functools import partial
 from queue import SimpleQueue
 from types import MappingProxyType
 from typing import Any, Self
@@ -13,18 +16,20 @@ from typing import Any, Self
 import torch
 
 from ..runtime.checks import one_of
-from .answer import Answer
 from .checkpoint import open_checkpoint
-from .core import Core
+from .generation import Answer, Generation, Inbox
 from .loading import choose_target, load
 from .options import Launch, Sampling, WeightFormat
-from .results import Completion, Piece, join
+from .results import Completion, Piece, Stats, join
 from .scheduler.request import Event, Request, not_finite_error
 from .scheduler.updates import Update, checked_update
-from .scheduler.worker import Executor
+from .scheduler.worker import Executor, Worker, closed_error
 from .scores import Scores
-from .text.prompts import Prompt, is_chat
+from .text.detokenizer import TextStream
+from .text.prompts import ContextError, Prompt, checked_ids, is_chat, prompt_ids
 from .text.tokenizer import Tokenizer
+
+SEED_BITS = 53  # of a seed that we choose, so that it is exact in any reader of JSON
 
 
 class Engine:
@@ -45,8 +50,8 @@ class Engine:
         self._tokenizer, self._revision = tokenizer, revision
         self._generation_config = MappingProxyType(dict(generation_config or {}))
         self._name, self._device = executor.name, executor.device
-        self._core = Core(executor, tokenizer, prefix_cache)
-        self._worker = self._core.worker
+        self._program, self._capacity = executor.program, executor.capacity
+        self._worker = Worker(executor, prefix_cache)
         weakref.finalize(self, self._worker.close)
 
     @classmethod
@@ -125,11 +130,20 @@ class Engine:
 
     @property
     def max_context(self) -> int:
-        return self._core.capacity.context
+        return self._capacity.context
 
     @property
     def kv_tokens(self) -> int:
-        return self._core.capacity.kv_tokens
+        return self._capacity.kv_tokens
+
+    @property
+    def vocab_size(self) -> int:
+        """The model's rows of logits, which may be more than the tokenizer has tokens."""
+        return self._program.model.vocabulary
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """Gives the token ids that the model would read for a string, ids or chat messages."""
+        return prompt_ids(prompt, self._tokenizer, self.vocab_size, self.max_context)
 
     def generate(
         self, prompt: Prompt, sampling: Sampling | None = None, **fields: Any
@@ -142,42 +156,76 @@ class Engine:
         self, prompts: Iterable[Prompt], sampling: Sampling | Sequence[Sampling] | None = None
     ) -> list[Completion]:
         """Continues each prompt, with one `Sampling` for all or one for each."""
+        pieces: dict[int, list[Piece]] = defaultdict(list)
+        generation = self.submit(prompts, sampling)
+        try:
+            for piece in generation:
+                pieces[piece.index].append(piece)
+        finally:
+            generation.cancel()
+        return [join(pieces[index]) for index in range(len(pieces))]
+
+    def stream(
+        self, prompt: Prompt, sampling: Sampling | None = None, **fields: Any
+    ) -> Generator[Piece, None, None]:
+        """Continues one prompt piece by piece. Closing or dropping the iterator stops the work."""
+        batch = _Batch(self)
+        batch.add(prompt, dataclasses.replace(_checked(sampling), **fields), is_chat(prompt))
+
+        def pieces() -> Generator[Piece, None, None]:
+            generation = batch.start()
+            try:
+                yield from generation
+            finally:
+                generation.cancel()
+
+        return pieces()
+
+    def submit(
+        self,
+        prompts: Iterable[Prompt],
+        sampling: Sampling | Sequence[Sampling] | None = None,
+        *,
+        templated: bool = False,
+    ) -> Generation:
+        """Checks all the prompts and starts them, with one `Sampling` for all or one for each.
+
+        templated: says that prompts given as ids came from the chat template. An answer is then a
+            text of its own, as a chat's is, and a SentencePiece model's first space is left out.
+        """
         if isinstance(prompts, str | Mapping):
             raise TypeError("prompts must be a list of prompts; for a single one use generate")
         prompts = list(prompts)
         samplings = sampling if isinstance(sampling, Sequence) else [sampling] * len(prompts)
         if len(samplings) != len(prompts):
             raise ValueError(f"there are {len(prompts)} prompts but {len(samplings)} samplings")
-        events: SimpleQueue[Event] = SimpleQueue()
-        answers = []
+        batch = _Batch(self)
         for number, (prompt, chosen) in enumerate(zip(prompts, samplings, strict=True)):
             try:
-                answers.append(self._answer(prompt, _merge(chosen, {}), events))
+                batch.add(prompt, _checked(chosen), templated or is_chat(prompt))
             except (TypeError, ValueError) as error:
                 raise type(error)(f"prompt {number}: {error}") from None
-        pieces: dict[Answer, list[Piece]] = {answer: [] for answer in answers}
-        with contextlib.closing(self._run(answers, events)) as arrivals:
-            for answer, piece in arrivals:
-                pieces[answer].append(piece)
-        return [join(parts) for parts in pieces.values()]
+        return batch.start()
 
-    def stream(
-        self, prompt: Prompt, sampling: Sampling | None = None, **fields: Any
-    ) -> Generator[Piece, None, None]:
-        """Like `generate`, piece by piece. Closing or dropping the iterator stops the work."""
-        events: SimpleQueue[Event] = SimpleQueue()
-        answer = self._answer(prompt, _merge(sampling, fields), events)
-
-        def pieces() -> Generator[Piece, None, None]:
-            with contextlib.closing(self._run([answer], events)) as arrivals:
-                yield from (piece for _, piece in arrivals)
-
-        return pieces()
+    def stats(self) -> Stats:
+        """Counts the sequences and the KV pages, and says whether the engine can still run."""
+        worker, pool, policy = self._worker, self._worker.pool, self._worker.policy
+        free, cached = len(pool.free), len(pool.idle)
+        return Stats(
+            running=sum(not request.is_over for request in list(policy.running)),
+            waiting=sum(not request.is_over for request in list(policy.waiting)),
+            preemptions=policy.preemptions,
+            free_pages=free,
+            cached_pages=cached,
+            used_pages=pool.size - free - cached,
+            fault=worker.fault,
+            closed=worker.executor is None,
+        )
 
     def logits(self, token_ids: Sequence[int]) -> torch.Tensor:
         """The logits after each token: float32 [len, vocabulary], on the engine's device."""
-        ids = self._core.ids_to_read(token_ids)
-        shape = len(ids), self._core.model.vocabulary
+        ids = self._ids_to_read(token_ids)
+        shape = len(ids), self.vocab_size
         logits = torch.empty(shape, dtype=torch.float32, device=self.device)
         if logits.is_cuda:  # the memory may still be in use on the caller's stream
             torch.cuda.current_stream(self.device).synchronize()
@@ -188,7 +236,7 @@ class Engine:
 
     def score(self, token_ids: Sequence[int]) -> list[float]:
         """The log-prob of each token after the first, given those before it."""
-        ids = self._core.ids_to_read(token_ids)
+        ids = self._ids_to_read(token_ids)
         scores = Scores(ids)
         self._await(Request, tokens=ids, limit=len(ids), scores=scores)
         if any(map(math.isnan, scores.logprobs)):
@@ -200,7 +248,7 @@ class Engine:
 
         Sequences that came before the call finish on the old weights; later ones get the new.
         """
-        weights = checked_update(self._core.program, state_dict)
+        weights = checked_update(self._program, state_dict)
         for device in {tensor.device for tensor in state_dict.values() if tensor.is_cuda}:
             torch.cuda.current_stream(device).synchronize()  # an optimiser may still be writing
         self._await(Update, weights=weights)
@@ -217,8 +265,16 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _answer(self, prompt: Prompt, sampling: Sampling, events: SimpleQueue[Event]) -> Answer:
-        return self._core.answer(self._core.ids(prompt), sampling, events, is_chat(prompt))
+    def _ids_to_read(self, token_ids: Sequence[int]) -> list[int]:
+        ids = checked_ids(token_ids, self.vocab_size, self.max_context)
+        self._check_room(len(ids), f"{len(ids)} tokens")
+        return ids
+
+    def _check_room(self, tokens: int, what: str) -> None:
+        if self._worker.executor is None:
+            raise closed_error()
+        if tokens > self.kv_tokens:
+            raise ContextError(f"{what} can never fit the pool of kv_tokens={self.kv_tokens}")
 
     def _await(self, kind: type[Request], **fields: Any) -> None:
         """Runs a request that samples nothing."""
@@ -231,32 +287,75 @@ class Engine:
         finally:
             request.cancelled = True
 
-    def _run(
-        self, answers: list[Answer], events: SimpleQueue[Event]
-    ) -> Generator[tuple[Answer, Piece], None, None]:
-        """Text is made here, in the caller's thread, so that it never holds up a step."""
-        unfinished = {answer.request: answer for answer in answers}
-        try:
-            self._worker.submit(unfinished)
-            while unfinished:
-                event = events.get()
-                if (answer := unfinished.get(event.request)) is None:
-                    continue  # the executor ran past a stop string
-                piece = answer.read([event])
-                if piece.finish_reason:
-                    del unfinished[event.request]
-                yield answer, piece
-        finally:
-            for answer in answers:
-                answer.request.cancelled = True
+
+class _Batch:
+    """Makes checked requests of prompts. What several samples share is prepared only once."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._inbox = engine, Inbox()
+        self._answers: list[Answer] = []
+        self._prompt: object = object()  # the latest
+        self._ids: list[int] = []
+        self._biases: Mapping[int, float] = {}  # the latest that were checked
+        self._spellings: dict[tuple[str, ...], dict[int, str]] = {}
+
+    def add(self, prompt: Prompt, sampling: Sampling, is_chat: bool) -> None:
+        if prompt is not self._prompt:
+            self._prompt, self._ids = prompt, self._engine.encode(prompt)
+        request = self._request(self._ids, sampling)
+        text = self._text_stream(sampling, after=() if is_chat else self._ids)
+        self._answers.append(Answer(len(self._answers), request, text))
+
+    def start(self) -> Generation:
+        generation = Generation(self._engine, self._inbox, self._answers)
+        self._engine._worker.submit([answer.request for answer in self._answers])
+        return generation
+
+    def _request(self, ids: list[int], sampling: Sampling) -> Request:
+        engine = self._engine
+        context, vocabulary = engine.max_context, engine.vocab_size
+        if len(ids) == context and sampling.max_tokens:
+            raise ContextError(
+                f"the prompt's {len(ids)} tokens leave no room in max_context={context}"
+            )
+        if sampling.logit_bias is not self._biases:
+            if (token := max(sampling.logit_bias, default=0)) >= vocabulary:
+                raise ValueError(f"logit_bias key must be from 0 to {vocabulary - 1}, not {token}")
+            self._biases = sampling.logit_bias
+        limit = min(len(ids) + sampling.max_tokens, context)
+        engine._check_room(limit, f"{len(ids)} prompt tokens and {limit - len(ids)} new ones")
+        scores = Scores(ids, top_count=sampling.top_logprobs) if sampling.prompt_logprobs else None
+        return Request(
+            tokens=list(ids),
+            limit=limit,
+            events=self._inbox,
+            sampling=sampling,
+            seed=secrets.randbits(SEED_BITS) if sampling.seed is None else sampling.seed,
+            end_tokens=frozenset() if sampling.ignore_eos else engine._program.model.end_tokens,
+            scores=scores,
+            cache_salt=sampling.cache_salt,
+        )
+
+    def _text_stream(self, sampling: Sampling, after: Sequence[int]) -> TextStream:
+        tokenizer, shown = self._engine.tokenizer, sampling.show_special_tokens
+        if tokenizer is None:
+            if sampling.stop:
+                raise ValueError("stop strings need a tokenizer, and this model came without one")
+            return TextStream(lambda _: "", ())
+        if shown is True:
+            decode = partial(tokenizer.decode, special_tokens=True)
+            return TextStream(decode, sampling.stop, after, None, sampling.include_stop)
+        wanted = (*sampling.stop, *(shown or ()))
+        if wanted not in self._spellings:
+            self._spellings[wanted] = {
+                token: tokenizer.decode([token], special_tokens=True)
+                for token in tokenizer.hidden_tokens(wanted)
+            }
+        spelt = self._spellings[wanted]
+        return TextStream(tokenizer.decode, sampling.stop, after, spelt, sampling.include_stop)
 
 
-def core_of(engine: Engine) -> Core:
-    """For the server. The engine must outlive it."""
-    return engine._core
-
-
-def _merge(sampling: object, fields: dict[str, Any]) -> Sampling:
+def _checked(sampling: object) -> Sampling:
     if not isinstance(sampling, Sampling | None):
         raise TypeError(f"sampling must be a rooftop.Sampling, not {sampling!r:.40}")
-    return dataclasses.replace(sampling or Sampling(), **fields)
+    return sampling or Sampling()

@@ -17,6 +17,7 @@ MAX_STEPS = 65536
 MAX_TOP_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
+MAX_SALT_CHARACTERS = 1024
 
 
 def _real(name: str, value: object, low: float, high: float) -> float:
@@ -45,6 +46,24 @@ def _stop_strings(stop: object) -> tuple[str, ...]:
             f"stop may hold {MAX_STOP_STRINGS} strings of {MAX_STOP_CHARACTERS} characters at most"
         )
     return tuple(strings)
+
+
+def _shown_tokens(shown: object) -> bool | tuple[str, ...]:
+    if isinstance(shown, bool):
+        return shown
+    if isinstance(shown, list | tuple) and all(isinstance(token, str) for token in shown):
+        return tuple(shown)
+    raise TypeError(
+        f"show_special_tokens must be True, False or a list of spellings, not {shown!r:.40}"
+    )
+
+
+def _salt(salt: object) -> str | None:
+    if not isinstance(salt, str | None):
+        raise TypeError(f"cache_salt must be a string, not {salt!r:.40}")
+    if salt is not None and not 0 < len(salt) <= MAX_SALT_CHARACTERS:
+        raise ValueError(f"cache_salt must have from 1 to {MAX_SALT_CHARACTERS} characters")
+    return salt
 
 
 class _Biases(dict[int, float]):
@@ -84,10 +103,13 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     stop: str | Sequence[str] = ()
+    include_stop: bool = False
     ignore_eos: bool = False
+    show_special_tokens: bool | Sequence[str] = False
     logprobs: bool = False
     top_logprobs: int = 0
     prompt_logprobs: bool = False
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         checked = {
@@ -102,10 +124,13 @@ class Sampling:
             "logit_bias": _biases(self.logit_bias),
             "seed": None if self.seed is None else integer("seed", self.seed, 0, 2**64 - 1),
             "stop": _stop_strings(self.stop),
+            "include_stop": _flag("include_stop", self.include_stop),
             "ignore_eos": _flag("ignore_eos", self.ignore_eos),
+            "show_special_tokens": _shown_tokens(self.show_special_tokens),
             "logprobs": _flag("logprobs", self.logprobs) or bool(self.top_logprobs),
             "top_logprobs": integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS),
             "prompt_logprobs": _flag("prompt_logprobs", self.prompt_logprobs),
+            "cache_salt": _salt(self.cache_salt),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)

@@ -1,4 +1,4 @@
-"""What generation returns."""
+"""What an engine returns."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -25,6 +25,7 @@ class Piece(_Result):
     `text` is empty while the newest characters are incomplete or could become a stop string.
     """
 
+    index: int = 0  # of its prompt, among those that were submitted together
     finish_reason: FinishReason | None
 
 
@@ -33,6 +34,20 @@ class Completion(_Result):
     """`token_ids` includes a final end token; `text` leaves out that token and the stop string."""
 
     finish_reason: FinishReason
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """A glance at an engine, taken without stopping it."""
+
+    running: int  # sequences
+    waiting: int
+    preemptions: int  # since the engine was made
+    free_pages: int
+    cached_pages: int  # which only the prefix cache holds
+    used_pages: int
+    fault: str | None  # why the last step failed, if it did
+    closed: bool
 
 
 def join(pieces: list[Piece]) -> Completion:

@@ -2,10 +2,10 @@
 
 import importlib.util
 
-EXTRA = ("fastapi", "prometheus_client", "uvicorn")
+EXTRA = ("prometheus_client", "pydantic", "starlette", "uvicorn")
 
 
 def require_extra() -> None:
-    """The modules of this package import what only the extra `serve` installs."""
+    """Raises unless the extra `serve` is installed, which this package's modules import."""
     if missing := [name for name in EXTRA if importlib.util.find_spec(name) is None]:
         raise RuntimeError(f"the server needs {missing[0]}: pip install 'rooftop[serve]'")

@@ -1,100 +1,94 @@
 """The routes."""
 
-import asyncio
-import time
 from collections.abc import Callable
+from functools import partial
 
-import prometheus_client
-from fastapi import FastAPI, Request, Response
-from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp
+from prometheus_client.exposition import choose_encoder
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..engine.core import Core
-from .errors import ApiError
-from .gate import Gate, read_body
-from .inbox import Inbox
-from .jobs import Intake, Job
-from .reply import Reply
+from ..engine import Engine
+from .admission import Admission
+from .chats import Chats
+from .health import Health
+from .jobs import Job, ServedModel
+from .metrics import Metrics
+from .middleware import guarded
+from .openai.chat import read_chat
+from .openai.common import describe_model, error_json
+from .openai.completions import read_completion
 from .settings import Settings
-from .traffic import Traffic
+from .streaming import Runner
+from .tokenize import TokenizerRoutes
 from .wire import Json, to_json
 
 
-def create_app(core: Core, settings: Settings, traffic: Traffic) -> ASGIApp:
-    handlers = dict.fromkeys((ApiError, HTTPException, Exception), _explain)
-    app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers=handlers)  # type: ignore[arg-type]
-    intake = Intake(core, settings)
-    model = {
-        "id": settings.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "rooftop",
-        "max_model_len": core.capacity.context,
-    }
+class App:
+    """The ASGI application over one engine, which must outlive it."""
 
-    async def generate(request: Request, prepare: Callable[[bytes, Inbox], Job]) -> Response:
-        start = time.perf_counter()
-        body = await read_body(request)
-        traffic.check_room(1)  # before the cost of tokenising
-        job = await asyncio.to_thread(prepare, body, Inbox(asyncio.get_running_loop()))
-        return Reply(job, traffic, start)
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        self.metrics, self.admission = Metrics(engine), Admission(settings)
+        self._model, self._health = ServedModel(engine, settings.name), Health(engine)
+        self._description = describe_model(self._model)
+        self._tokenizer = TokenizerRoutes(self._model, self.admission)
+        runner = Runner(engine, self.admission, self._health, self.metrics)
 
-    async def convert(request: Request, work: Callable[[bytes], Json]) -> Response:
-        body = await read_body(request)
-        return await asyncio.to_thread(lambda: _json(work(body)))
+        def generating(path: str, read: Callable[[bytes], Job]) -> Route:
+            return _post(path, partial(runner.serve, read))
 
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await generate(request, intake.chat)
+        routes = [
+            generating("/v1/chat/completions", partial(read_chat, self._model, Chats(self._model))),
+            generating("/v1/completions", partial(read_completion, self._model)),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._one_model),
+            _post("/tokenize", self._tokenizer.tokenize),
+            _post("/detokenize", self._tokenizer.detokenize),
+            Route("/tokenizer_info", self._tokenizer_info),
+            Route("/health", self._check_health),
+            Route("/metrics", self._report_metrics),
+        ]
+        router = Router(routes, redirect_slashes=False)
+        self._app = guarded(router, settings, self.admission, self.metrics, error_json)
 
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await generate(request, intake.completion)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["app"] = self  # with which the router raises its errors, and does not answer itself
+        await self._app(scope, receive, send)
 
-    @app.get("/v1/models")
-    async def models() -> Response:
-        return _json({"object": "list", "data": [model]})
+    async def _models(self, request: Request) -> Response:
+        return _json({"object": "list", "data": [self._description]})
 
-    @app.get("/v1/models/{name:path}")
-    async def one_model(name: str) -> Response:
-        intake.check_model(name)
-        return _json(model)
+    async def _one_model(self, request: Request) -> Response:
+        self._model.check_name(request.path_params["name"])
+        return _json(self._description)
 
-    @app.post("/tokenize")
-    async def tokenize(request: Request) -> Response:
-        return await convert(request, intake.tokenize)
+    async def _tokenizer_info(self, request: Request) -> Response:
+        return _json(self._tokenizer.info())
 
-    @app.post("/detokenize")
-    async def detokenize(request: Request) -> Response:
-        return await convert(request, intake.detokenize)
-
-    @app.get("/tokenizer_info")
-    async def tokenizer_info() -> Response:
-        tokenizer = intake.tokenizer
-        return _json({**tokenizer.named_tokens, "chat_template": tokenizer.template or None})
-
-    @app.get("/health")
-    async def health() -> Response:
-        await traffic.check_health()
+    async def _check_health(self, request: Request) -> Response:
+        self.admission.check_open()
+        await self._health.check()
         return _json({"status": "ok"})
 
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        report = prometheus_client.generate_latest(traffic.metrics.registry)
-        return Response(report, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+    async def _report_metrics(self, request: Request) -> Response:
+        encode, content_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(self.metrics.registry), media_type=content_type)
 
-    return Gate(app, settings.api_key, traffic.metrics)
+
+class _Endpoint:
+    """Marks an ASGI function as one, since Starlette takes a function for a handler of requests."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
+
+
+def _post(path: str, app: ASGIApp) -> Route:
+    return Route(path, _Endpoint(app), methods=["POST"])
 
 
 def _json(fields: Json) -> Response:
     return Response(to_json(fields), media_type="application/json")
-
-
-async def _explain(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):  # the router's 404 and 405
-        error = ApiError(
-            error.status_code, f"{error.detail}: {request.method} {request.scope['path']:.120}"
-        )
-    if not isinstance(error, ApiError):
-        error = ApiError(500, "the server failed; its log says why")
-    return error.response()

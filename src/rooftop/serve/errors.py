@@ -1,47 +1,46 @@
-"""Errors in OpenAI's shape. Its SDK retries 429 and every 5xx, so bad input is never one."""
+"""Why a request is refused. Each protocol gives these errors its own JSON shape.
+
+The SDKs retry 408, 429 and every 5xx, so bad input is never one of those.
+"""
 
 import contextlib
 from collections.abc import Iterator
 
-from fastapi import Response
-
-from .wire import to_json
-
-KINDS = {401: "authentication_error", 429: "rate_limit_error"}
-HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+from ..engine import ContextError
 
 
 class ApiError(Exception):
+    """An error for the client, with its HTTP status and the path of the field at fault."""
+
     def __init__(
-        self, status: int, message: str, param: str | None = None, code: str | None = None
+        self, status: int, message: str, *, code: str | None = None, field: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status = status
-        kind = "server_error" if status >= 500 else KINDS.get(status, "invalid_request_error")
-        self.json = to_json(
-            {"error": {"message": message, "type": kind, "param": param, "code": code}}
-        )
-
-    def response(self) -> Response:
-        return Response(self.json, self.status, HEADERS.get(self.status), "application/json")
+        self.status, self.code, self.field = status, code, field
 
 
-def bad_field(param: str, problem: object, code: str | None = None) -> ApiError:
-    message = str(problem)
-    return ApiError(
-        400, message if message.startswith(param) else f"{param}: {message}", param, code
-    )
+class BadField(ApiError):
+    def __init__(self, field: str, problem: object, code: str | None = None) -> None:
+        message = str(problem)
+        named = message if message.startswith(field) else f"{field}: {message}"
+        super().__init__(400, named, code=code, field=field)
 
 
-def unsupported(param: str, what: str) -> ApiError:
-    return bad_field(param, f"this server does not support {what}", "unsupported_parameter")
+class Unsupported(BadField):
+    def __init__(self, field: str, what: str) -> None:
+        super().__init__(field, f"this server does not support {what}", "unsupported_parameter")
+
+
+class ClientLost(Exception):
+    """The client has left or no longer reads, so nothing more can be said to it."""
 
 
 @contextlib.contextmanager
-def blaming(param: str) -> Iterator[None]:
-    """Turns the engine's refusals into a 400 that names the field."""
+def blaming(field: str) -> Iterator[None]:
+    """Turns the engine's refusals within a block into a 400 that names the field."""
     try:
         yield
+    except ContextError as error:
+        raise BadField(field, error, "context_length_exceeded") from None
     except (TypeError, ValueError) as error:
-        too_long = "max_context=" in str(error) or "kv_tokens=" in str(error)
-        raise bad_field(param, error, "context_length_exceeded" if too_long else None) from None
+        raise BadField(field, error) from None

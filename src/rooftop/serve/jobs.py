@@ -1,189 +1,138 @@
-"""From the body of a request to sequences that are ready to run. It needs no event loop."""
+"""What a request asks of the model, in the terms of no protocol: its defaults and its limits."""
 
 import hashlib
 import secrets
-import time
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
-from ..engine import Sampling
-from ..engine.answer import Answer
-from ..engine.core import SEED_BITS, Core
-from ..engine.text.prompts import checked_ids, is_chat
-from . import conversation
-from .bodies import ChatBody, CompletionBody, DetokenizeBody, Generating, TokenizeBody
-from .choices import ChatChoice, Choice, TextChoice
-from .errors import ApiError, bad_field, blaming, unsupported
-from .inbox import Inbox
-from .logprobs import CompletionLogprobs
-from .markup import Splitter, dialect_of
-from .settings import INHERITED, MAX_CHOICES, MAX_LOGPROBS, Settings
-from .wire import Json
+from ..engine import ContextError, Engine, Piece, Sampling
+from ..engine.text.replies import ReplyEvent, ReplyFormat, ReplyParser
+from ..runtime.checks import integer
+from .errors import ApiError, BadField, blaming
+from .settings import MAX_LOGPROBS
+from .wire import whole
 
-COMPLETION_TOKENS = 16  # OpenAI's default; a chat's answer may fill the context
-PASSED_ON = (*INHERITED, "presence_penalty", "frequency_penalty", "stop", "ignore_eos")
+SEED_BITS = 53  # so that a seed is exact in any reader of JSON
+INHERITED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 @dataclass
+class Usage:
+    """Counts a job's tokens. A prompt counts once, however many samples it has."""
+
+    prompt_tokens: int
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+
+
+class Writer(Protocol):
+    """Turns a job's reply into the text of a response, which it yields in short ASCII fragments.
+
+    Others are served between fragments, so the work of making each must be left until it is due.
+    """
+
+    @property
+    def streams(self) -> bool:
+        """Says whether the text is server-sent events, or else one JSON object."""
+
+    def begin(self) -> Iterator[str]: ...
+
+    def write(self, piece: Piece, events: list[ReplyEvent]) -> Iterator[str]:
+        """Takes a piece of the choice `piece.index`, with the events that its text completed."""
+
+    def end(self, usage: Usage) -> Iterator[str]: ...
+
+    def fail(self, error: ApiError) -> str:
+        """Ends a stream that has begun."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Job:
-    body: Generating
-    inbox: Inbox
-    head: Json  # of the reply, or of each of its chunks
-    opening: Json = field(default_factory=dict)  # only the first chunk has these too
-    answers: list[Answer] = field(default_factory=list)  # each prompt's n, one prompt after another
-    choices: list[Choice] = field(default_factory=list)
+    """Sequences that are ready to run: `n` choices for each prompt, one prompt after another."""
+
+    prompts: Sequence[list[int]]
+    n: int
+    samplings: Sequence[Sampling]  # of each choice
+    writer: Writer
+    is_chat: bool = False
+    new_parser: Callable[[], ReplyParser] = lambda: ReplyParser(ReplyFormat())
+
+    def __post_init__(self) -> None:
+        if (count := self.logprobs) > MAX_LOGPROBS:
+            problem = f"the reply could hold {count}, and the limit is {MAX_LOGPROBS}"
+            raise BadField("logprobs", f"{problem}; lower max_tokens")
+
+    def prompt_of(self, choice: int) -> list[int]:
+        return self.prompts[choice // self.n]
+
+    @property
+    def logprobs(self) -> int:
+        """Counts the most log-probs that the reply could hold."""
+        return sum(
+            (s.max_tokens + s.prompt_logprobs * len(self.prompt_of(i))) * (1 + s.top_logprobs)
+            for i, s in enumerate(self.samplings)
+            if s.logprobs
+        )
+
+
+class ServedModel:
+    """An engine under its name, with the defaults that its checkpoint gives to requests."""
+
+    def __init__(self, engine: Engine, name: str) -> None:
+        if engine.tokenizer is None:
+            raise ValueError(f"{name} has no tokenizer files, so it cannot be served")
+        self.engine, self.tokenizer, self.name = engine, engine.tokenizer, name
+        self._defaults, self.default_max_tokens = checkpoint_defaults(engine.generation_config)
+
+    def check_name(self, name: str | None) -> None:
+        if name not in (None, self.name):
+            message = f"the model {name!r:.120} is not served here; {self.name!r} is"
+            raise ApiError(404, message, code="model_not_found", field="model")
+
+    def sampling(self, **fields: Any) -> Sampling:
+        """Sets the fields that are not None over the defaults, in turn, to name any bad one."""
+        sampling = replace(self._defaults, seed=secrets.randbits(SEED_BITS))
+        for name, value in fields.items():
+            if value is not None:
+                with blaming(name):
+                    sampling = replace(sampling, **{name: value})
+        return sampling
+
+    def choices(self, prompt: list[int], sampling: Sampling, n: int) -> list[Sampling]:
+        """Gives each sample its seed, and ends it where the context or the KV pool does."""
+        assert sampling.seed is not None
+        limits = {"max_context": self.engine.max_context, "kv_tokens": self.engine.kv_tokens}
+        name = min(limits, key=limits.__getitem__)
+        if (room := limits[name] - len(prompt)) < min(sampling.max_tokens, 1):
+            raise ContextError(
+                f"the prompt's {len(prompt)} tokens leave no room in {name}={limits[name]}"
+            )
+        max_tokens = min(sampling.max_tokens, room)
+        seeds = (seed_of_choice(sampling.seed, number) for number in range(n))
+        return [replace(sampling, max_tokens=max_tokens, seed=seed) for seed in seeds]
 
 
 def seed_of_choice(seed: int, number: int) -> int:
-    """Not seed + number, with which a trainer's seeds 0 and 1 would share all samples but one."""
+    """Hashes the two, since with their sum the seeds 0 and 1 would share all samples but one."""
     if number == 0:
         return seed
     digest = hashlib.sha256(f"{seed}/{number}".encode()).digest()
     return int.from_bytes(digest[:8]) >> (64 - SEED_BITS)
 
 
-class Intake:
-    def __init__(self, core: Core, settings: Settings) -> None:
-        if core.tokenizer is None:
-            raise ValueError(f"{settings.name} has no tokenizer files, so it cannot be served")
-        self._core, self._settings, self.tokenizer = core, settings, core.tokenizer
-        self._dialect = dialect_of(self.tokenizer)
-
-    def check_model(self, name: str | None) -> None:
-        if name not in (None, self._settings.name):
-            message = f"the model {name!r:.120} is not served here; {self._settings.name!r} is"
-            raise ApiError(404, message, "model", "model_not_found")
-
-    def chat(self, content: bytes, inbox: Inbox) -> Job:
-        body = ChatBody.parse(content)
-        job = self._job(body, inbox, "chatcmpl", "chat.completion" + ".chunk" * bool(body.stream))
-        if body.offers_tools and self._dialect.calls is None:
-            raise unsupported("tools", "tools with this model's chat template")
-        if body.top_logprobs and not body.logprobs:
-            raise bad_field("top_logprobs", "needs logprobs to be true")
-        max_tokens = body.max_completion_tokens or body.max_tokens
-        sampling = self._sampling(
-            body,
-            max_tokens=max_tokens
-            or self._settings.default_max_tokens
-            or self._core.capacity.context,
-            logprobs=bool(body.logprobs),
-            top_logprobs=body.top_logprobs or 0,
-        )
-        chat = conversation.chat_of(body, self.tokenizer)
-        tools = {tool["function"]["name"] for tool in body.tools or ()} if body.offers_tools else ()
-        with blaming("messages"):
-            ids = self.tokenizer.encode_chat(*chat, context=self._core.capacity.context)
-            ids, prompt = self._core.ids(ids), self.tokenizer.render(*chat)
-            job.answers = self._answers(job, ids, sampling)
-        for _ in job.answers:
-            splitter = Splitter(self._dialect, prompt, tools)
-            parallel = body.parallel_tool_calls is not False
-            job.choices.append(ChatChoice(self.tokenizer, splitter, bool(body.stream), parallel))
-        if body.return_token_ids:
-            job.opening["prompt_token_ids"] = ids
-        _check_size(job)
-        return job
-
-    def completion(self, content: bytes, inbox: Inbox) -> Job:
-        body = CompletionBody.parse(content)
-        job = self._job(body, inbox, "cmpl", "text_completion")
-        if body.max_tokens == 0 and not body.echo:
-            raise bad_field("max_tokens", "must be at least 1, unless echo is true")
-        scores, default = body.logprobs is not None, self._settings.default_max_tokens
-        sampling = self._sampling(
-            body,
-            max_tokens=(default or COMPLETION_TOKENS)
-            if body.max_tokens is None
-            else body.max_tokens,
-            logprobs=scores,
-            top_logprobs=body.logprobs or 0,
-            prompt_logprobs=bool(body.echo) and (scores or body.max_tokens == 0),
-        )
-        for path, prompt in _prompts(body).items():
-            with blaming(path):
-                ids = self._core.ids(prompt)
-                answers = self._answers(job, ids, sampling)
-            echoed = ""
-            if body.echo:
-                is_text = isinstance(prompt, str)
-                echoed = prompt if is_text else self.tokenizer.decode(ids, special_tokens=True)
-            job.answers += answers
-            for _ in answers:
-                logprobs = CompletionLogprobs(self.tokenizer, ids, echoed) if scores else None
-                job.choices.append(
-                    TextChoice(echoed, logprobs, ids if body.return_token_ids else None)
-                )
-        _check_size(job)
-        return job
-
-    def tokenize(self, content: bytes) -> Json:
-        body = TokenizeBody.parse(content)
-        ids = self.tokenizer.encode(body.prompt, body.add_special_tokens)
-        return {"tokens": ids, "count": len(ids), "max_model_len": self._core.capacity.context}
-
-    def detokenize(self, content: bytes) -> Json:
-        ids = DetokenizeBody.parse(content).tokens
-        with blaming("tokens"):
-            ids = ids and checked_ids(ids, self._core.model.vocabulary, len(ids))
-        return {"prompt": self.tokenizer.decode(ids, special_tokens=True)}
-
-    def _job(self, body: Generating, inbox: Inbox, prefix: str, kind: str) -> Job:
-        self.check_model(body.model)
-        body.refuse_unsupported()
-        head = {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind}
-        return Job(body, inbox, head | {"created": int(time.time()), "model": self._settings.name})
-
-    def _sampling(self, body: Generating, **fields: Any) -> Sampling:
-        fields |= {name: value for name in PASSED_ON if (value := getattr(body, name)) is not None}
-        if body.top_k == -1:  # vLLM's clients mean all
-            fields["top_k"] = 0
-        fields["seed"] = secrets.randbits(SEED_BITS) if body.seed is None else body.seed % 2**64
-        fields["logit_bias"] = self._biases(body.logit_bias or {})
-        try:
-            return replace(self._settings.defaults, **fields)
-        except (TypeError, ValueError) as error:  # each begins with its field's name
-            raise bad_field(str(error).split()[0], error) from None
-
-    def _biases(self, biases: dict[str, Any]) -> dict[int, Any]:
-        size = self._core.model.vocabulary
-        for key in biases:
-            if not (key.isdecimal() and len(key) < 10 and int(key) < size):
-                raise bad_field("logit_bias", f"{key!r:.40} is not a token id from 0 to {size - 1}")
-        return {int(key): bias for key, bias in biases.items()}
-
-    def _answers(self, job: Job, ids: list[int], sampling: Sampling) -> list[Answer]:
-        """An answer that would outgrow the pool ends there, as it does at the context's end."""
-        assert sampling.seed is not None
-        max_tokens = min(sampling.max_tokens, max(1, self._core.capacity.kv_tokens - len(ids)))
-        chats, answers = isinstance(job.body, ChatBody), []
-        for number in range(job.body.n or 1):
-            own = replace(
-                sampling, max_tokens=max_tokens, seed=seed_of_choice(sampling.seed, number)
-            )
-            answers.append(self._core.answer(ids, own, job.inbox, chats))
-        return answers
-
-
-def _check_size(job: Job) -> None:
-    requests = [answer.request for answer in job.answers]
-    sampling = requests[0].sampling
-    tokens = sum(
-        r.max_length - (0 if sampling.prompt_logprobs else r.prompt_length) for r in requests
-    )
-    if sampling.logprobs and (count := tokens * (1 + sampling.top_logprobs)) > MAX_LOGPROBS:
-        problem = f"the reply could hold {count}, and the limit is {MAX_LOGPROBS}; lower max_tokens"
-        raise bad_field("logprobs", problem)
-
-
-def _prompts(body: CompletionBody) -> dict[str, Any]:
-    """By their paths in the body."""
-    prompts = {"prompt": body.prompt}
-    if isinstance(body.prompt, list) and body.prompt and isinstance(body.prompt[0], str | list):
-        if len(body.prompt) * (body.n or 1) > MAX_CHOICES:
-            raise bad_field("prompt", f"the prompts times n must be at most {MAX_CHOICES}")
-        prompts = {f"prompt[{number}]": each for number, each in enumerate(body.prompt)}
-    for path, prompt in prompts.items():
-        if not isinstance(prompt, str | list) or is_chat(prompt):
-            raise bad_field(path, "must be a string or a list of token ids")
-    return prompts
+def checkpoint_defaults(generation_config: Mapping[str, Any]) -> tuple[Sampling, int | None]:
+    """Gives the sampling, and the `max_tokens` if any, for a request that leaves them out."""
+    given = {key: whole(value) for key, value in generation_config.items() if value is not None}
+    fields = {key: given[key] for key in INHERITED if key in given}
+    fields.setdefault("temperature", 1)  # as OpenAI does
+    if given.get("do_sample") is False:
+        fields["temperature"] = 0
+    if fields.get("top_k") == -1:
+        fields["top_k"] = 0
+    max_tokens = given.get("max_new_tokens")
+    try:
+        checked = None if max_tokens is None else integer("max_new_tokens", max_tokens, 1)
+        return Sampling(**fields), checked
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"generation_config.json: {error}") from None

@@ -5,27 +5,34 @@ import contextlib
 import socket
 import threading
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import uvicorn
+from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from ..engine.core import Core
-from .app import create_app
+from ..engine import Engine
+from .app import App
+from .clients import SLICE_BYTES
+from .errors import ClientLost
 from .settings import Settings
-from .traffic import Traffic
 
 LAST_WORDS_SECONDS = 3  # for clients to take the event that ends their streams
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, so that we never close one under them
+SPARE_CONNECTIONS = 1024  # beyond one for each place in the queue
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Connections are refused until a server runs on it. Port 0 takes any that is free."""
+    """Makes a socket that refuses connections until it listens. Port 0 takes any that is free."""
     listener = None
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)[
-            0
-        ]
+        addresses = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)
+        family, kind, protocol, _, address = addresses[0]
         listener = socket.socket(family, kind, protocol)  # asyncio sets TCP_NODELAY by `protocol`
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        # An upload that waits for room then holds little memory, here or in the kernel.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, SLICE_BYTES)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         if listener is not None:
@@ -39,11 +46,70 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+class _Connection(H11Protocol):
+    """Bounds a connection between its requests, which neither uvicorn nor the app does.
+
+    A client could otherwise keep it for ever, by sending half a head or not taking a reply's end.
+    """
+
+    def __init__(self, app: App, settings: Settings, **options: Any) -> None:
+        super().__init__(**options)
+        self._app, self._settings = app, settings
+        self.app = self._exchange
+        self._exchanges = 0  # a pipelined one may begin before the last has returned
+        self._deadline: asyncio.TimerHandle | None = None  # set while there is none
+        self._idle_since = 0.0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._expect_request(self._settings.client_timeout)
+        if len(self.connections) > self._settings.max_queue + SPARE_CONNECTIONS:
+            idle = (c for c in self.connections if isinstance(c, _Connection) and c._deadline)
+            min(idle, key=lambda connection: connection._idle_since)._cut()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._cancel_deadline()
+        super().connection_lost(exc)
+
+    async def _exchange(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._exchanges += 1
+        self._cancel_deadline()
+        try:
+            await self._app(scope, receive, send)
+        except ClientLost:
+            self._cut()
+            while (await receive())["type"] != "http.disconnect":  # or uvicorn would log an error
+                pass
+        finally:
+            self._exchanges -= 1
+            if not self._exchanges and self in self.connections:
+                self._expect_request(KEEP_ALIVE_SECONDS + self._settings.client_timeout)
+
+    def _expect_request(self, seconds: float) -> None:
+        self._idle_since = self.loop.time()
+        self._deadline = self.loop.call_later(seconds, self._time_out)
+
+    def _cancel_deadline(self) -> None:
+        if self._deadline is not None:
+            self._deadline.cancel()
+            self._deadline = None
+
+    def _time_out(self) -> None:
+        is_writing = self.transport.get_write_buffer_size() > 0
+        self._app.metrics.timeouts.labels("write" if is_writing else "read").inc()
+        self._cut()
+
+    def _cut(self) -> None:
+        self._cancel_deadline()
+        self.transport.abort()
+
+
 class Server(uvicorn.Server):
-    def __init__(self, core: Core, settings: Settings) -> None:
-        self._traffic, self._grace = Traffic(core, settings.max_queue), settings.grace_seconds
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        self._app, self._grace = App(engine, settings), settings.grace_seconds
         config = uvicorn.Config(
-            create_app(core, settings, self._traffic),
+            self._app,
+            http=partial(_Connection, self._app, settings),  # type: ignore[arg-type]
             lifespan="off",
             ws="none",
             log_level="warning",
@@ -51,20 +117,28 @@ class Server(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=self._grace + LAST_WORDS_SECONDS,
         )
         super().__init__(config)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        timer = asyncio.get_running_loop().call_later(self._grace, self._traffic.end_all)
+        loop = asyncio.get_running_loop()
+        timers = [
+            loop.call_later(self._grace, self._app.admission.close),
+            loop.call_later(self._grace + LAST_WORDS_SECONDS, self._cut_connections),
+        ]
         await super().shutdown(sockets)
-        timer.cancel()
+        for timer in timers:
+            timer.cancel()
+
+    def _cut_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 @contextlib.contextmanager
-def serving(core: Core, settings: Settings) -> Iterator[str]:
-    """A server on loopback, in a thread, for the length of a block. Gives its URL."""
-    server = Server(core, settings)
+def serving(engine: Engine, settings: Settings) -> Iterator[str]:
+    """Runs a server on loopback, in a thread, for the length of a block. Gives its URL."""
+    server = Server(engine, settings)
     with bind("127.0.0.1", 0) as listener:
         listener.listen(server.config.backlog)
         url, thread = url_of(listener), threading.Thread(target=server.run, args=([listener],))

@@ -1,18 +1,55 @@
-"""JSON and server-sent events as they are written."""
+"""JSON as every protocol reads and writes it."""
 
+import codecs
 import json
-from typing import Any
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from .errors import ApiError, BadField
 
 Json = dict[str, Any]
 
-# ASCII only: some clients split a stream's lines at U+2028 too.
+# Parsing holds the GIL, and a value takes many times the memory of its text.
+MAX_COMMAS = 1 << 21
+MAX_NESTED = 1 << 19  # lists, objects and their members
+
+# It writes ASCII only: some clients split a stream's lines at U+2028 too.
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
-def with_choices(fields: Json, choices: list[str]) -> str:
-    """`choices` are JSON already."""
-    return f'{to_json(fields)[:-1]},"choices":[{",".join(choices)}]}}'
+def whole(value: Any) -> Any:
+    """Reads 12.0 as 12, since JSON has one kind of number. Any other value is left alone."""
+    is_whole = type(value) is float and value.is_integer() and abs(value) <= 2**53
+    return int(value) if is_whole else value
+
+
+Whole = Annotated[int, BeforeValidator(whole)]
+
+
+class Body(BaseModel):
+    """A JSON object whose known fields have strict types, and whose others are kept as they are.
+
+    Its lists must fail fast, since pydantic holds the GIL while it builds an error for each item.
+    """
+
+    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, content: bytes) -> Self:
+        if content.count(b",") > MAX_COMMAS or sum(map(content.count, b"[{:")) > MAX_NESTED:
+            problem = f"the body has over {MAX_COMMAS} commas, or over {MAX_NESTED} of '[{{:'"
+            raise ApiError(413, problem, code="body_too_large")
+        try:
+            return cls.model_validate_json(content.removeprefix(codecs.BOM_UTF8))
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            path = "".join(f"[{p}]" if isinstance(p, int) else f".{p:.40}" for p in first["loc"])
+            if not path:
+                raise ApiError(400, f"the body must be a JSON object. {first['msg']}") from None
+            raise BadField(path[1:], first["msg"]) from None
 
 
 def event(data: str) -> str:
+    """Frames one server-sent event."""
     return f"data: {data}\n\n"

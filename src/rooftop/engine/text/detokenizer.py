@@ -1,6 +1,6 @@
 """Token ids to text as they come, holding back whatever a later token could still change."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 INCOMPLETE = "\ufffd"  # what a decoder makes of part of a character
 CONTEXT_TOKENS = 6
@@ -15,13 +15,15 @@ class TextStream:
         decode: Callable[[list[int]], str],
         stop: Sequence[str],
         after: Sequence[int] = (),
-        stop_tokens: Collection[int] = (),
+        spelt: Mapping[int, str] | None = None,
+        include_stop: bool = False,
     ) -> None:
         """`after` is a prompt that the text continues, so that a first word keeps its space.
 
-        `stop_tokens` are the stop strings that never show in text, being special tokens.
+        `spelt` has special tokens that `decode` leaves out, but that must show or stop the text.
         """
-        self._decode, self._stop, self._stop_tokens = decode, stop, stop_tokens
+        self._decode, self._spelt = decode, spelt or {}
+        self._stop, self._includes_stop = stop, include_stop
         # A token's text depends on what precedes it, so the window keeps one settled piece.
         self._window = list(after[-CONTEXT_TOKENS:])
         while INCOMPLETE in decode(self._window):  # half a character is no context
@@ -32,9 +34,10 @@ class TextStream:
         self.stopped = False
 
     def push(self, token: int) -> str:
-        if token in self._stop_tokens:
-            rest, self.stopped = self.flush(), True
-            return rest
+        if token in self._spelt:  # it ends a character that was left incomplete
+            rest = self._decode(self._window)[self._taken :]
+            self._taken += len(rest)
+            return self._release(rest + self._spelt[token])
         self._window.append(token)
         text = self._decode(self._window)
         new = text.rstrip(INCOMPLETE)[self._taken :]
@@ -56,9 +59,9 @@ class TextStream:
 
     def _release(self, new: str) -> str:
         text, self._held = self._held + new, ""
-        if matches := [at for stop in self._stop if (at := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(matches)]
+        if matches := [(at, len(stop)) for stop in self._stop if (at := text.find(stop)) >= 0]:
+            self.stopped, (at, length) = True, min(matches)
+            return text[: at + length if self._includes_stop else at]
         for at in range(len(text)):
             if any(stop.startswith(text[at:]) for stop in self._stop):
                 text, self._held = text[:at], text[at:]

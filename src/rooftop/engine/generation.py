@@ -1,0 +1,192 @@
+"""Carries the answers to a batch of prompts from the worker's thread to whoever reads them.
+
+Text is made in the reader's thread, so that it never holds up a step.
+"""
+
+import asyncio
+import contextlib
+import math
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Callable, Iterable
+from functools import partial
+from queue import SimpleQueue
+from typing import Self
+
+from .results import Piece
+from .scheduler.request import Event, Request, not_finite_error
+from .text.detokenizer import TextStream
+
+# A piece costs far more to send on than a token does to make, and all readers share one GIL with
+# the worker. So an event loop's reader rests after each batch, and then gets all that has come.
+REST_SECONDS = 0.004
+BATCH_TOKENS = 128  # the most at a time, so that a reader who fell behind holds up no other task
+
+
+class Generation:
+    """Answers that are being generated, as an iterator of `Piece`s for `for` or `async for`.
+
+    It has one reader. The work stops on `cancel()`, when the generation is dropped, when one of
+    its sequences fails, and when the task that reads it is cancelled.
+    """
+
+    def __init__(self, engine: object, inbox: "Inbox", answers: Iterable["Answer"]) -> None:
+        self._engine = engine  # which would close if it were dropped
+        self._inbox = inbox
+        self._open = {answer.request: answer for answer in answers}
+        self._ready: deque[Piece] = deque()
+        self._is_cancelled = False
+
+    def cancel(self) -> None:
+        """Stops the work and ends the iteration. Any thread may call it."""
+        self._is_cancelled = True
+        if requests := list(self._open):
+            for request in requests:
+                request.cancelled = True
+            self._inbox.put(Event(requests[0], finish_reason="stop"))  # only to wake the reader
+
+    def __del__(self) -> None:
+        self.cancel()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Piece:
+        """Waits for the next token of any sequence."""
+        try:
+            while self._is_running and not self._ready:
+                self._read([self._inbox.get()])
+        except BaseException:
+            self.cancel()
+            raise
+        if self._is_cancelled or not self._ready:
+            raise StopIteration
+        return self._ready.popleft()
+
+    async def __aiter__(self) -> AsyncIterator[Piece]:
+        task = asyncio.current_task()
+        try:
+            while piece := await anext(self, None):
+                yield piece
+        finally:
+            if task and task.cancelling():  # while it awaited something else, inside its loop
+                self.cancel()
+
+    async def __anext__(self) -> Piece:
+        await self._wait()
+        if self._is_cancelled or not self._ready:
+            raise StopAsyncIteration
+        return self._ready.popleft()
+
+    async def ready(self) -> list[Piece]:
+        """Waits for a piece and returns all that are ready, or an empty list after the last."""
+        await self._wait()
+        pieces, self._ready = list(self._ready), deque()
+        return [] if self._is_cancelled else pieces
+
+    @property
+    def _is_running(self) -> bool:
+        return bool(self._open) and not self._is_cancelled
+
+    async def _wait(self) -> None:
+        try:
+            while self._is_running and not self._ready:
+                self._read(await self._inbox.take())
+        except BaseException:
+            self.cancel()
+            raise
+
+    def _read(self, events: list[Event]) -> None:
+        by_request: dict[Request, list[Event]] = defaultdict(list)
+        for event in events:
+            if event.request in self._open:  # else the executor ran past a stop string
+                by_request[event.request].append(event)
+        if self._is_cancelled:
+            return
+        for request, own in by_request.items():
+            self._ready.append(piece := self._open[request].read(own))
+            if piece.finish_reason:
+                del self._open[request]
+
+
+class Answer:
+    """Turns the events of one request into pieces."""
+
+    def __init__(self, index: int, request: Request, text: TextStream) -> None:
+        self._index, self.request, self._text = index, request, text
+        self._unreported = request.scores
+
+    def read(self, events: Iterable[Event]) -> Piece:
+        """Makes one piece of `events`, up to the end of the answer. Raises a request's error."""
+        request, sampling = self.request, self.request.sampling
+        text, tokens, reason = "", [], None
+        for event in events:
+            if event.error is not None:
+                raise event.error
+            reason = event.finish_reason
+            if event.token >= 0:
+                tokens.append(event)
+                if reason != "stop" or sampling.include_stop:
+                    text += self._text.push(event.token)
+            if reason:
+                text += self._text.flush()
+            if self._text.stopped:
+                reason, request.cancelled = "stop", True
+            if reason:
+                break
+
+        scores, self._unreported = self._unreported, None
+        if scores and any(map(math.isnan, scores.logprobs)):
+            raise not_finite_error()
+        return Piece(
+            index=self._index,
+            text=text,
+            token_ids=[event.token for event in tokens],
+            logprobs=[event.logprob for event in tokens] if sampling.logprobs else None,
+            top_logprobs=[e.top_logprobs or {} for e in tokens] if sampling.top_logprobs else None,
+            prompt_logprobs=scores.logprobs if scores else None,
+            prompt_top_logprobs=scores.top_logprobs if scores and scores.top_count else None,
+            finish_reason=reason,
+            seed=request.seed,
+            cached_tokens=request.cached_tokens or 0,
+        )
+
+
+class Inbox:
+    """Listens to requests in the worker's thread, for a reader in a thread or in an event loop."""
+
+    def __init__(self) -> None:
+        self._events: SimpleQueue[Event] = SimpleQueue()  # which even a finaliser may add to
+        self._bell = asyncio.Event()
+        self._ring: Callable[[], object] | None = None  # set once a task reads
+        self._is_resting = False  # then only an ending rings
+        self._rests_until = 0.0
+
+    def put(self, event: Event, /) -> None:
+        self._events.put(event)
+        if (ring := self._ring) and (not self._is_resting or event.finish_reason or event.error):
+            self._is_resting = True
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                ring()
+
+    def get(self) -> Event:
+        return self._events.get()
+
+    async def take(self) -> list[Event]:
+        """Waits for events. The end of a request cuts a rest short."""
+        loop = asyncio.get_running_loop()
+        self._ring = self._ring or partial(loop.call_soon_threadsafe, self._bell.set)
+        if self._rests_until > loop.time():
+            timer = loop.call_at(self._rests_until, self._bell.set)
+            await self._bell.wait()
+            timer.cancel()
+        elif not self._events.empty():
+            await asyncio.sleep(0)  # other tasks get a turn between the batches of a backlog
+        while True:
+            self._bell.clear()
+            self._is_resting = False  # before the look, so that no event falls between the two
+            if count := self._events.qsize():
+                break
+            await self._bell.wait()
+        self._is_resting = True
+        self._rests_until = loop.time() + (REST_SECONDS if count <= BATCH_TOKENS else 0)
+        return [self._events.get() for _ in range(min(count, BATCH_TOKENS))]

@@ -1,0 +1,106 @@
+"""Learns what a chat template can do, and what it teaches its model to write, by rendering trials.
+
+A template's source proves nothing: some name a call's tags and never show the model its tools.
+"""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .replies import (
+    CALL_FORMATS,
+    TAGGED_JSON,
+    THINKING_FORMATS,
+    Call,
+    CallFormat,
+    Markers,
+    ReplyFormat,
+    ReplyParser,
+)
+from .tokenizer import Tokenizer
+
+Message = Mapping[str, Any]
+
+NAME, ARGUMENTS = "trial_tool", {"city": "Trialtown"}
+PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}}
+TOOLS = [
+    {"type": "function", "function": {"name": NAME, "description": "", "parameters": PARAMETERS}}
+]
+QUESTION = {"role": "user", "content": "Trial question"}
+THOUGHT = "Trial thought"
+
+
+@dataclass(frozen=True)
+class TemplateTraits:
+    format: ReplyFormat  # its `calls` is None unless the model both sees tools and can call them
+    prints_calls: bool  # of earlier messages
+    prints_parallel_calls: bool
+    switches_thinking: bool  # by the variable enable_thinking
+    reads_effort: bool  # the variable reasoning_effort
+
+
+def learn_traits(tokenizer: Tokenizer) -> TemplateTraits:
+    def varies(variable: str, *values: object) -> bool:
+        return len({_render(tokenizer, [QUESTION], **{variable: value}) for value in values}) > 1
+
+    prompt = _render(tokenizer, [QUESTION], TOOLS)
+    one, two = (_said(tokenizer, prompt, _calling(count)) for count in (1, 2))
+    calls = None
+    if NAME in prompt and NAME in one:
+        calls = next((format for format in CALL_FORMATS if _parses_back(format, one)), None)
+    elif NAME in prompt and TAGGED_JSON.open in prompt and '"arguments"' in prompt:
+        calls = TAGGED_JSON  # it only describes calls, and leaves them to a message's content
+    return TemplateTraits(
+        format=ReplyFormat(
+            next((m for m in THINKING_FORMATS if _thinks(tokenizer, m)), None), calls
+        ),
+        prints_calls=NAME in one,
+        prints_parallel_calls=two.count(ARGUMENTS["city"]) == 2,
+        switches_thinking=varies("enable_thinking", True, False),
+        reads_effort=varies("reasoning_effort", "low", "high"),
+    )
+
+
+def _render(
+    tokenizer: Tokenizer,
+    messages: Sequence[Message],
+    tools: Sequence[Message] | None = None,
+    **variables: object,
+) -> str:
+    """Gives the empty string for what the template refuses."""
+    try:
+        return tokenizer.render(messages, tools, variables, messages[-1]["role"] != "assistant")
+    except ValueError:
+        return ""
+
+
+def _calling(count: int) -> Message:
+    function = {"name": NAME, "arguments": ARGUMENTS}
+    calls = [{"id": f"trial{i:04}", "type": "function", "function": function} for i in range(count)]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def _said(tokenizer: Tokenizer, prompt: str, answer: Message) -> str:
+    """Gives what the template adds to `prompt` for an answer."""
+    whole = _render(tokenizer, [QUESTION, answer], TOOLS)
+    return whole[len(os.path.commonprefix([prompt, whole])) :]
+
+
+def _parses_back(format: CallFormat, said: str) -> bool:
+    reply = "".join(said.rpartition(format.close or "}")[:2])  # without the end of the turn
+    events = ReplyParser(ReplyFormat(calls=format), tools={NAME}).feed(reply, is_last=True)
+    return any(isinstance(e, Call) and json.loads(e.arguments) == ARGUMENTS for e in events)
+
+
+def _thinks(tokenizer: Tokenizer, markers: Markers) -> bool:
+    """A model thinks in markers that it has a token for, or that its template writes or removes."""
+    if len(tokenizer.encode(markers.close, special_tokens=False)) == 1:
+        return True
+    chats = [QUESTION], [QUESTION, {**_calling(1), "reasoning_content": THOUGHT}]
+    written = [_render(tokenizer, c, enable_thinking=on) for c in chats for on in (True, False)]
+    marked = {"role": "assistant", "content": f"{markers.open}{THOUGHT}{markers.close}Trial answer"}
+    history = _render(tokenizer, [QUESTION, marked, QUESTION])
+    is_removed = "Trial answer" in history and THOUGHT not in history
+    return is_removed or any(markers.open in text for text in written)

@@ -1,0 +1,86 @@
+"""One request's client: how long it has kept us waiting, and the ways to end its request."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Literal, TypeVar
+
+from starlette.types import Message, Scope, Send
+
+from .errors import ApiError, ClientLost
+from .metrics import Metrics
+
+T = TypeVar("T")
+Wait = Literal["read", "write"]
+
+SLICE_BYTES = 64 << 10  # a client makes progress when it has sent or taken this much
+
+
+class Interruptible:
+    """A block of a task, in which anyone else in the event loop can raise an error."""
+
+    def __init__(self) -> None:
+        self._deadline: asyncio.Timeout | None = None
+        self._error: Exception | None = None
+
+    @contextlib.asynccontextmanager
+    async def block(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(None) as self._deadline:
+                yield
+        except TimeoutError as error:
+            raise (self._error or error) from None
+        finally:
+            self._deadline = self._error = None
+
+    def interrupt(self, error: Exception) -> None:
+        """Does nothing outside the block, or after an earlier interruption."""
+        if self._deadline is not None and self._error is None:
+            self._error = error
+            self._deadline.reschedule(0)
+
+
+class Client:
+    def __init__(self, send: Send, metrics: Metrics) -> None:
+        self.arrival = time.perf_counter()
+        self.exchange = Interruptible()  # all of it: an error here closes the connection
+        self.handling = Interruptible()  # the part whose errors are explained to the client
+        self.has_response = False
+        self.end_response: Callable[[ApiError], Awaitable[None]] | None = None  # if it is a stream
+        self._send, self._metrics = send, metrics
+        self._wait: tuple[Wait, float] | None = None
+
+    @staticmethod
+    def of(scope: Scope) -> "Client":
+        client: Client = scope["rooftop.client"]
+        return client
+
+    def attach(self, scope: Scope) -> Scope:
+        return {**scope, "rooftop.client": self}
+
+    async def send(self, message: Message) -> None:
+        await self.wait_for(self._send(message), "write")
+        if message["type"] == "http.response.start":
+            self.has_response = True
+            self._metrics.responses.labels(message["status"]).inc()
+
+    async def wait_for(self, progress: Awaitable[T], during: Wait) -> T:
+        """Awaits something that only the client can bring about."""
+        self._wait = during, time.monotonic()
+        try:
+            return await progress
+        finally:
+            self._wait = None
+
+    def drop_if_stalled(self, seconds: float) -> bool:
+        """Ends the request if the client has kept it waiting for so long, and says if it did."""
+        if self._wait is None or time.monotonic() - self._wait[1] < seconds:
+            return False
+        (during, _), self._wait = self._wait, None
+        self._metrics.timeouts.labels(during).inc()
+        if during == "read":
+            self.handling.interrupt(ApiError(408, "the body came too slowly", code="timeout"))
+        else:
+            self.exchange.interrupt(ClientLost())
+        return True
