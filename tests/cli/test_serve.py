@@ -13,6 +13,26 @@ def test_a_key_that_no_client_could_send(rooftop, saved_llama, key):
     assert (status, err.startswith("rooftop: --api-key must be")) == (1, True)
 
 
+def test_an_empty_key_in_the_environment_is_no_key_to_serve_with(rooftop, monkeypatch):
+    monkeypatch.setenv("ROOFTOP_API_KEY", "")
+    status, _, err = rooftop("serve", "./absent", "--port", 0)
+    assert (status, "ROOFTOP_API_KEY" in err) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        ("--allow-origin", "app.example"),
+        ("--allow-origin", "https://app.example/chat"),
+        ("--allow-host", "llm.example:8000"),
+        ("--allow-host", ""),
+    ],
+)
+def test_a_site_that_could_never_match(rooftop, option, value):
+    status, _, err = rooftop("serve", "./absent", option, value)
+    assert (status, err.startswith(f"rooftop: {option} must be")) == (1, True)
+
+
 def test_a_taken_port_is_named_before_the_model_is_looked_for(rooftop):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

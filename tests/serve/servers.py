@@ -3,7 +3,10 @@
 import contextlib
 import functools
 import json
+import socket
 from dataclasses import dataclass
+from http.client import HTTPResponse
+from urllib.parse import urlsplit
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -35,6 +38,15 @@ class Served:
         assert response.status_code == 200, response.text
         return events_of(response.text) if body.get("stream") else response.json()
 
+    def refusal(self, path, **body):
+        """Gives the field that the 400 names."""
+        response = self.http.post(path, json=body)
+        assert response.status_code == 400, (body, response.text)
+        return response.json()["error"]["param"]
+
+    def says(self, text):
+        self.executor.script = [*self.engine.tokenizer.encode(text, special_tokens=False), 1]
+
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = [sample for family in families for sample in family.samples]
@@ -52,14 +64,35 @@ def served(engine, **settings):
 
 
 @functools.cache
-def tokenizer_with(template=None):
+def tokenizer_with(template=None, special=()):
     backend = byte_tokenizer()
+    backend.add_tokens(list(special), special_tokens=True)
     backend.chat_template = template or backend.chat_template
     return Tokenizer(backend)
 
 
-def ledger_engine(template=None, generation_config=None, **options):
-    return Engine(Ledger(**options), tokenizer_with(template), generation_config=generation_config)
+def ledger_engine(template=None, special=(), generation_config=None, **options):
+    tokenizer = tokenizer_with(template, special)
+    return Engine(Ledger(**options), tokenizer, generation_config=generation_config)
+
+
+def connect(url, path, body=b"", header=None):
+    """Sends a POST on a socket that buffers little, so that a reader who stops is soon felt."""
+    address, header = urlsplit(url), header or f"Content-Length: {len(body)}"
+    connection = socket.socket()
+    connection.settimeout(60)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.connect((address.hostname, address.port))
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\n{header}\r\n\r\n"
+    connection.sendall(head.encode() + body)
+    return connection
+
+
+def response_on(connection):
+    """Gives the status and the text."""
+    with connection, contextlib.closing(HTTPResponse(connection)) as response:
+        response.begin()
+        return response.status, response.read().decode()
 
 
 def events_of(text):

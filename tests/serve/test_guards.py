@@ -1,10 +1,8 @@
 """Bad input, a full queue, clients that leave, faults, and the end of the server."""
 
 import json
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from urllib.parse import urlsplit
 
 import pytest
 from pydantic import ValidationError
@@ -15,7 +13,7 @@ from rooftop.serve.server import serving
 from rooftop.serve.settings import MAX_BODY_BYTES, Settings
 
 from ..engine.executors import Brake, eventually, free_pages
-from .servers import CHAT, HELLO, TEXT, events_of, ledger_engine, served
+from .servers import CHAT, HELLO, TEXT, connect, events_of, ledger_engine, response_on, served
 
 LONG = {"prompt": [5], "max_tokens": 400, "ignore_eos": True}
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
@@ -32,15 +30,6 @@ def shared_server():
 def server(shared_server):
     yield shared_server
     shared_server.executor.before_step = lambda: None
-
-
-def connect(url, path, body=b"", header=None):
-    address, header = urlsplit(url), header or f"Content-Length: {len(body)}"
-    connection = socket.create_connection((address.hostname, address.port), timeout=60)
-    connection.sendall(
-        f"POST {path} HTTP/1.1\r\nHost: localhost\r\n{header}\r\n\r\n".encode() + body
-    )
-    return connection
 
 
 BAD_FIELDS = [
@@ -255,3 +244,31 @@ def test_shutting_down_finishes_a_stream_or_ends_it_with_an_error(grace):
             *_, last, done = (line for line in reply if line.startswith("data: "))
     assert done == "data: [DONE]\n"
     assert ('"finish_reason":"length"' if grace else '"code":"shutting_down"') in last
+
+
+@pytest.mark.parametrize("header", ["Content-Length: 99", "Transfer-Encoding: chunked"])
+def test_shutting_down_ends_an_upload_with_503(header, capfd):
+    with ledger_engine() as engine, serving(engine, Settings(name="test", grace_seconds=0)) as url:
+        connection = connect(url, TEXT, header=f"{header}\r\nExpect: 100-continue")
+        assert connection.recv(99).startswith(b"HTTP/1.1 100")
+    status, text = response_on(connection)
+    assert (status, json.loads(text)["error"]["code"]) == (503, "shutting_down")
+    assert capfd.readouterr().err == ""
+
+
+def test_metrics_come_in_the_format_that_is_asked_for(server):
+    for accepted in ("text/plain", "application/openmetrics-text"):
+        response = server.http.get("/metrics", headers={"Accept": accepted})
+        assert response.headers["Content-Type"].startswith(accepted)
+        assert response.text.endswith("# EOF\n") == (accepted != "text/plain")
+
+
+def test_every_label_starts_at_zero():
+    with served(ledger_engine()) as server:
+        lines = server.http.get("/metrics").text.splitlines()
+    for series in (
+        *(f'sequences_total{{reason="{r}"}}' for r in ("stop", "length", "cancelled", "error")),
+        *(f'responses_total{{status="{status}"}}' for status in (200, 400, 408, 429, 500, 503)),
+        *(f'timeouts_total{{during="{wait}"}}' for wait in ("read", "write")),
+    ):
+        assert f"rooftop_{series} 0.0" in lines

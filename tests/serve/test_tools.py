@@ -1,95 +1,137 @@
-"""Tool calls and thinking. The templates are cut down to what the server reads of the real ones."""
+"""Tool calls and thinking. The templates are cut down to the habits of the real ones."""
 
-import itertools
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
-from rooftop.serve.markup import Dialect, Splitter, dialect_of
 
+from ..engine.test_replies import NICE, PARTS, THOUGHT_AND_CALLS, TROMSO, UNCHANGED, bare, tagged
 from .sdk import sdk_client
-from .servers import CHAT, HELLO, ledger_engine, served, tokenizer_with
+from .servers import CHAT, HELLO, ledger_engine, served
 
 QWEN = """{{ tools | tojson if tools }}
-{% for m in messages %}[{{ m.role }}]{{ m.content + "" }}
-{% for c in m.tool_calls %}<tool_call>{{ c.function.name }} {{ c.function.arguments.city }}
+{% for m in messages %}[{{ m.role }}]{{ "(" + m.reasoning_content + ")" if m.reasoning_content }}
+{{- m.content if m.reasoning_content is string else m.content.split("</think>")[-1] }}
+{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>
 {% endfor %}{% endfor %}[assistant]{{ "<think></think>" if enable_thinking is false }}"""
-LLAMA = """{% for m in messages %}<|start_header_id|>{{ m.role }}
-{% if "tool_calls" in m %}"parameters": {{ m.tool_calls[0].function.arguments | tojson }}
-{% endif %}{% endfor %}"""
-TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Today's"}}]
-
-TROMSO, NICE = ("weather", '{"city": "Tromsø"}'), ("weather", '{"city": "Nice"}')
-TAGGED, BARE = Dialect(True, "tagged"), Dialect(False, "bare")
-
-
-def tagged(call):
-    return f'<tool_call>\n{{"name": "{call[0]}", "arguments": {call[1]}}}\n</tool_call>'
-
-
-def bare(call):
-    return f'{{"name": "{call[0]}", "parameters": {call[1]}}}'
-
-
-THOUGHT_AND_CALLS = (
-    f"<think>\nTwo cities.\n</think>\n\nI will look.\n{tagged(TROMSO)}\n{tagged(NICE)}"
+LLAMA = """{{ tools | tojson if tools }}{% for m in messages %}<|start_header_id|>{{ m.role }}
+{% if "tool_calls" in m %}{{ raise_exception("one call at a time") if m.tool_calls | length > 1 }}
+{%- set f = m.tool_calls[0].function %}
+{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}
+{% else %}{{ m.content }}{% endif %}{% endfor %}
+{% if add_generation_prompt %}<|start_header_id|>assistant
+{% endif %}"""
+TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
+# Like SmolLM3's, it describes calls, but does not print those of earlier messages.
+DESCRIBING = (
+    '{{ tools | tojson }} Write <tool_call>{"name": ..., "arguments": ...}</tool_call>.' + TURNS
 )
-REPLIES = [
-    (TAGGED, THOUGHT_AND_CALLS, ("Two cities.", "I will look.", [TROMSO, NICE])),
-    (TAGGED, "<think>\n\n</think>\n\na < b\n\n<b> \n", ("", "a < b\n\n<b> \n", [])),
-    (TAGGED, "<think>cut  off", ("cut  off", "", [])),
-    (TAGGED, '<tool_call>\n{"name": "wea', ("", '{"name": "wea', [])),
-    (TAGGED, "<tool_call>[1]</tool_call>", ("", "[1]", [])),
-    (TAGGED, '<tool_call>{"name": "now"}</tool_call>\n', ("", "", [("now", "{}")])),
-    (TAGGED, tagged(("f", '{"x": NaN}')), ("", '{"name": "f", "arguments": {"x": NaN}}', [])),
-    (BARE, bare(TROMSO), ("", "", [TROMSO])),
-    (BARE, f"\n{bare(TROMSO)}; {bare(NICE)}", ("", "", [TROMSO, NICE])),
-    (BARE, '{"name": "Ada"}', ("", '{"name": "Ada"}', [])),
-    (BARE, " It is {sunny}.", ("", " It is {sunny}.", [])),
-]
-
-
-@given(cuts=st.lists(st.integers(0, 200), max_size=40))
-def test_a_reply_splits_in_the_same_way_however_it_arrives(cuts):
-    for dialect, text, expected in REPLIES:
-        splitter, edges = Splitter(dialect, "", {"weather"}), [0, *sorted(cuts), None]
-        parts = [splitter.feed(text[a:b], b is None) for a, b in itertools.pairwise(edges)]
-        reasoning, content = (
-            "".join(getattr(p, k) for p in parts) for k in ("reasoning", "content")
-        )
-        assert (reasoning, content, [call for p in parts for call in p.calls]) == expected
-
-
-def test_thinking_that_the_prompt_opened():
-    parts = Splitter(TAGGED, "[assistant]<think>\n", ()).feed("Hm.\n</think>\n\nYes.", True)
-    assert (parts.reasoning, parts.content) == ("Hm.", "Yes.")
-
-
-def test_text_that_cannot_be_a_call_is_not_held_back():
-    assert Splitter(BARE, "", {"weather"}).feed("It", False).content == "It"
-    assert Splitter(BARE, "", ()).feed("{", False).content == "{"
-
-
-def test_the_dialect_comes_from_the_template():
-    coder = QWEN + "<function="
-    dialects = [dialect_of(tokenizer_with(template)) for template in (QWEN, LLAMA, None, coder)]
-    assert dialects == [TAGGED, BARE, Dialect(False, None), Dialect(True, None)]
+GEMMA_TOKENS = "<|channel>", "<channel|>"
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Today's"}}]
 
 
 @pytest.fixture(scope="module")
 def qwen():
-    with served(ledger_engine(QWEN)) as server:
+    with served(ledger_engine(QWEN, context=2048)) as server:
         yield server
 
 
-def says(server, text):
-    server.executor.script = [*tokenizer_with().encode(text, special_tokens=False), 1]
+def answer(server, text, **fields):
+    """Gives the reasoning, the content and the calls, which must be the same in a stream."""
+
+    def parts(messages):
+        texts = ("".join(m.get(k) or "" for m in messages) for k in ("reasoning_content", "content"))
+        calls = [call["function"] for m in messages for call in m.get("tool_calls", ())]
+        return *texts, [(call["name"], call["arguments"]) for call in calls]
+
+    server.says(text)
+    whole = parts([server.post(CHAT, messages=HELLO, **fields)["choices"][0]["message"]])
+    chunks = server.post(CHAT, messages=HELLO, stream=True, **fields)
+    assert parts([chunk["choices"][0]["delta"] for chunk in chunks]) == whole
+    return whole
+
+
+def test_thinking_opens_only_at_the_start(qwen):
+    text, off = "Strip the <think> tag first.", {"enable_thinking": False}
+    assert answer(qwen, text, chat_template_kwargs=off) == ("", text, [])
+    assert answer(qwen, f"<think>Hm.</think>{text}") == ("Hm.", text, [])
+    assert answer(qwen, "<think> is a tag.", chat_template_kwargs=off)[1] == "<think> is a tag."
+
+
+def test_a_tag_that_opens_no_call_is_text(qwen):
+    text = "Qwen writes <tool_call> before a call."
+    assert answer(qwen, text, tools=TOOLS) == ("", text, [])
+
+
+def test_a_call_of_a_tool_that_was_not_offered_is_text(qwen):
+    text = tagged(("delete_all", "{}"))
+    assert answer(qwen, text, tools=TOOLS) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("special", "text"),
+    [
+        (GEMMA_TOKENS, "<|channel>thought\nplan<channel|>Four.<s>"),
+        (("[THINK]", "[/THINK]"), "[THINK]plan[/THINK]<s>Four."),
+        (("<think>", "</think>"), "<s><think>plan</think>Four."),
+    ],
+)
+def test_thinking_between_special_tokens(special, text):
+    with served(ledger_engine(TURNS, special=special)) as server:
+        assert answer(server, text) == ("plan", "Four.", [])
+
+
+def test_a_call_between_special_tokens():
+    with served(ledger_engine(QWEN, special=("<tool_call>", "</tool_call>"))) as server:
+        assert answer(server, tagged(NICE), tools=TOOLS) == ("", "", [NICE])
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        QWEN.replace("{{ tools | tojson if tools }}", ""),
+        LLAMA.replace("{{ tools | tojson if tools }}", ""),
+        QWEN.replace("{{ c.function | tojson }}", "<function={{ c.function.name }}>"),
+        "{# <tool_call> #}{{ tools | tojson }}" + TURNS,
+    ],
+    ids=["tags but no tools", "bare but no tools", "another format", "tags in a comment"],
+)
+def test_tools_are_refused_unless_a_trial_shows_them_and_their_calls(template):
+    with served(ledger_engine(template)) as server:
+        response = server.http.post(CHAT, json={"messages": HELLO, "tools": TOOLS})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "tools")
+
+
+@pytest.mark.parametrize(
+    ("template", "special"),
+    [(QWEN, ()), (LLAMA, ()), (DESCRIBING, ()), (QWEN, GEMMA_TOKENS)],
+    ids=["qwen", "llama", "describing", "special tokens"],
+)
+def test_whatever_is_returned_is_accepted_as_history(template, special):
+    def check(text):
+        server.says(text)
+        message = server.post(CHAT, messages=HELLO, tools=TOOLS)["choices"][0]["message"]
+        calls = message.get("tool_calls", ())
+        results = [{"role": "tool", "tool_call_id": c["id"], "content": "rain"} for c in calls]
+        history = {"messages": [*HELLO, message, *(results or HELLO)], "tools": TOOLS}
+        ids = server.post(CHAT, **history, max_tokens=1, return_token_ids=True)["prompt_token_ids"]
+        prompt = server.engine.tokenizer.decode(ids, special_tokens=True)
+        assert prompt.count("Nice") >= sum("Nice" in c["function"]["arguments"] for c in calls)
+        if not (content := message["content"] or "").lstrip().startswith("<think>"):
+            assert content in prompt
+
+    with served(ledger_engine(template, special=special, context=2048)) as server:
+        surrogate = "weather", r'{"x": "\ud800"}'
+        for text in (f"{bare(TROMSO)}; {bare(NICE)}", bare(surrogate), *(t for _, t in UNCHANGED)):
+            check(text)
+        replies = st.lists(st.sampled_from(PARTS), max_size=6).map("".join)
+        settings(max_examples=25)(given(replies)(check))()
 
 
 def test_the_sdk_gets_the_same_calls_streamed_and_whole_and_can_send_them_back(qwen):
-    says(qwen, THOUGHT_AND_CALLS)
+    qwen.says(THOUGHT_AND_CALLS)
     with sdk_client(qwen.url) as client:
         request = {"model": "test", "messages": HELLO, "tools": TOOLS}
         whole = client.chat.completions.create(**request).choices[0]
@@ -112,14 +154,16 @@ def test_the_sdk_gets_the_same_calls_streamed_and_whole_and_can_send_them_back(q
         request["messages"] = [*HELLO, whole.message.model_dump() | {"content": None}, result]
         extras = {"return_token_ids": True, "chat_template_kwargs": {"enable_thinking": False}}
         ids = client.chat.completions.create(**request, extra_body=extras).prompt_token_ids
-    assert tokenizer_with().decode(ids) == (
-        f"{json.dumps(TOOLS)}\n[user]hello\n[assistant]\n<tool_call>weather Tromsø\n"
-        "<tool_call>weather Nice\n[tool]rain\n[assistant]<think></think>"
+    assert qwen.engine.tokenizer.decode(ids) == (
+        f"{json.dumps(TOOLS)}\n[user]hello\n[assistant](Two cities.)\n"
+        '<tool_call>{"name": "weather", "arguments": {"city": "Tromsø"}}</tool_call>\n'
+        '<tool_call>{"name": "weather", "arguments": {"city": "Nice"}}</tool_call>\n'
+        "[tool]rain\n[assistant]<think></think>"
     )
 
 
 def test_the_sdk_gathers_several_streamed_choices_as_they_are_whole(qwen):
-    says(qwen, "Hello there")
+    qwen.says("Hello there")
     request = {"model": "test", "messages": HELLO, "n": 3, "logprobs": True}
     with sdk_client(qwen.url) as client:
         whole = client.chat.completions.create(**request)
@@ -134,7 +178,7 @@ def test_the_limits_that_a_client_puts_on_calls(qwen):
     def message(**fields):
         return qwen.post(CHAT, messages=HELLO, tools=TOOLS, **fields)["choices"][0]["message"]
 
-    says(qwen, tagged(TROMSO) + tagged(NICE))
+    qwen.says(tagged(TROMSO) + tagged(NICE))
     single = message(parallel_tool_calls=False)
     assert (single["content"], len(single["tool_calls"])) == (None, 1)
     assert "tool_calls" not in message(tool_choice="none")
@@ -150,7 +194,7 @@ def test_the_limits_that_a_client_puts_on_calls(qwen):
 
 def test_a_llama_call():
     with served(ledger_engine(LLAMA)) as server:
-        says(server, bare(NICE))
+        server.says(bare(NICE))
         earlier = {"role": "assistant", "content": "hi", "tool_calls": None}
         chunks = server.post(CHAT, messages=[*HELLO, earlier, *HELLO], tools=TOOLS, stream=True)
     deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
