@@ -50,8 +50,8 @@ def test_both_kinds_of_loop_give_each_prompts_answer(engine):
 
 def test_a_loop_that_was_left_can_be_taken_up_again(engine):
     async def in_two_loops(generation):
-        async for first in generation:
-            return [first, *await gathered(generation)]
+        first = await anext(aiter(generation))
+        return [first, *await gathered(generation)]
 
     expected, generation = engine.generate_batch(PROMPTS, LONG), engine.submit(PROMPTS, LONG)
     assert joined([next(iter(generation)), *generation]) == expected

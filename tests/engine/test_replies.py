@@ -42,7 +42,11 @@ SPLIT = [
     (TAGGED, THOUGHT_AND_CALLS, ("Two cities.", "I will look.", [TROMSO, NICE])),
     (TAGGED, "<think>\n\n</think>\n\na < b\n\n<b> \n", ("", "a < b\n\n<b> \n", [])),
     (TAGGED, "\n<think>cut  off", ("cut  off", "", [])),
-    (TAGGED, "<think>a</think> Strip <think> and </think>.", ("a", "Strip <think> and </think>.", [])),
+    (
+        TAGGED,
+        "<think>a</think> Strip <think> and </think>.",
+        ("a", "Strip <think> and </think>.", []),
+    ),
     (TAGGED, "<think>a</think>\n\n    return 1", ("a", "    return 1", [])),
     (TAGGED, f"<think>Say {tagged(NICE)}?</think>No.", (f"Say {tagged(NICE)}?", "No.", [])),
     (TAGGED, '<tool_call>{"name": "weather"}</tool_call>\n', ("", "", [("weather", "{}")])),

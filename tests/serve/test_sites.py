@@ -1,4 +1,4 @@
-"""Which web pages and host names may use a server. Only the headers are foreign, never the socket."""
+"""Which web pages and host names may use a server. Only headers are foreign, never a socket."""
 
 import pytest
 
@@ -8,7 +8,9 @@ APP, OTHER = "https://app.example", "https://other.example"
 
 
 def status(server, **headers):
-    return server.http.post(TEXT, json={"prompt": [5], "max_tokens": 1}, headers=headers).status_code
+    return server.http.post(
+        TEXT, json={"prompt": [5], "max_tokens": 1}, headers=headers
+    ).status_code
 
 
 def preflight(server, origin):
@@ -20,7 +22,13 @@ def test_a_default_server_is_closed_to_web_pages():
     with served(ledger_engine()) as server:
         for origin in (APP, "null", "http://localhost:1", f"{server.url}.app.example", ""):
             assert status(server, Origin=origin) == preflight(server, origin).status_code == 403
-        for host in ("app.example", "localhost.app.example:80", "127.0.0.1.app.example", "[::2]", ""):
+        for host in (
+            "app.example",
+            "localhost.app.example:80",
+            "127.0.0.1.app.example",
+            "[::2]",
+            "",
+        ):
             assert status(server, Host=host) == 403
             assert status(server, Host=host, Origin=f"http://{host}") == 403
             response = server.http.get("/v1/models", headers={"Host": host})
@@ -32,7 +40,9 @@ def test_a_default_server_is_closed_to_web_pages():
 
 
 def test_an_allowed_origin_gets_cors_even_on_errors():
-    with served(ledger_engine(), allowed_origins=["https://App.example:443/"], api_key="k") as server:
+    with served(
+        ledger_engine(), allowed_origins=["https://App.example:443/"], api_key="k"
+    ) as server:
         assert preflight(server, APP).headers["Access-Control-Allow-Headers"] == "x-any"
         for key, expected in (("k", 200), ("wrong", 401)):
             headers = {"Origin": APP, "Authorization": f"Bearer {key}"}

@@ -13,14 +13,14 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from rooftop.serve import admission
 from rooftop.serve import server as server_module
 from rooftop.serve.settings import MAX_BODY_BYTES
 
 from ..engine.executors import Brake, eventually
 from .servers import CHAT, HELLO, TEXT, connect, events_of, ledger_engine, response_on, served
 
-# Its reply is more than the kernel buffers, which is 4 MB at most on Linux.
-WIDE = {"messages": HELLO, "n": 128, "max_tokens": 480, "ignore_eos": True, "logprobs": True}
+WIDE = {"messages": HELLO, "n": 128, "max_tokens": 50, "ignore_eos": True, "logprobs": True}
 LARGEST = WIDE | {"max_tokens": 1560, "top_logprobs": 20}
 TIMEOUT = {"client_timeout": 0.2}
 
@@ -55,26 +55,30 @@ def longest_turn(monkeypatch):
     gc.unfreeze()
 
 
+@pytest.fixture
+def small_buffers(monkeypatch):
+    """Makes a write wait after some kilobytes, where the kernel would take megabytes."""
+    bind = server_module.bind
+
+    def bind_with_a_small_buffer(*address):
+        (listener := bind(*address)).setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 32 << 10)
+        return listener
+
+    monkeypatch.setattr(server_module, "bind", bind_with_a_small_buffer)
+
+
+@pytest.mark.usefixtures("small_buffers")
 def test_a_reader_who_pauses_and_reads_on_holds_up_nobody(longest_turn):
-    """The server's buffer is made small, so that nearly all of the reply has to wait."""
-    with pytest.MonkeyPatch.context() as patch:
-        bind = server_module.bind
-
-        def with_small_buffer(*address):
-            (listener := bind(*address)).setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 32 << 10)
-            return listener
-
-        patch.setattr(server_module, "bind", with_small_buffer)
-        with served(ledger_engine()) as server:
-            connection = posting(server, CHAT, **WIDE, stream=True)
-            eventually(lambda: server.executor.computed > 128 and is_idle(server))
-            assert server.metric("generated_tokens_total") < 128 * 240
-            _, text = response_on(connection)
+    with served(ledger_engine()) as server:
+        connection = posting(server, CHAT, **WIDE | {"max_tokens": 300}, stream=True)
+        eventually(lambda: server.executor.computed > 128 * 300)
+        _, text = response_on(connection)
     choices = [chunk["choices"][0] for chunk in events_of(text)]
-    assert sum(len(choice["logprobs"]["content"]) for choice in choices) == 128 * 480
+    assert sum(len(choice["logprobs"]["content"]) for choice in choices) == 128 * 300
     assert longest_turn() < 0.1
 
 
+@pytest.mark.usefixtures("small_buffers")
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_reader_who_stops_is_cut_off_and_counted(stream, capfd):
     with served(ledger_engine(), max_queue=128, **TIMEOUT) as server:
@@ -85,11 +89,14 @@ def test_a_reader_who_stops_is_cut_off_and_counted(stream, capfd):
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.usefixtures("small_buffers")
 def test_a_reader_who_stops_gives_way_long_before_the_timeout():
     with served(ledger_engine(), max_queue=128, client_timeout=3600) as server:
         connection = posting(server, CHAT, **WIDE, stream=True)
         eventually(lambda: server.executor.computed > 128 and is_idle(server))
-        eventually(lambda: time.sleep(0.1) or server.http.post(TEXT, json={"prompt": [5]}).is_success)
+        eventually(
+            lambda: time.sleep(0.1) or server.http.post(TEXT, json={"prompt": [5]}).is_success
+        )
         assert is_cut(connection)
 
 
@@ -105,7 +112,9 @@ def test_a_client_who_waits_for_the_engine_has_not_stalled():
 def test_a_request_that_stalls_times_out_and_is_counted():
     with served(ledger_engine(), **TIMEOUT) as server:
         address = urlsplit(server.url)
-        silent, half = (socket.create_connection((address.hostname, address.port), 60) for _ in "ab")
+        silent, half = (
+            socket.create_connection((address.hostname, address.port), 60) for _ in "ab"
+        )
         half.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: loc")
         for header in ("Content-Length: 99", "Transfer-Encoding: chunked"):
             status, text = response_on(connect(server.url, TEXT, b"", header))
@@ -117,7 +126,9 @@ def test_a_request_that_stalls_times_out_and_is_counted():
 def test_uploads_that_stall_give_way_to_one_that_does_not():
     with served(ledger_engine(), client_timeout=3600) as server, contextlib.ExitStack() as stack:
         for _ in range(9):
-            stack.enter_context(connect(server.url, TEXT, b"{", f"Content-Length: {MAX_BODY_BYTES}"))
+            stack.enter_context(
+                connect(server.url, TEXT, b"{", f"Content-Length: {MAX_BODY_BYTES}")
+            )
         server.post(TEXT, prompt=[5], padding=" " * (MAX_BODY_BYTES // 4))
         server.post(TEXT, prompt=[5], padding=" " * (MAX_BODY_BYTES - 99))
         assert 0 < server.metric("timeouts_total", during="read") < 9
@@ -180,6 +191,18 @@ def test_the_largest_replies_take_turns_and_let_small_ones_by():
             assert sequences() == 129
             first.close()
             eventually(lambda: sequences() == 128)
+
+
+def test_the_biases_of_all_open_requests_are_bounded(monkeypatch):
+    monkeypatch.setattr(admission, "KEPT_BYTES", 500 * admission.BIAS_BYTES)
+    body = {"prompt": [5], "logit_bias": dict.fromkeys(range(300), 1)}
+    with served(ledger_engine()) as server:
+        with Brake(server.executor, steps=0) as brake:
+            first = posting(server, TEXT, **body)
+            assert brake.holds.wait(60)
+            assert server.http.post(TEXT, json=body).status_code == 429
+        assert response_on(first)[0] == 200
+        server.post(TEXT, **body)
 
 
 def test_stop_strings_are_prepared_once_for_all_choices(monkeypatch):

@@ -28,6 +28,11 @@ TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assist
 DESCRIBING = (
     '{{ tools | tojson }} Write <tool_call>{"name": ..., "arguments": ...}</tool_call>.' + TURNS
 )
+# Like Mistral's, it refuses an answer with nothing in it.
+FUSSY = QWEN.replace(
+    "[{{ m.role }}]",
+    "{{ raise_exception('empty') if not (m.content or m.tool_calls) }}[{{ m.role }}]",
+)
 GEMMA_TOKENS = "<|channel>", "<channel|>"
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Today's"}}]
 
@@ -42,7 +47,9 @@ def answer(server, text, **fields):
     """Gives the reasoning, the content and the calls, which must be the same in a stream."""
 
     def parts(messages):
-        texts = ("".join(m.get(k) or "" for m in messages) for k in ("reasoning_content", "content"))
+        texts = (
+            "".join(m.get(k) or "" for m in messages) for k in ("reasoning_content", "content")
+        )
         calls = [call["function"] for m in messages for call in m.get("tool_calls", ())]
         return *texts, [(call["name"], call["arguments"]) for call in calls]
 
@@ -106,8 +113,8 @@ def test_tools_are_refused_unless_a_trial_shows_them_and_their_calls(template):
 
 @pytest.mark.parametrize(
     ("template", "special"),
-    [(QWEN, ()), (LLAMA, ()), (DESCRIBING, ()), (QWEN, GEMMA_TOKENS)],
-    ids=["qwen", "llama", "describing", "special tokens"],
+    [(QWEN, ()), (LLAMA, ()), (DESCRIBING, ()), (FUSSY, GEMMA_TOKENS)],
+    ids=["qwen", "llama", "describing", "fussy, with special tokens"],
 )
 def test_whatever_is_returned_is_accepted_as_history(template, special):
     def check(text):
@@ -124,7 +131,12 @@ def test_whatever_is_returned_is_accepted_as_history(template, special):
 
     with served(ledger_engine(template, special=special, context=2048)) as server:
         surrogate = "weather", r'{"x": "\ud800"}'
-        for text in (f"{bare(TROMSO)}; {bare(NICE)}", bare(surrogate), *(t for _, t in UNCHANGED)):
+        for text in (
+            "",
+            f"{bare(TROMSO)}; {bare(NICE)}",
+            bare(surrogate),
+            *(t for _, t in UNCHANGED),
+        ):
             check(text)
         replies = st.lists(st.sampled_from(PARTS), max_size=6).map("".join)
         settings(max_examples=25)(given(replies)(check))()

@@ -10,9 +10,9 @@ import torch
 
 from .. import probes
 from ..engine import Engine, Sampling
+from ..engine.checkpoint import open_checkpoint
 from ..engine.cuda.weights.layout import choose_format
 from ..engine.cuda.weights.matrix import bits_in
-from ..engine.checkpoint import open_checkpoint
 from ..engine.loading import has_kernel
 from ..engine.options import WeightFormat
 from ..engine.program import Program, compile_program

@@ -68,7 +68,7 @@ def serve(
         grace_seconds=grace,
     )
     require_extra()
-    from ..serve.server import Server, bind, url_of
+    from ..serve.server import Server, allow_connections, bind, url_of
 
     with (
         bind(host, port) as listener,  # first, since loading can take minutes
@@ -90,6 +90,7 @@ def serve(
         # Once it has shut down, uvicorn passes the signal on to the handler from before.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: sys.exit(0))
+        allow_connections(settings)
         listener.listen(server.config.backlog)
         note(f"Serving {settings.name} at {url_of(listener)}/v1 [{engine.executor}]")
         server.run([listener])

@@ -7,8 +7,7 @@ import asyncio
 import contextlib
 import math
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Callable, Iterable
-from functools import partial
+from collections.abc import AsyncIterator, Iterable
 from queue import SimpleQueue
 from typing import Self
 
@@ -156,25 +155,25 @@ class Inbox:
 
     def __init__(self) -> None:
         self._events: SimpleQueue[Event] = SimpleQueue()  # which even a finaliser may add to
+        self._loop: asyncio.AbstractEventLoop | None = None  # set once a task reads
         self._bell = asyncio.Event()
-        self._ring: Callable[[], object] | None = None  # set once a task reads
         self._is_resting = False  # then only an ending rings
         self._rests_until = 0.0
 
     def put(self, event: Event, /) -> None:
         self._events.put(event)
-        if (ring := self._ring) and (not self._is_resting or event.finish_reason or event.error):
+        if (loop := self._loop) and (not self._is_resting or event.finish_reason or event.error):
             self._is_resting = True
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                ring()
+                loop.call_soon_threadsafe(self._bell.set)
 
     def get(self) -> Event:
         return self._events.get()
 
     async def take(self) -> list[Event]:
         """Waits for events. The end of a request cuts a rest short."""
-        loop = asyncio.get_running_loop()
-        self._ring = self._ring or partial(loop.call_soon_threadsafe, self._bell.set)
+        if (loop := asyncio.get_running_loop()) is not self._loop:
+            self._bell, self._loop = asyncio.Event(), loop
         if self._rests_until > loop.time():
             timer = loop.call_at(self._rests_until, self._bell.set)
             await self._bell.wait()

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from .clients import SLICE_BYTES, Client
 from .errors import ApiError, BadField
+from .jobs import Job
 from .settings import MAX_BODY_BYTES, MAX_LOGPROBS, Settings
 
 T = TypeVar("T")
@@ -19,7 +20,10 @@ T = TypeVar("T")
 SWEEP_SECONDS = 0.25
 HURRIED_TIMEOUT = 2  # seconds, for a stalled client whose room is wanted
 OPEN_BODY_BYTES = 8 * MAX_BODY_BYTES
+MAX_WAITING_BODIES = 512
 OPEN_LOGPROBS = MAX_LOGPROBS * 3 // 2
+KEPT_BYTES = 256 << 20  # of logit biases, and of the tokenizer's unread replies
+BIAS_BYTES = 100  # of one entry
 LANE_BYTES = (32 << 10, 256 << 10)  # the most of one body, in each lane but the last
 LANE_THREADS = (4, 2, 1)  # tokenising takes over a hundred times the memory of its text
 
@@ -27,7 +31,7 @@ LANE_THREADS = (4, 2, 1)  # tokenising takes over a hundred times the memory of 
 class Budget:
     """An amount that all clients share. One who has stalled gives way to one who needs the room.
 
-    A claim must leave as much as it takes, up to `reserve`, so large ones never lock small ones out.
+    A claim must leave as much as it takes, up to `reserve`, so that small ones can always get in.
     """
 
     def __init__(self, limit: int, reserve: int = 0) -> None:
@@ -35,6 +39,10 @@ class Budget:
         self._used = 0
         self._held: dict[Client, int] = {}
         self._waiting: dict[Client, tuple[int, asyncio.Event]] = {}
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
 
     def make_room(self, amount: int) -> bool:
         """Drops stalled holders until `amount` fits, and says whether it does."""
@@ -100,6 +108,7 @@ class Admission:
         self._queue = Budget(settings.max_queue)
         self._bodies = Budget(OPEN_BODY_BYTES, reserve=MAX_BODY_BYTES)
         self._logprobs = Budget(OPEN_LOGPROBS, reserve=MAX_LOGPROBS // 8)
+        self._kept = Budget(KEPT_BYTES, reserve=KEPT_BYTES // 8)
         self._sweeper: asyncio.TimerHandle | None = None
         self._is_closing = False
 
@@ -117,21 +126,37 @@ class Admission:
         self, client: Client, size: int
     ) -> contextlib.AbstractAsyncContextManager[None]:
         """Waits for room for a body. A small one is free, since any connection buffers as much."""
-        return self._bodies.holding(client, size if size > SLICE_BYTES else 0)
+        if size <= SLICE_BYTES:
+            return contextlib.nullcontext()
+        if self._bodies.waiting >= MAX_WAITING_BODIES:
+            raise _busy("too many large bodies are waiting to be read")
+        return self._bodies.holding(client, size)
+
+    def keeping(self, client: Client, size: int) -> contextlib.AbstractAsyncContextManager[None]:
+        """Takes room for bytes that are in memory already, and so refuses in place of waiting."""
+        if not self._kept.make_room(size):
+            raise _busy("too many large requests are open")
+        return self._kept.holding(client, size)
+
+    def drop_a_stalled_client(self) -> bool:
+        return any(client.drop_if_stalled(HURRIED_TIMEOUT) for client in self._clients)
 
     def check_room(self, sequences: int) -> None:
         self.check_open()
         if sequences > self._max_queue:
             raise BadField("n", f"{sequences} sequences can never fit a queue of {self._max_queue}")
         if not self._queue.make_room(sequences):
-            message = f"the queue of {self._max_queue} sequences is full; try again"
-            raise ApiError(429, message, code="queue_full")
+            raise _busy(f"the queue of {self._max_queue} sequences is full")
 
     @contextlib.asynccontextmanager
-    async def running(self, client: Client, sequences: int, logprobs: int) -> AsyncIterator[None]:
+    async def running(self, client: Client, job: Job) -> AsyncIterator[None]:
         """Takes places in the queue or refuses, and then waits for room for the reply."""
-        self.check_room(sequences)
-        async with self._queue.holding(client, sequences), self._logprobs.holding(client, logprobs):
+        self.check_room(sequences := len(job.samplings))
+        async with (
+            self._queue.holding(client, sequences),
+            self.keeping(client, BIAS_BYTES * len(job.samplings[0].logit_bias)),
+            self._logprobs.holding(client, job.logprobs),
+        ):
             yield
 
     def check_open(self) -> None:
@@ -156,6 +181,10 @@ class Admission:
         self._logprobs.sweep()
         self._sweeper = None
         self._sweep_later()
+
+
+def _busy(cause: str) -> ApiError:
+    return ApiError(429, f"{cause}; try again", code="queue_full")
 
 
 def _shutting_down() -> ApiError:

@@ -1,4 +1,4 @@
-"""A conversation from any protocol, as a prompt for the model's template and a parser of replies."""
+"""Turns a conversation of any protocol into a prompt, and a parser for its replies."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -89,26 +89,35 @@ class Chats:
 
     def _history(self, messages: Sequence[Json]) -> Iterator[Json]:
         """Recasts what the model may have said, but its template would refuse, drop or misread."""
-        thinking, format = self._traits.format.thinking, self._traits.format.calls
         for message in messages:
-            content, calls = message["content"], message.get("tool_calls", ())
-            if message["role"] != "assistant":
-                yield message
-                continue
-            has_close = thinking is not None and thinking.close in content
-            if thinking and has_close and not content.lstrip().startswith(thinking.open):
-                message = {"reasoning_content": ""} | message  # or it looks for some in the content
-            if calls and format and not self._traits.prints_calls:
-                spelt = (json.dumps(call["function"], ensure_ascii=False) for call in calls)
-                lines = [content, *(f"{format.open}\n{call}\n{format.close}" for call in spelt)]
-                rest = {key: value for key, value in message.items() if key != "tool_calls"}
-                yield rest | {"content": "\n".join(filter(None, lines))}
-            elif len(calls) > 1 and not self._traits.prints_parallel_calls:
-                yield message | {"tool_calls": calls[:1]}
-                for call in calls[1:]:
-                    yield {"role": "assistant", "content": "", "tool_calls": [call]}
+            if message["role"] == "assistant":
+                yield from self._with_printable_calls(self._with_printable_text(message))
             else:
                 yield message
+
+    def _with_printable_text(self, answer: Json) -> Json:
+        content, thinking = answer["content"], self._traits.format.thinking
+        if not (content or answer.get("tool_calls") or self._traits.takes_empty_answers):
+            return answer | {"content": " "}
+        if (
+            thinking
+            and thinking.close in content
+            and not content.lstrip().startswith(thinking.open)
+        ):
+            # Unless it is given some reasoning, a template cuts it out of the content.
+            return answer | {"reasoning_content": answer.get("reasoning_content") or "\n"}
+        return answer
+
+    def _with_printable_calls(self, answer: Json) -> list[Json]:
+        calls, format = answer.get("tool_calls") or (), self._traits.format.calls
+        if calls and format and not self._traits.prints_calls:
+            spelt = (json.dumps(call["function"], ensure_ascii=False) for call in calls)
+            lines = [answer["content"], *(f"{format.open}\n{c}\n{format.close}" for c in spelt)]
+            return [answer | {"content": "\n".join(filter(None, lines)), "tool_calls": None}]
+        if len(calls) > 1 and not self._traits.prints_parallel_calls:
+            later = [{"role": "assistant", "tool_calls": [call]} for call in calls[1:]]
+            return [answer | {"tool_calls": calls[:1]}, *later]
+        return [answer]
 
     def _special(self, *markers: str) -> list[str]:
         """Finds the special tokens within markers, which decoding would leave out."""

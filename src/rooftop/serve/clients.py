@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Literal, TypeVar
 
-from starlette.types import Message, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from .errors import ApiError, ClientLost
 from .metrics import Metrics
@@ -42,11 +42,13 @@ class Interruptible:
 
 
 class Client:
+    """The other end of one request. All that is sent to it goes through `send`."""
+
     def __init__(self, send: Send, metrics: Metrics) -> None:
         self.arrival = time.perf_counter()
         self.exchange = Interruptible()  # all of it: an error here closes the connection
         self.handling = Interruptible()  # the part whose errors are explained to the client
-        self.has_response = False
+        self.has_response = self._is_answered = False
         self.end_response: Callable[[ApiError], Awaitable[None]] | None = None  # if it is a stream
         self._send, self._metrics = send, metrics
         self._wait: tuple[Wait, float] | None = None
@@ -64,6 +66,24 @@ class Client:
         if message["type"] == "http.response.start":
             self.has_response = True
             self._metrics.responses.labels(message["status"]).inc()
+        elif not message.get("more_body"):
+            self._is_answered = True
+
+    @contextlib.contextmanager
+    def noticing_departure(self, receive: Receive) -> Iterator[None]:
+        """Ends a block if the client leaves, even with nothing to send. The body must be read."""
+
+        async def listen() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            if not self._is_answered:  # the end of a response is announced in the same way
+                self.exchange.interrupt(ClientLost())
+
+        listener = asyncio.create_task(listen())
+        try:
+            yield
+        finally:
+            listener.cancel()
 
     async def wait_for(self, progress: Awaitable[T], during: Wait) -> T:
         """Awaits something that only the client can bring about."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from functools import partial
@@ -41,6 +42,19 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+def allow_connections(settings: Settings) -> None:
+    """Raises the limit on open files, whose usual 1024 a few idle clients could use up."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 2 * (settings.max_queue + SPARE_CONNECTIONS)
+        if 0 <= soft < wanted:  # no limit is written as -1
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (hard if 0 <= hard < wanted else wanted, hard)
+            )
+
+
 def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -63,7 +77,8 @@ class _Connection(H11Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._expect_request(self._settings.client_timeout)
-        if len(self.connections) > self._settings.max_queue + SPARE_CONNECTIONS:
+        is_over = len(self.connections) > self._settings.max_queue + SPARE_CONNECTIONS
+        if is_over and not self._app.admission.drop_a_stalled_client():
             idle = (c for c in self.connections if isinstance(c, _Connection) and c._deadline)
             min(idle, key=lambda connection: connection._idle_since)._cut()
 

@@ -102,7 +102,8 @@ async def request_body(
             has_more = await client.wait_for(read_slice(), "read")
         content = bytes(body)
         body.clear()
-        yield content
+        with client.noticing_departure(receive):
+            yield content
 
 
 class Runner:
@@ -120,15 +121,11 @@ class Runner:
         """Answers one request, of whose body `read` makes a job."""
         client = Client.of(scope)
         job, size = await self._job(read, scope, receive)
-        departure = asyncio.create_task(_notice_departure(client, receive))
         sender = Sender(send, STREAM_HEADERS if job.writer.streams else JSON_HEADERS)
-        try:
-            async with self._admission.running(client, len(job.samplings), job.logprobs):
+        with client.noticing_departure(receive):
+            async with self._admission.running(client, job):
                 await self._reply(job, await self._submit(job, size), sender, client)
-                departure.cancel()  # the end of a response is announced as a departure too
                 await sender.flush(is_last=True)
-        finally:
-            departure.cancel()
 
     async def _job(
         self, read: Callable[[bytes], Job], scope: Scope, receive: Receive
@@ -144,7 +141,7 @@ class Runner:
         try:
             if size * job.n <= INLINE_BYTES:
                 return submit()
-            return await self._lanes.run(0, submit)
+            return await self._lanes.run(size, submit)
         except RuntimeError:
             self._health.check_open()
             raise
@@ -210,10 +207,3 @@ class _Tally:
     def _end(self, reason: str) -> None:
         self.unfinished -= 1
         self._metrics.sequences.labels(reason).inc()
-
-
-async def _notice_departure(client: Client, receive: Receive) -> None:
-    """Stops the work of a client who leaves, even while there is nothing to send."""
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    client.exchange.interrupt(ClientLost())

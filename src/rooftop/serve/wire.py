@@ -1,7 +1,9 @@
 """JSON as every protocol reads and writes it."""
 
 import codecs
+import itertools
 import json
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
@@ -48,6 +50,15 @@ class Body(BaseModel):
             if not path:
                 raise ApiError(400, f"the body must be a JSON object. {first['msg']}") from None
             raise BadField(path[1:], first["msg"]) from None
+
+
+def json_array(items: Iterable[object], at_a_time: int = 32) -> Iterator[str]:
+    """Writes a JSON array in fragments, and makes its items only as they are needed."""
+    rest, opening = iter(items), "["
+    while some := list(itertools.islice(rest, at_a_time)):
+        yield opening + to_json(some)[1:-1]
+        opening = ","
+    yield "[]" if opening == "[" else "]"
 
 
 def event(data: str) -> str:

@@ -3,8 +3,9 @@
 A template's source proves nothing: some name a call's tags and never show the model its tools.
 """
 
+import itertools
 import json
-import os
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +30,7 @@ TOOLS = [
     {"type": "function", "function": {"name": NAME, "description": "", "parameters": PARAMETERS}}
 ]
 QUESTION = {"role": "user", "content": "Trial question"}
+SILENCE = {"role": "assistant", "content": ""}
 THOUGHT = "Trial thought"
 
 
@@ -37,6 +39,7 @@ class TemplateTraits:
     format: ReplyFormat  # its `calls` is None unless the model both sees tools and can call them
     prints_calls: bool  # of earlier messages
     prints_parallel_calls: bool
+    takes_empty_answers: bool
     switches_thinking: bool  # by the variable enable_thinking
     reads_effort: bool  # the variable reasoning_effort
 
@@ -58,6 +61,7 @@ def learn_traits(tokenizer: Tokenizer) -> TemplateTraits:
         ),
         prints_calls=NAME in one,
         prints_parallel_calls=two.count(ARGUMENTS["city"]) == 2,
+        takes_empty_answers=bool(_render(tokenizer, [QUESTION, SILENCE, QUESTION])),
         switches_thinking=varies("enable_thinking", True, False),
         reads_effort=varies("reasoning_effort", "low", "high"),
     )
@@ -79,13 +83,13 @@ def _render(
 def _calling(count: int) -> Message:
     function = {"name": NAME, "arguments": ARGUMENTS}
     calls = [{"id": f"trial{i:04}", "type": "function", "function": function} for i in range(count)]
-    return {"role": "assistant", "content": "", "tool_calls": calls}
+    return {**SILENCE, "tool_calls": calls}
 
 
 def _said(tokenizer: Tokenizer, prompt: str, answer: Message) -> str:
     """Gives what the template adds to `prompt` for an answer."""
     whole = _render(tokenizer, [QUESTION, answer], TOOLS)
-    return whole[len(os.path.commonprefix([prompt, whole])) :]
+    return whole[sum(itertools.takewhile(bool, map(operator.eq, prompt, whole))) :]
 
 
 def _parses_back(format: CallFormat, said: str) -> bool:
@@ -96,7 +100,7 @@ def _parses_back(format: CallFormat, said: str) -> bool:
 
 def _thinks(tokenizer: Tokenizer, markers: Markers) -> bool:
     """A model thinks in markers that it has a token for, or that its template writes or removes."""
-    if len(tokenizer.encode(markers.close, special_tokens=False)) == 1:
+    if tokenizer.decode(tokenizer.encode(markers.close, False)[-1:], True) == markers.close:
         return True
     chats = [QUESTION], [QUESTION, {**_calling(1), "reasoning_content": THOUGHT}]
     written = [_render(tokenizer, c, enable_thinking=on) for c in chats for on in (True, False)]

@@ -18,6 +18,9 @@ from .logprobs import chat_logprobs
 from .refused import IN_CHATS, IN_FUNCTIONS, IN_MESSAGES, refuse
 
 MAX_ITEMS = 8192  # messages, tools, or the calls of one message
+OF_THE_ASSISTANT = ("refusal", "reasoning", "reasoning_content", "tool_calls")
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Limited = Field(max_length=MAX_ITEMS, fail_fast=True)
 
 
@@ -50,9 +53,7 @@ class ChatBody(Generating):
     # Plain dicts, since a template prints them with their keys in the order they came.
     tools: Annotated[list[dict[str, Any]], Limited] | None = None
     parallel_tool_calls: bool | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
 
@@ -112,29 +113,25 @@ def _check_tool(path: str, tool: Json) -> None:
 
 
 def _message(path: str, message: Message) -> Json:
-    """Leaves out every key without a value, since templates ask whether a key is present."""
+    """Checks a message, so that an error names its field. The chat encoder does the cleaning."""
     refuse(message.model_extra, IN_MESSAGES, f"{path}.")
     reasoning = message.reasoning_content or message.reasoning
     if message.reasoning and message.reasoning != reasoning:
         raise BadField(f"{path}.reasoning", "differs from reasoning_content")
-    if message.role != "assistant":
-        for name in ("refusal", "reasoning", "reasoning_content", "tool_calls"):
-            if getattr(message, name):
-                raise BadField(f"{path}.{name}", "belongs only in a message of the assistant")
+    for name in () if message.role == "assistant" else OF_THE_ASSISTANT:
+        if getattr(message, name):
+            raise BadField(f"{path}.{name}", "belongs only in a message of the assistant")
     is_silent = message.role == "assistant" and message.content is None
-    content = "" if is_silent else _text(f"{path}.content", message.content)
-    plain = {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": content + (message.refusal or ""),
-    }
-    calls = [_call(f"{path}.tool_calls[{i}]", c) for i, c in enumerate(message.tool_calls or ())]
-    optional = {
+    calls = enumerate(message.tool_calls or ())
+    return {
+        "role": message.role,
+        "content": "" if is_silent else _text(f"{path}.content", message.content),
+        "refusal": message.refusal,
         "name": message.name,
         "reasoning_content": reasoning,
-        "tool_calls": calls,
+        "tool_calls": [_call(f"{path}.tool_calls[{number}]", call) for number, call in calls],
         "tool_call_id": message.tool_call_id,
     }
-    return plain | {key: value for key, value in optional.items() if value}
 
 
 def _text(path: str, content: object) -> str:

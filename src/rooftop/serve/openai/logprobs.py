@@ -1,14 +1,13 @@
 """Log-probs in the two shapes that OpenAI gives them, written a few at a time."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ...engine import Piece, Tokenizer
-from ..wire import Json, to_json
+from ..wire import Json, json_array
 
 IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
-FRAGMENT_ITEMS = 32
 
 Entry = tuple[int, float, dict[int, float]]  # a token, its log-prob, and the likeliest ones
 
@@ -42,7 +41,7 @@ def chat_logprobs(tokenizer: Tokenizer, tokens: Tokens) -> Iterator[str]:
         }
 
     yield '{"refusal":null,"content":'
-    yield from _array(
+    yield from json_array(
         described(token, logprob) | {"top_logprobs": [described(*pair) for pair in top.items()]}
         for token, logprob, top in _entries(tokens.ids, tokens.logprobs, tokens.tops)
     )
@@ -69,13 +68,15 @@ class CompletionLogprobs:
             yield from _entries(tokens.ids, tokens.logprobs, tokens.tops)
 
         yield '{"tokens":'
-        yield from _array(_token_text(self._tokenizer, t) for t in chain(prompt, tokens.ids))
+        yield from json_array(_token_text(self._tokenizer, t) for t in chain(prompt, tokens.ids))
         yield ',"token_logprobs":'
-        yield from _array(chain(unscored, (max(IMPOSSIBLE, value) for _, value, _ in entries())))
+        yield from json_array(
+            chain(unscored, (max(IMPOSSIBLE, value) for _, value, _ in entries()))
+        )
         yield ',"top_logprobs":'
-        yield from _array(chain(unscored, map(self._by_text, entries())))
+        yield from json_array(chain(unscored, map(self._by_text, entries())))
         yield ',"text_offset":'
-        yield from _array(chain(self._prompt_offsets(prompt), self._offsets(tokens.ids)))
+        yield from json_array(chain(self._prompt_offsets(prompt), self._offsets(tokens.ids)))
         yield "}"
 
     def _by_text(self, entry: Entry) -> dict[str, float]:
@@ -107,15 +108,6 @@ class CompletionLogprobs:
                 or self._tokenizer.decode([token])
             ):
                 self._offset += _characters(spelling)
-
-
-def _array(items: Iterable[object]) -> Iterator[str]:
-    """Writes a JSON array in fragments, and makes its items only as they are needed."""
-    rest, opening = iter(items), "["
-    while some := list(itertools.islice(rest, FRAGMENT_ITEMS)):
-        yield opening + to_json(some)[1:-1]
-        opening = ","
-    yield "[]" if opening == "[" else "]"
 
 
 def _entries(
