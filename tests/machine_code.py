@@ -43,12 +43,16 @@ def static_shared_bytes(cubin):
     return max(map(int, re.findall(r"SHARED:(\d+)", _dump(cubin, "-res-usage"))))
 
 
+def ptx_of(cubin):
+    """The line information brings it along."""
+    return re.search(rb"\0\.version [\0\s!-~]*", cubin)[0].decode()
+
+
 def undefined_registers(cubin):
     """Those that a kernel's PTX reads and never writes, as when the compiler drops a zero."""
     target = re.compile(r"[\s{]*(?:@!?%?\w+\s+)?[a-z][\w.:]*\s+(\{[^}]*\}|[%\w|]+)")
     registers, undefined = re.compile(r"%(?:r|rd|rs|f|fd|p)\d+").findall, set()
-    ptx = re.search(rb"\0\.version [\0\s!-~]*", cubin)[0]
-    _, *kernels = ptx.decode().split(".entry ")
+    _, *kernels = ptx_of(cubin).split(".entry ")
     for kernel in kernels:
         statements = re.split(r"[;\0]", kernel)
         written = (found[1] for found in map(target.match, statements) if found)

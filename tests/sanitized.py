@@ -19,7 +19,7 @@ GEMMA = {"num_hidden_layers": 3, "num_kv_shared_layers": 1, "sliding_window": 20
 GEMMA |= {"layer_types": ["full_attention", "sliding_attention", "full_attention"]}
 GEMMA |= {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": 331}
 MODELS = [
-    ({"model_type": "qwen3", "head_dim": 200, "attention_bias": True}, "bf16", 130),
+    ({"model_type": "qwen3", "head_dim": 200, "attention_bias": True}, "packed", 130),
     ({"model_type": "qwen3_moe", "head_dim": 32, **EXPERTS}, "nf4", 40),
     ({"model_type": "gemma4_text", "head_dim": 32, "intermediate_size": 72, **GEMMA}, "fp8", 40),
 ]
@@ -28,10 +28,10 @@ MODELS = [
 def engine():
     """Sizes that need padding, two slabs, two spans, both widths of step and every filter."""
     for config, format, length in MODELS:
-        model = describe(SIZES | config, {}).held_as(format)
+        model = describe(SIZES | config, {})
         weights = {t.name: 0.1 * torch.randn(t.shape) for t in compile_program(model).tensors()}
         checkpoint = Checkpoint(model, None, {}, None, weights.copy)
-        executor = load(checkpoint, choose_target("cuda"), 144, 512, Launch(blocks=4), "packed")
+        executor = load(checkpoint, choose_target("cuda"), 144, 512, Launch(blocks=4), format)
         sampling = Sampling(max_tokens=3, temperature=1, top_k=40, top_p=0.9, logprobs=True)
         surveyed = replace(sampling, top_logprobs=3, frequency_penalty=0.5)
         with Engine(executor, None) as running:

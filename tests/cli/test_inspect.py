@@ -12,7 +12,9 @@ from rooftop.bench.units import quantity
 from rooftop.cli.inspect import inspect
 from rooftop.engine.models import describe
 from rooftop.engine.program import compile_program
-from rooftop.engine.program.footprint import token_bytes, weight_bytes
+from rooftop.engine.weights.binding import choose_formats
+from rooftop.engine.weights.footprint import token_bytes, weight_bytes
+from rooftop.engine.weights.formats import BF16, PACKED
 from rooftop.probes import Roof
 
 from ..checkpoints import CASES, MORE_CASES, WINDOW, model_of
@@ -65,9 +67,10 @@ def test_only_the_chosen_experts_count_towards_the_time():
 @pytest.mark.parametrize(("format", "bits"), [("fp8", 8 + 32 / 128), ("nf4", 4 + 32 / 64)])
 def test_a_format_shrinks_the_layers_only(format, bits, no_gpu):
     layers, tables = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336), 2 * 128256 * 4096
-    model = describe(SHAPES["Llama-3.1-8B"], {}).held_as(format)
+    program = compile_program(describe(SHAPES["Llama-3.1-8B"], {}))
+    formats = {n: BF16 if f == PACKED else f for n, f in choose_formats(program, format).items()}
     lines = run("Llama-3.1-8B", "--weight-format", format)
-    assert weight_bytes(compile_program(model)) == layers * bits / 8 + 2 * tables
+    assert weight_bytes(program, formats) == layers * bits / 8 + 2 * tables
     assert f"GB in {format}" in lines["weights"]
     assert "dequantised to 16.1 GB" in lines["PyTorch"]
 
@@ -104,7 +107,8 @@ def test_packing_counts_where_the_kernel_would_pack(no_gpu):
 
 def test_a_window_bounds_the_kv_that_a_token_reads():
     program = compile_program(describe(MORE_CASES["mistral-window"], {}))
-    inside, edge, beyond = (token_bytes(program, WINDOW + step) for step in (-1, 0, 1))
+    formats = choose_formats(program, "bf16")
+    inside, edge, beyond = (token_bytes(program, formats, WINDOW + step) for step in (-1, 0, 1))
     assert inside < edge == beyond
 
 

@@ -10,6 +10,7 @@ import re
 import shutil
 import struct
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -60,6 +61,9 @@ class EmulatedKernel:
             text += MAIN.format(name=each, cluster=cluster[1] if cluster else 1)
         return build(text, self._source.headers())[f"launch_{self._name}"]
 
+    def resident_blocks(self, threads, shared=0):
+        return 2
+
     def launch(self, blocks, threads, arguments, shared=0, cooperative=False, early=False):
         with ONE_AT_A_TIME:
             self._launch(blocks, cooperative, threads, shared, bytes(arguments))
@@ -73,6 +77,7 @@ class EmulatedCard:
     multiprocessors = 3
     shared_bytes = 232448
     is_portable = False
+    cuda_version = 13, 0
     current = contextlib.nullcontext
     kernel = staticmethod(functools.cache(EmulatedKernel))
 
@@ -80,11 +85,20 @@ class EmulatedCard:
         address, sizes, strides, box_rows = description
         return struct.pack("9q", address, *sizes, *strides, box_rows)
 
+    def graph(self, calls):
+        def launch():
+            for call in calls:
+                call.launch()
+
+        return SimpleNamespace(launch=launch)
+
     def is_idle(self):
         return True
 
     def synchronize(self):
         pass
+
+    wait_for_current_stream = synchronize
 
     def host_memory(self, size):
         return torch.zeros(size, dtype=torch.uint8)

@@ -6,11 +6,12 @@ import time
 import torch
 
 from rooftop import Engine
+from rooftop.engine.capacity import Capacity
 from rooftop.engine.checkpoint import open_checkpoint
+from rooftop.engine.executor import Progress, Sampled
 from rooftop.engine.loading import choose_target, load
 from rooftop.engine.models import describe
 from rooftop.engine.program import compile_program
-from rooftop.engine.scheduler.pages import Capacity
 
 from ..checkpoints import CASES, VOCABULARY
 from ..emulator import KERNELS, EmulatedCard, SmallEmulatedCard
@@ -42,25 +43,34 @@ def executor_of(engine):
 
 
 def free_pages(engine):
-    """Those that nobody holds, cached or not."""
+    """Lists those that nobody holds, cached or not."""
     engine._worker.join()
-    return sorted([*engine._worker.pool.free, *engine._worker.pool.idle])
+    return sorted(page for pool in engine._worker.cache.pools for page in (*pool.free, *pool.idle))
+
+
+# These have padding that must stay zero, or count from zero.
+KEEP_THEIR_ZEROS = ("attended", "layer_embeddings", "span_tickets", "sum_squares")
 
 
 @torch.inference_mode()
 def poison(engine):
-    """Fills with NaN the KV pages, and the kernel's buffers that have no padding to keep zero."""
+    """Fills the KV pages and the scratch buffers with NaN. Each cache group gets other pages."""
     executor = executor_of(engine)
-    engine._worker.pool.forget()
-    executor.cache.view(torch.uint8).fill_(255)
-    for name, buffer in getattr(executor, "buffers", {}).items():
-        if name in ("residual", "products", "gated", "span_parts", "logits", "tallies", "step"):
-            buffer.fill_(255)
-    if hasattr(executor, "prefill"):
-        for name in ("residual", "scales", "products", "gated", "queries"):
-            executor.prefill.buffers[name].fill_(255)
+    engine._worker.cache.forget()
+    for number, pool in enumerate(engine._worker.cache.pools):
+        pool.free.sort(reverse=number == 0)
+    cache_of(engine).view(torch.uint8).fill_(255)
+    if memory := getattr(executor, "memory", None):
+        for name, buffer in (*memory.step_buffers.items(), *memory.pass_buffers.items()):
+            if name.split()[0] not in KEEP_THEIR_ZEROS:
+                buffer.fill_(255)
     if engine.device.type == "cuda":
         torch.cuda.synchronize()
+
+
+def cache_of(engine):
+    executor = executor_of(engine)
+    return getattr(executor, "memory", executor).cache
 
 
 class Ledger:
@@ -68,60 +78,79 @@ class Ledger:
 
     A position's KV is a hash of the KV before it and its token, and the next token follows from
     that. So a page that is stale, missing or someone else's changes the answer. Like the kernel it
-    runs on by itself up to each request's limit, unless it is interrupted.
+    runs on by itself up to each sequence's limit, unless it is told to stop.
     """
 
     name, device = "ledger", torch.device("cpu")
 
-    def __init__(self, context=512, kv_tokens=4096, page_tokens=8, vocabulary=VOCABULARY):
-        config = CASES["llama"] | {"vocab_size": vocabulary}
-        self.program = compile_program(describe(config, {}))
-        self.capacity, self.page_tokens = Capacity(context, kv_tokens), page_tokens
-        self.cells = [None] * self.capacity.pages(page_tokens) * page_tokens
+    def __init__(
+        self,
+        context=512,
+        kv_tokens=4096,
+        page_tokens=8,
+        vocabulary=VOCABULARY,
+        sequences=16,
+        config=CASES["llama"],
+    ):
+        self.program = compile_program(describe(config | {"vocab_size": vocabulary}, {}))
+        self.capacity, self.page_tokens = Capacity(context, kv_tokens, sequences), page_tokens
+        size = self.capacity.pages(page_tokens) * page_tokens
+        self.cells = [[None] * size for _ in self.program.caches]
         self.chunk, self.version = 32, 0
         self.computed = 0  # positions, of all requests
         self.widest = 0  # batch
         self.script = None  # if set, the tokens of every answer
         self.before_step = lambda: None
+        self._slots = {}  # the setup of each, and its tokens so far
 
     def update(self, weights):
         self.version += 1
 
-    def run(self, requests, interrupted):
-        self.widest = max(self.widest, len(requests))
-        for request in requests:
-            self._check_pages(request)
-        while live := [r for r in requests if not r.finished and len(r.tokens) < r.limit]:
+    def run(self, work, should_stop):
+        self.widest = max(self.widest, len(work))
+        assert len({each.slot for each in work}) == len(work) <= self.capacity.sequences
+        for each in work:
+            self._check_pages(each)
+        while work:
             self.before_step()
-            for request in live:
-                self._step(request)
-            if interrupted():
-                return
+            steps = list(map(self._step, work))
+            yield from (progress for progress, _ in steps)
+            work = [] if should_stop() else [rest for _, rest in steps if rest]
 
-    def _cell(self, request, position):
+    def _cells(self, work, position):
         page, offset = divmod(position, self.page_tokens)
-        return request.pages[page] * self.page_tokens + offset
+        for cells, table in zip(self.cells, work.pages, strict=True):
+            yield cells, table[page] * self.page_tokens + offset
 
-    def _check_pages(self, request):
-        state = self.version
-        for position, token in enumerate(request.tokens[: request.position]):
+    def _check_pages(self, work):
+        setup, state = work.setup, self.version
+        if self._slots.get(work.slot, [None])[0] is not setup:
+            self._slots[work.slot] = setup, [*setup.prompt, *setup.generated]
+        tokens = self._slots[work.slot][1]
+        assert tokens[work.position : work.end] == work.tokens
+        for position, token in enumerate(tokens[: work.position]):
             state = hash((state, token))
-            assert self.cells[self._cell(request, position)] == state
+            assert all(cells[at] == state for cells, at in self._cells(work, position))
 
-    def _step(self, request):
-        start, end = request.position, min(len(request.tokens), request.position + self.chunk)
-        state = self.cells[self._cell(request, start - 1)] if start else self.version
-        for position in range(start, end):
-            state = hash((state, request.tokens[position]))
-            self.cells[self._cell(request, position)] = state
-        self.computed += end - start
-        request.reach(end)
-        if end == len(request.tokens):
-            seed = request.seed if request.sampling.temperature else 0
-            token = hash((state, seed)) % self.program.model.vocabulary
-            if self.script is not None:
-                token = self.script[end - request.prompt_length]
-            request.append(token, -(state % 1000) / 64)
+    def _step(self, work):
+        """Returns its progress, and the work that is left."""
+        setup, state, model = work.setup, self.version, self.program.model
+        for cells, at in self._cells(work, work.position - 1) if work.position else ():
+            state = cells[at]
+        for position, token in enumerate(work.tokens, work.position):
+            state = hash((state, token))
+            for cells, at in self._cells(work, position):
+                cells[at] = state
+        self.computed += len(work.tokens)
+        if not work.samples:
+            return Progress(work.slot, work.end), None
+        token = hash((state, setup.seed if setup.sampling.temperature else 0)) % model.vocabulary
+        if self.script is not None:
+            token = self.script[work.end - len(setup.prompt)]
+        self._slots[work.slot][1].append(token)
+        ends = work.end + 1 == work.limit or (setup.obeys_end_tokens and token in model.end_tokens)
+        rest = None if ends else work._replace(position=work.end, tokens=[token])
+        return Progress(work.slot, work.end, [Sampled(token, -(state % 1000) / 64)]), rest
 
 
 def eventually(condition):

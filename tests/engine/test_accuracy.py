@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rooftop.engine.program import Kind
+from rooftop.engine.cuda.config import Op
 
 from ..checkpoints import CASES, VOCABULARY, model_of, random_ids, random_model
 from ..emulator import KERNELS, SLOW_KERNELS
@@ -124,8 +124,8 @@ def test_every_tensor_moves_the_logits(case):
 @pytest.mark.parametrize("where", KERNELS)
 def test_a_tied_output_layer_is_stored_once(where):
     with engine_on(where, model_of("llama")) as engine:
-        phases = executor_of(engine).arguments.program
-        assert len({p.matrix.data for p in phases if p.kind in (Kind.EMBED, Kind.HEAD)}) == 1
+        phases = executor_of(engine).kernel.arguments.program
+        assert len({p.matrix.data for p in phases if p.op in (Op.EMBED, Op.HEAD)}) == 1
 
 
 @pytest.mark.parametrize("where", ["float32", "torch"])

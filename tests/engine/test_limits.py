@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from rooftop import Engine, Launch, Sampling
-from rooftop.engine.program import Kind
+from rooftop.engine.cuda.config import Op
 from rooftop.engine.scheduler.request import Request
 
 from ..checkpoints import CASES, model_of, random_ids, random_model
@@ -121,14 +121,14 @@ def test_abandoning_a_stream_stops_the_work_and_frees_the_pages(where, how):
 def test_the_kernel_obeys_the_stop_flag_at_the_next_step(where, monkeypatch):
     with engine_on(where, model_of("llama")) as engine:
         executor, positions = executor_of(engine), []
-        launch = executor._launch
+        launch = executor.kernel.launch
 
         def first_launch_is_stopped():
-            positions.append(executor._mailbox.control.sequences[0].position)
+            positions.append(executor._mailbox.sequences["position"][0])
             executor._mailbox.stop.fill_(len(positions) == 1)
             launch()
 
-        monkeypatch.setattr(executor, "_launch", first_launch_is_stopped)
+        monkeypatch.setattr(executor.kernel, "launch", first_launch_is_stopped)
         assert len(engine.generate([5], SHORT).token_ids) == 4
         assert positions == [0, 0]
 
@@ -181,8 +181,8 @@ def test_an_executor_fault_reaches_the_caller_and_passes(monkeypatch):
 def test_an_error_that_is_kept_does_not_keep_the_weights():
     engine = engine_on("torch", model_of("llama"))
     executor = weakref.ref(executor_of(engine))
-    executor()._operands.pop()
-    with pytest.raises(ValueError, match="zip") as kept:
+    executor()._vectors.pop("model.norm.weight")
+    with pytest.raises(KeyError, match="norm") as kept:
         engine.generate([5])
     engine.close()
     assert executor() is None
@@ -208,8 +208,8 @@ def test_a_forked_child_gets_an_error_and_not_a_hang():
 def test_logits_do_not_wait_for_a_neighbours_answer(where):
     with engine_on(where, model_of("llama")) as engine:
         events, out = SimpleQueue(), torch.empty(2, 331, device=engine.device)
-        neighbour = Request(tokens=[5], limit=9, events=events)
-        scoring = Request(tokens=[5, 6], limit=2, events=events, logits=out)
+        neighbour = Request(tokens=[5], max_length=9, events=events)
+        scoring = Request(tokens=[5, 6], max_length=2, events=events, logits=out)
         engine._worker.submit([neighbour, scoring])
         assert [events.get().request for _ in range(9)].index(scoring) == 1
 
@@ -237,15 +237,15 @@ def test_what_cannot_fit_the_card_is_refused(where):
 def test_a_wait_past_its_deadline_is_an_exception_and_the_engine_lives_on(where):
     with engine_on(where, model_of("llama")) as engine:
         pages, expected = free_pages(engine), engine.generate([5], SHORT)
-        kernel = executor_of(engine).arguments
-        phase = next(p for p in kernel.program if p.kind == Kind.DRAW)
+        kernel = executor_of(engine).kernel.arguments
+        phase = next(p for p in kernel.program if p.op == Op.DRAW)
         phase.workers += 1  # a block that never arrives
-        patience, kernel.patience = kernel.patience, 3_000_000
+        timeout, kernel.timeout_ns = kernel.timeout_ns, 3_000_000
         with pytest.raises(TimeoutError, match=r"0.003 s into a step, block \d+ was still waiting"):
             engine.generate([5], SHORT, temperature=1)
         assert free_pages(engine) == pages
         phase.workers -= 1
-        kernel.patience = patience
+        kernel.timeout_ns = timeout
         assert engine.generate([5], SHORT) == expected
 
 

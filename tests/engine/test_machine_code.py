@@ -1,20 +1,24 @@
+import re
+from itertools import pairwise
+
 import pytest
 
 from rooftop.bench.shapes import MOE_SHAPES, SHAPES
 from rooftop.engine.cuda.config import shape_of
 from rooftop.engine.cuda.decode.kernel import kernel_source
-from rooftop.engine.cuda.prefill import attention as prefill_attention
-from rooftop.engine.cuda.prefill import rows as prefill_rows
+from rooftop.engine.cuda.prefill import rows
+from rooftop.engine.cuda.prefill.attention import SpanPlan, TilePlan
 from rooftop.engine.cuda.prefill.gemm import gemm_source, tilings_for
-from rooftop.engine.cuda.weights.layout import choose_format
-from rooftop.engine.cuda.weights.matrix import Format
+from rooftop.engine.cuda.prefill.steps import steps_source
 from rooftop.engine.models import describe
 from rooftop.engine.program import compile_program
-from rooftop.runtime.compiler import cubin
+from rooftop.engine.weights.binding import choose_formats
+from rooftop.engine.weights.formats import BF16, FP8, NF4, PACKED
+from rooftop.runtime.compiler import Source, cubin
 
 from ..cards import CARDS, H100
 from ..checkpoints import CASES, MORE_CASES, WIDE_CASES
-from ..machine_code import needs_compiler, opcodes, stack_bytes, undefined_registers
+from ..machine_code import needs_compiler, opcodes, ptx_of, stack_bytes, undefined_registers
 from ..marks import slow
 
 pytestmark = needs_compiler
@@ -27,24 +31,48 @@ AT_THE_LIMITS = {
 MODELS = SHAPES | MOE_SHAPES | CASES | MORE_CASES | WIDE_CASES | AT_THE_LIMITS
 
 
+def float_atomics(code):
+    """In PTX, since the machine code spells one on shared memory as a loop round an integer's."""
+    return re.findall(r"\b(?:atom|red)\.[\w.:]*\.b?f\d+\w*", ptx_of(code))
+
+
+def unfenced_copies(code):
+    """Finds the bulk copies with no proxy fence since the wait for their slot."""
+    found = re.findall(r"mbarrier\.try_wait|fence\.proxy\.async|cp\.async\.bulk", ptx_of(code))
+    return [pair for pair in pairwise(found) if pair == ("mbarrier.try_wait", "cp.async.bulk")]
+
+
 def compiled(source, architecture, spilled=0):
     code = cubin(source, architecture)
     assert stack_bytes(code) <= spilled
     assert not undefined_registers(code)
+    assert not float_atomics(code)
+    assert not unfenced_copies(code)
     return code
 
 
+def test_the_checks_of_ptx_can_fail(tmp_path):
+    (tmp_path / "wrong.cu").write_text("""
+#include <ptx.cuh>
+extern "C" __global__ void wrong(float* out) {
+  atomicAdd(reinterpret_cast<float*>(ptx::dynamic_shared()), *out);
+  ptx::mbarrier_wait_or_trap(8, 0);
+  ptx::bulk_load(128, out, 16, 16, ptx::evict_first_policy());
+}""")
+    code = cubin(Source(tmp_path / "wrong.cu"), "sm_90a")
+    assert len(float_atomics(code)) == len(unfenced_copies(code)) == 1
+
+
 def step_and_attention(name, weight_format, architecture, spilled=0):
-    """The opcodes of the persistent kernel. Compiling checks that shared memory suffices."""
-    model, card = describe(MODELS[name], {}), CARD_OF[architecture]
-    program = compile_program(
-        model.held_as(weight_format) if weight_format in ("fp8", "nf4") else model
-    )
+    """Returns the persistent kernel's opcodes. Compiling checks that shared memory suffices."""
+    program, card = compile_program(describe(MODELS[name], {})), CARD_OF[architecture]
     shape = shape_of(program)
-    plan = prefill_attention.Plan(shape, len(shape.variants) - 1, card)
-    assert plan.shared_bytes <= card.shared_bytes
-    assert "HMMA.16816.F32.BF16" in opcodes(compiled(plan.source, architecture, spilled), "attend")
-    source = kernel_source(program, choose_format(program, weight_format), card)
+    for kind, kernel in (TilePlan, "attend"), (SpanPlan, "attend_spans"):
+        plan = kind(shape, len(shape.variants) - 1, card)
+        assert plan.shared_bytes <= card.shared_bytes
+        code = compiled(plan.source, architecture, spilled)
+        assert "HMMA.16816.F32.BF16" in opcodes(code, kernel)
+    source = kernel_source(program, choose_formats(program, weight_format), card)
     used = set(opcodes(compiled(source, architecture, spilled), "engine"))
     assert {"HMMA.16816.F32.BF16", "LDSM.16.M88.4", "LDSM.16.MT88.4"} <= used
     assert not [opcode for opcode in used if opcode.startswith("BPT")]
@@ -92,7 +120,7 @@ def test_other_cards_need_none_of_them(architecture, name, weight_format):
     assert not [opcode for opcode in used if opcode.startswith(("UBLKCP", "USETMAXREG"))]
 
 
-@pytest.mark.parametrize("format", [Format.BF16, Format.PACKED, slow(Format.FP8), slow(Format.NF4)])
+@pytest.mark.parametrize("format", [BF16, PACKED, slow(FP8), slow(NF4)])
 def test_prefills_products_run_eight_at_a_time_without_spills(format):
     card = H100
     for tiling in tilings_for(card):
@@ -104,10 +132,11 @@ def test_prefills_products_run_eight_at_a_time_without_spills(format):
 
 @pytest.mark.parametrize(
     ("architecture", "format"),
-    [("sm_80", Format.FP8), ("sm_86", Format.BF16), ("sm_120", Format.NF4)],
+    [("sm_80", FP8), ("sm_86", BF16), ("sm_120", NF4)],
 )
 def test_prefill_compiles_for_other_cards(architecture, format):
     card = CARD_OF[architecture]
     code = compiled(gemm_source(tilings_for(card)[0], format, card), architecture)
     assert "HMMA.16816.F32.BF16" in opcodes(code, "gemm")
-    compiled(prefill_rows.SOURCE, architecture)
+    compiled(rows.SOURCE, architecture)
+    compiled(steps_source(128256), architecture)

@@ -12,10 +12,10 @@ import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from rooftop.bench.shapes import SHAPES
+from rooftop.engine.capacity import choose_capacity
 from rooftop.engine.cuda.config import shape_of
 from rooftop.engine.models import FAMILIES, describe
 from rooftop.engine.program import compile_program
-from rooftop.engine.scheduler.pages import choose_capacity
 
 from ..checkpoints import CASES, LINEAR, LLAMA3, MORE_CASES, SHORT, WINDOW, YARN
 
@@ -183,7 +183,7 @@ def test_refusals_name_the_cause(case, change, named):
     ],
 )
 def test_which_layers_have_a_window(case, change, windows):
-    assert [layer.attention.window for layer in describe(ALL[case] | change, {}).stack] == windows
+    assert [layer.mixer.window for layer in describe(ALL[case] | change, {}).stack] == windows
 
 
 @pytest.mark.parametrize(
@@ -215,7 +215,7 @@ def test_the_kernels_limits_are_named(change):
 def test_default_capacity_is_modest():
     small, large = describe(CASES["llama"], {}), describe(SHAPES["Llama-3.1-8B"], {})
     sizes = [
-        choose_capacity(model, context, None)
+        choose_capacity(compile_program(model), context, None)
         for model, context in ((small, None), (large, None), (large, 32768))
     ]
     assert [(c.context, c.kv_tokens) for c in sizes] == [
@@ -224,7 +224,7 @@ def test_default_capacity_is_modest():
         (32768, 32768),
     ]
     with pytest.raises(ValueError, match="max_context=2049 is beyond the 2048 positions"):
-        choose_capacity(small, 2049, None)
+        choose_capacity(compile_program(small), 2049, None)
 
 
 @pytest.mark.parametrize(
@@ -237,9 +237,9 @@ def test_default_capacity_is_modest():
 )
 def test_by_default_a_changing_rope_keeps_its_short_form(rope, steady, caplog):
     model = describe(CASES["llama"] | {"rope_parameters": rope}, {})
-    assert choose_capacity(model, None, None).context == steady
+    assert choose_capacity(compile_program(model), None, None).context == steady
     assert not caplog.text
-    choose_capacity(model, steady + 1, None)
+    choose_capacity(compile_program(model), steady + 1, None)
     assert "uses the long form" in caplog.text
 
 

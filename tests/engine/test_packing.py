@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from rooftop import Engine, Launch, Sampling
 from rooftop.engine.cuda.weights import matrix as matrices
-from rooftop.engine.cuda.weights.matrix import Format, Matrix
-from rooftop.engine.weights.binding import bind_some
+from rooftop.engine.cuda.weights.matrix import Matrix
+from rooftop.engine.weights.binding import bind_update
+from rooftop.engine.weights.formats import BF16, PACKED
 from rooftop.engine.weights.sources import open_source
 
 from ..checkpoints import CASES, SMOLLM_EXCEPTIONS, model_of, random_ids, random_model
@@ -20,13 +21,12 @@ from .executors import engine_on, executor_of
 ODD_VALUES = [0.0, -0.0, 1e-40, -3e-39, 1e-30, -1e-9, 3e38, torch.inf, -torch.inf, torch.nan]
 
 
-def stored(values, format=Format.PACKED):
+def stored(values, format=PACKED):
     rows, columns = values.shape
     padding = torch.arange(-(-columns // 128) * 128) >= columns
     matrix = Matrix(rows, padding, format, 8)
-    for block in matrix.blocks():
-        part = values[block.start : block.stop]
-        matrix.write(block, (torch.nn.functional.pad(part, (0, len(padding) - columns)),))
+    padded = torch.nn.functional.pad(values, (0, len(padding) - columns))
+    matrix.write(lambda block: (padded[block.start : block.stop],))
     return matrix
 
 
@@ -54,7 +54,7 @@ def sprinkle(values, odd, count, seed=0):
     st.integers(1, 1300),
     st.sampled_from([0, 0.001, 0.004, 0.3]),
     st.lists(st.sampled_from(ODD_VALUES), min_size=1),
-    st.sampled_from([Format.BF16, Format.PACKED]),
+    st.sampled_from([BF16, PACKED]),
 )
 def test_any_matrix_survives(tiles, columns, share, odd, format):
     values = normal(8 * tiles, columns, columns)
@@ -63,8 +63,7 @@ def test_any_matrix_survives(tiles, columns, share, odd, format):
         patch.setattr(matrices, "BLOCK_ELEMENTS", 20_000)
         matrix = stored(values, format)
     assert torch.equal(bits_of(matrix, columns), values.view(torch.int16))
-    matrix.settle()
-    assert torch.equal(bits_of(matrix, columns), values.view(torch.int16))
+    assert torch.equal(bits_of(matrix.settled(), columns), values.view(torch.int16))
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
@@ -78,11 +77,11 @@ def test_only_a_matrix_that_packs_badly_stays_bf16():
     scales = torch.logspace(-20, 20, 256)[:, None].bfloat16()
     dead_rows = normal(256, 1000).index_fill(0, torch.arange(0, 256, 3), 0)
     for values in (normal(256, 1000), normal(256, 1000) * scales, dead_rows):
-        (matrix := stored(values)).settle()
-        assert matrix.format is Format.PACKED
+        matrix = stored(values).settled()
+        assert matrix.format is PACKED
         assert matrix.nbytes <= 0.76 * 2 * 256 * 1024
-    (pruned := stored(sprinkle(normal(256, 1024), [0.0], 100_000))).settle()
-    assert (pruned.format, pruned.nbytes) == (Format.BF16, 2 * 256 * 1024)
+    pruned = stored(sprinkle(normal(256, 1024), [0.0], 100_000)).settled()
+    assert (pruned.format, pruned.nbytes) == (BF16, 2 * 256 * 1024)
 
 
 @pytest.mark.network
@@ -90,8 +89,8 @@ def test_real_weights_all_pack(smollm):
     weights = [weight for weight in open_source(smollm).tensors().values() if weight.ndim == 2]
     exceptions = 0
     for weight in weights:
-        (matrix := stored(weight)).settle()
-        assert matrix.format is Format.PACKED
+        matrix = stored(weight).settled()
+        assert matrix.format is PACKED
         exceptions += matrix.exceptions
     assert 0 < exceptions <= SMOLLM_EXCEPTIONS * sum(weight.numel() for weight in weights)
 
@@ -108,7 +107,7 @@ def awkward_model(settings):
 
 
 def formats_of(engine):
-    return [o.matrix.format for o in executor_of(engine).operands if o.matrix]
+    return [matrix.format for matrix in executor_of(engine).memory.operands.matrices.values()]
 
 
 @pytest.mark.parametrize("where", KERNELS)
@@ -122,7 +121,7 @@ def test_packed_weights_give_the_bits_of_bf16(where, monkeypatch):
             answer = engine.generate(ids[:11], Sampling(max_tokens=3, logprobs=True, seed=0))
             results.append((engine.logits(ids), answer))
             formats = formats_of(engine)
-    assert formats.count(Format.BF16) == 1
+    assert formats.count(BF16) == 1
     assert torch.equal(results[0][0], results[1][0])
     assert results[0][1] == results[1][1]
 
@@ -139,7 +138,7 @@ def test_some_tensors_replaced_give_the_bits_of_a_fresh_engine(where, weight_for
     options = {"weight_format": weight_format, "launch": Launch(blocks=3)}
     with engine_on(where, model, **options) as engine:
         with torch.inference_mode():
-            executor_of(engine).update(bind_some(executor_of(engine).program, changed))
+            executor_of(engine).update(bind_update(executor_of(engine).program, changed))
         updated = engine.logits([5, 6]), engine.score([5, 6])
     model.load_state_dict(changed, strict=False)
     with engine_on(where, model, **options) as fresh:
@@ -150,3 +149,18 @@ def test_some_tensors_replaced_give_the_bits_of_a_fresh_engine(where, weight_for
 def test_an_unknown_format_is_refused_by_name():
     with pytest.raises(ValueError, match="weight_format must be one of 'auto', 'bf16', 'packed'"):
         Engine.from_pretrained(model_of("llama"), "cpu", weight_format="int8")
+
+
+@pytest.mark.parametrize("where", KERNELS)
+def test_packed_weights_can_move(where, monkeypatch):
+    monkeypatch.setattr(matrices, "MOST_SPILLED", 0.2)
+    with engine_on(where, awkward_model(CASES["llama-biases"]), weight_format="packed") as engine:
+        expected, executor = engine.logits([3, 4, 5]), executor_of(engine)
+        with torch.inference_mode():
+            old, executor.memory = executor.memory, copy.deepcopy(executor.memory)
+            assert any(len(matrix._spills) for matrix in old.operands.matrices.values())
+            for matrix in old.operands.matrices.values():
+                matrix._spills.fill_(255)
+            executor._card.wait_for_current_stream()
+            executor.bind()
+        assert torch.equal(engine.logits([3, 4, 5]), expected)

@@ -8,21 +8,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rooftop import Launch, Sampling
-from rooftop.engine.cuda.chunks import ROWS_BESIDE_DECODING, divide
 from rooftop.engine.cuda.prefill import gemm
-from rooftop.engine.options import PREFILL_ROWS
+from rooftop.engine.options import PASS_ROWS
+from rooftop.engine.scheduler.cache import Cache
+from rooftop.engine.scheduler.policy import ROWS_BESIDE_DECODING, Policy
 from rooftop.engine.scheduler.request import Request
 
 from ..checkpoints import CASES, MORE_CASES, WIDE_CASES, model_of, random_ids, random_model
 from ..emulator import EMULATED, GPU, KERNELS, SLOW_KERNELS, on_kernels
-from .executors import EVERYWHERE, engine_on, executor_of, poison
+from .executors import EVERYWHERE, cache_of, engine_on, executor_of, poison
 
 
 def logits_and_cache(engine, ids, **launch):
     """The cache as bits, with the poison that is left in it."""
     executor_of(engine).configure(Launch(**launch))
     poison(engine)
-    return engine.logits(ids), executor_of(engine).cache.view(torch.int16).clone()
+    return engine.logits(ids), cache_of(engine).view(torch.int16).clone()
 
 
 def assert_same(first, second):
@@ -120,20 +121,25 @@ def test_scores_that_are_not_finite_are_an_error(where):
     st.lists(
         st.tuples(st.integers(0, 5000), st.sampled_from([1, 1, 2, 30, 700, 9000])), max_size=16
     ),
-    st.sampled_from([None, 1, 16, 17, 2048]),
+    st.sampled_from([1, 16, 17, 2048]),
 )
 def test_a_pass_is_bounded_and_somebody_always_advances(lengths, chunk):
-    requests = [
-        Request(tokens=[0] * (done + unread), position=done, limit=20000, events=SimpleQueue())
+    policy = Policy(Cache(1, 1 << 14, 64, keeps_prefixes=False), 16)
+    policy.enqueue(
+        Request(tokens=[0] * (done + unread), max_length=20000, events=SimpleQueue())
         for done, unread in lengths
-    ]
-    chunks, stepping = divide(requests, chunk)
-    assert bool(chunks or stepping) == bool(requests)
-    assert all(r in stepping for r in requests if r.position + 1 == len(r.tokens))
-    row = 0
-    for request, start, end, first_row in chunks:
-        assert request not in stepping
-        assert (start, first_row) == (request.position, row)
-        assert start < end <= min(len(request.tokens), start + (chunk or PREFILL_ROWS))
-        row += end - start
-    assert row <= (ROWS_BESIDE_DECODING if stepping else PREFILL_ROWS)
+    )
+    policy.plan()
+    for request, (done, _) in zip(policy.running, lengths, strict=True):
+        request.position = done
+    work = {each.slot: each for each in policy.work(chunk)}
+    assert bool(work) == bool(lengths)
+    decoding = [request for request in policy.running if request.unread == 1]
+    assert all(work[request.slot].samples for request in decoding)
+    for request in policy.running:
+        if each := work.get(request.slot):
+            assert each.position == request.position
+            assert each.position < each.end <= min(len(request.tokens), each.position + chunk)
+            assert each.samples == (each.end == len(request.tokens))
+    rows = sum(len(each.tokens) for each in work.values()) - len(decoding)
+    assert rows <= (ROWS_BESIDE_DECODING if decoding else PASS_ROWS)

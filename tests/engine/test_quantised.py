@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from rooftop import Engine, Launch
+from rooftop.engine.capacity import Capacity
 from rooftop.engine.checkpoint import open_checkpoint
 from rooftop.engine.models import describe
-from rooftop.engine.program import Kind
+from rooftop.engine.program import Route, compile_program
 from rooftop.engine.reference.executor import TorchExecutor
-from rooftop.engine.scheduler.pages import Capacity
 from rooftop.engine.weights import formats
-from rooftop.engine.weights.binding import bind
-from rooftop.engine.weights.formats import NF4_LEVELS, quantise
+from rooftop.engine.weights.binding import bind, choose_formats
+from rooftop.engine.weights.formats import BF16, NAMED_FORMATS, NF4_LEVELS, as_quantised
 from rooftop.engine.weights.sources import open_source
 
 from ..checkpoints import CASES, model_of, random_ids
@@ -53,6 +53,10 @@ ON_KERNEL = [
 ]
 
 
+def quantise(matrix, format, device=None):
+    return formats.quantise(matrix, NAMED_FORMATS[format], device)
+
+
 def save(name, folder):
     case, format, options = PUBLISHED[name]
     return {"fp8": save_fp8, "nf4": save_nf4}[format](model_of(case), folder, **options)
@@ -63,10 +67,13 @@ def logits_of(model, where="float32"):
         return engine.logits(IDS)
 
 
-def bound(model, format=None):
+def bound(model, format="auto"):
     source = open_source(model)
-    description = describe(source.config, {})
-    return bind(description.held_as(format or description.format), source.tensors())
+    return bind(describe(source.config, {}), source.tensors(), format)
+
+
+def formats_for(config, asked="auto"):
+    return choose_formats(compile_program(describe(config, {})), asked)
 
 
 def engine_in(format, model, dtype, context=256):
@@ -98,12 +105,14 @@ def test_a_phase_keeps_the_codes_if_all_its_matrices_have_them(name, formats, tm
     save(name, tmp_path)
     program, weights = bound(tmp_path)
     marks = {"bf16": "-", "fp8": "8", "nf4": "4"}
-    found = "".join(marks[phase.format] for phase in program.phases if phase.weights)
-    assert found == f"-{formats.replace(' ', '')}-"
-    for phase in program.phases:
-        for weight in phase.weights if phase.format != "bf16" else ():
-            assert weights.quantised(weight.name) is weights.parts[weight.name]
-    assert {phase.format for phase in bound(tmp_path, "bf16")[0].phases} == {"bf16"}
+    found = "".join(marks[format.name] for format in weights.formats.values())
+    assert found == f"-{formats.replace(' ', '')}-"[: len(found)]
+    assert len(found) == 10 - program.model.tied
+    for matrix, phase in program.matrices().items():
+        format = weights.formats[matrix]
+        for part in (weights.parts[p.name] for p in phase.matrix.parts if format.is_quantised):
+            assert as_quantised(part, format) is part
+    assert set(bound(tmp_path, "bf16")[1].formats.values()) == {BF16}
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -117,7 +126,9 @@ def test_quantising_while_loading_changes_the_layers_matrices_only(format):
         logits = engine.logits(IDS)
     Judge(judged, IDS).check("float32", logits)
     assert not Judge(model, IDS).accepts("float32", logits)
-    assert {p.format for p in bound(model, format)[0].phases if p.kind is Kind.ROUTE} == {"bf16"}
+    program, weights = bound(model, format)
+    routers = (phase.matrix for phase in program.phases if isinstance(phase, Route))
+    assert {weights.formats[router.name] for router in routers} == {BF16}
 
 
 def weights_of_all_sizes(rows, columns):
@@ -189,13 +200,13 @@ def test_a_nan_is_not_quantised_away(format):
 )
 def test_other_quantisations_are_refused_by_name(settings, named):
     with pytest.raises(ValueError, match=named):
-        describe(CASES["llama"] | {"quantization_config": settings}, {})
+        formats_for(CASES["llama"] | {"quantization_config": settings})
 
 
 def test_one_format_is_not_turned_into_the_other():
-    model = describe(CASES["llama"] | {"quantization_config": {"quant_method": "fp8"}}, {})
+    config = CASES["llama"] | {"quantization_config": {"quant_method": "fp8"}}
     with pytest.raises(ValueError, match=r"weight_format='nf4' needs .* this one is in fp8"):
-        model.held_as("nf4")
+        formats_for(config, "nf4")
 
 
 @pytest.mark.parametrize(

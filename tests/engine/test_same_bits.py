@@ -12,7 +12,7 @@ from rooftop import Launch, Sampling
 
 from ..checkpoints import CASES, model_of, random_ids, random_model
 from ..emulator import GPU, KERNELS, on_kernels
-from .executors import engine_on, executor_of, poison
+from .executors import cache_of, engine_on, executor_of, poison
 
 SAMPLINGS = [
     {},
@@ -98,7 +98,7 @@ def test_pages_full_of_nan_act_like_zeroed_ones(where):
     prompts, samplings = requests_of([1, 15, 17, 33], 3)
     with engine_on(where, model_of("qwen3")) as engine:
         with torch.inference_mode():
-            executor_of(engine).cache.copy_(torch.zeros(()))
+            cache_of(engine).copy_(torch.zeros(()))
         expected = engine.generate_batch(prompts, samplings)
         poison(engine)
         assert engine.generate_batch(prompts, samplings) == expected
@@ -130,7 +130,7 @@ def test_hundreds_of_repeats_under_changing_load():
     chance = random.Random(0)
     with engine_on("gpu", model) as engine, ThreadPoolExecutor(1) as neighbour:
         expected = alone(engine, prompts, samplings)
-        ids, most_blocks = random_ids(270), executor_of(engine).blocks
+        ids, most_blocks = random_ids(270), executor_of(engine).kernel.blocks
         logits = engine.logits(ids)
         for _ in range(300):
             poison(engine)

@@ -10,7 +10,7 @@ import torch
 from rooftop import Engine, Sampling
 from rooftop.engine.scheduler.request import Request
 
-from ..checkpoints import CASES, model_of, random_ids, random_model
+from ..checkpoints import CASES, MORE_CASES, model_of, random_ids, random_model
 from ..emulator import GPU, KERNELS, SLOW_KERNELS
 from .executors import Brake, Ledger, engine_on, eventually, executor_of, free_pages, poison
 
@@ -35,7 +35,9 @@ def test_any_traffic_on_a_small_pool_gets_its_solo_answers(seed):
     ]
     with Engine(Ledger(), None, prefix_cache=False) as roomy:
         expected = list(map(roomy.generate, prompts, samplings))
-    with ledger(kv_tokens=chance.randint(120, 240)) as engine:
+    config = MORE_CASES["gemma3"] if seed % 2 else CASES["llama"]  # two cache groups, or one
+    with ledger(kv_tokens=chance.randint(120, 240), config=config) as engine:
+        chance.shuffle(engine._worker.cache.pools[-1].free)
         pages, answers = free_pages(engine), engine.generate_batch(prompts, samplings)
         assert answers == expected
         assert engine._worker.policy.preemptions > 0
@@ -84,11 +86,11 @@ def test_samples_of_one_prompt_compute_it_once():
 def test_a_cancelled_request_leaves_its_pages_once_a_token_vouches_for_them(steps, cached):
     prompt = random_ids(200)
     with ledger() as engine:
-        request = Request(tokens=list(prompt), limit=300, events=SimpleQueue())
+        request = Request(tokens=list(prompt), max_length=300, events=SimpleQueue())
         with Brake(executor_of(engine), steps) as brake:
             engine._worker.submit([request])
             assert brake.holds.wait(60)
-            request.cancelled = True
+            request.cancel()
         engine._worker.join()
         assert engine.generate(prompt, ONE).cached_tokens == cached
 
@@ -126,7 +128,7 @@ def test_after_an_update_results_are_those_of_a_fresh_engine(where):
         expected = fresh.generate(prompt, SHORT)
     with engine_on(where, model_of("qwen3"), prefix_cache=True) as engine:
         assert engine.generate(prompt, SHORT) != expected
-        assert len(free_pages(engine)) > len(engine._worker.pool.free)
+        assert len(free_pages(engine)) > engine.stats().free_pages
         engine.update_weights(new.to(engine.device).state_dict())
         done = engine.generate(prompt, SHORT)
     assert (done, done.cached_tokens) == (expected, 0)

@@ -6,7 +6,7 @@ import torch
 
 from rooftop import Launch, Sampling
 from rooftop.engine.cuda.trace import Line, Trace, record
-from rooftop.engine.program import Kind, Phase
+from rooftop.engine.program import Advance
 
 from ..checkpoints import model_of
 from ..emulator import KERNELS
@@ -21,10 +21,10 @@ def test_time_is_counted_from_the_end_of_the_phase_before():
             [[[10, 3], [12, 14], [20, 30]], [[20, 0], [31, 0], [35, 0]]],
         ]
     )
-    trace = Trace((Phase(Kind.QKV), Phase(Kind.ATTENTION)), [100, 7], stamps * 1000)
+    trace = Trace((Advance(label="qkv"), Advance(label="attention")), [100, 7], stamps * 1000)
     assert trace.lines() == [
-        Line(Kind.QKV, 1, 20e-6, 3e-6, 100),
-        Line(Kind.ATTENTION, 1, 5e-6, 1e-6, 7),
+        Line("qkv", 1, 20e-6, 3e-6, 100),
+        Line("attention", 1, 5e-6, 1e-6, 7),
     ]
     spans = [
         (e["name"], e["ts"], e["dur"]) for e in trace.perfetto()["traceEvents"][2:] if e["tid"]
@@ -36,10 +36,10 @@ def test_time_is_counted_from_the_end_of_the_phase_before():
 def test_the_kernel_stamps_every_phase_that_it_runs(where):
     with engine_on(where, model_of("llama3")) as engine:
         trace = record(executor_of(engine), Sampling(temperature=1, top_p=0.5), 2, 20, 2)
-    lines = {line.kind: line for line in trace.lines()}
-    assert {phase.kind for phase in trace.phases} - lines.keys() == {Kind.SURVEY, Kind.TOP_K}
-    assert [lines[kind].phases for kind in (Kind.EMBED, Kind.DOWN, Kind.TOP_P)] == [1, 2, 4]
-    assert lines[Kind.DOWN].bytes == 2 * 128 * 256 * 2
+    lines = {line.label: line for line in trace.lines()}
+    assert {phase.label for phase in trace.phases} - lines.keys() == {"adjust", "top_k"}
+    assert [lines[label].phases for label in ("embed", "down", "top_p")] == [1, 2, 4]
+    assert lines["down"].bytes == 2 * 128 * 256 * 2
     assert all(0 <= line.waiting_seconds <= line.seconds for line in lines.values())
     elapsed = (trace.stamps[-1].max() - trace.stamps[0].max()) / 1e9
     assert 2 * sum(line.seconds for line in lines.values()) == pytest.approx(elapsed)

@@ -5,8 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from rooftop.engine.loading import choose_target
 from rooftop.moe import plan
 from rooftop.probes import limits, memory, rig, suite, tensor
+from rooftop.runtime import driver
 from rooftop.runtime.card import Card
 
 from ..cards import CARDS, COVERING, H100
@@ -22,7 +24,6 @@ def card_of(monkeypatch):
         properties.multi_processor_count = facts.multiprocessors
         attributes = {"MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": facts.shared_bytes}
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
-        monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
         monkeypatch.setattr(Card, "attribute", lambda self, name: attributes.get(name, 1))
         for name in FORCED:
             monkeypatch.setenv(f"ROOFTOP_{name}", settings.get(name, ""))
@@ -79,3 +80,27 @@ def test_a_forced_card_reaches_the_probes_and_the_moe_plan(card_of, monkeypatch)
         monkeypatch.setattr(module, "shared_card", lambda index: card)
     assert tensor.wgmma_rate().value is memory.bulk_bandwidth().value is None
     assert plan.gpu_of.__wrapped__(card.device) == (True, 46, 101376)
+
+
+def test_a_card_that_shares_the_hosts_memory_counts_the_page_cache_as_free(
+    card_of, monkeypatch, tmp_path
+):
+    (info := tmp_path / "meminfo").write_text("MemFree:  1000 kB\nMemAvailable:   90000000 kB\n")
+    monkeypatch.setattr("rooftop.runtime.card.MEMORY_INFO", info)
+    for name in ("memory_reserved", "memory_allocated"):
+        monkeypatch.setattr(torch.cuda, name, lambda device: 0)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1024_000, 0))
+    card = card_of(H100)
+    for is_integrated, free in ((1, 1024 * 90_000_000), (0, 1024_000)):
+        monkeypatch.setattr(card, "attribute", {"INTEGRATED": is_integrated}.get)
+        assert card.free_bytes() == free
+
+
+def test_without_the_bindings_a_gpu_gets_the_pytorch_executor_and_the_reason(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
+    monkeypatch.setattr(driver, "has_bindings", lambda: False)
+    assert choose_target("cuda:0") == torch.device("cuda", 0)
+    assert "need the package cuda-bindings" in caplog.text
+    with pytest.raises(RuntimeError, match="need the package cuda-bindings"):
+        driver.api.__wrapped__()

@@ -79,3 +79,27 @@ def test_concurrent_writers_leave_one_whole_entry(source, caplog):
 def test_a_compile_error_carries_the_log(source):
     with pytest.raises(RuntimeError, match=r'(?s)answer.cu does not compile.*"MADE" is undefined'):
         cubin(source.where(), "sm_90a")
+
+
+def test_an_include_is_a_path_from_the_root(source):
+    root = source.path.parent
+    for name, text in (
+        ("a/answer.cu", KERNEL.replace("near.cuh", "b/outer.cuh")),
+        ("b/outer.cuh", '#include "near.cuh"'),
+        ("b/unused.cuh", "no C++"),
+    ):
+        (root / name).parent.mkdir(exist_ok=True)
+        (root / name).write_text(text)
+    nested = replace(source, path=root / "a/answer.cu", root=root)
+    assert nested.headers().keys() == {"constants.cuh", "ptx.cuh", "b/outer.cuh", "near.cuh"}
+    assert cubin(nested, "sm_80").startswith(b"\x7fELF")
+
+
+def test_a_card_newer_than_the_compiler_gets_earlier_code_of_its_major_version(source, monkeypatch):
+    of_nvrtc_12_8 = [80, 86, 87, 89, 90, 100, 101, 120]
+    monkeypatch.setattr(compiler, "_known_architectures", lambda: of_nvrtc_12_8)
+    monkeypatch.setattr(compiler, "_compile", lambda *given: given[-1][-1].encode())
+    targets = [cubin(source, card).decode() for card in ("sm_103", "sm_121", "sm_90a", "sm_86")]
+    assert [flag.split("=")[1] for flag in targets] == ["sm_101", "sm_120", "sm_90a", "sm_86"]
+    with pytest.raises(RuntimeError, match="cannot compile for sm_110"):
+        cubin(source, "sm_110")

@@ -11,13 +11,12 @@ import torch
 from .. import probes
 from ..engine import Engine, Sampling
 from ..engine.checkpoint import open_checkpoint
-from ..engine.cuda.weights.layout import choose_format
-from ..engine.cuda.weights.matrix import bits_in
-from ..engine.loading import has_kernel
 from ..engine.options import WeightFormat
 from ..engine.program import Program, compile_program
-from ..engine.program.footprint import token_bytes, token_products
-from ..engine.weights.formats import quantise
+from ..engine.weights.binding import choose_formats
+from ..engine.weights.footprint import token_bytes, token_products
+from ..engine.weights.formats import NAMED_FORMATS, quantise
+from ..runtime.card import require_kernels
 from .cases import Case
 from .graph_baseline import GreedyDecoder
 from .shapes import NAMED_SHAPES, SHAPES, random_model
@@ -61,8 +60,7 @@ RUNS = {
 
 
 def run(group: str, device: torch.device, baselines: bool) -> Iterator[Case]:
-    if not has_kernel(device):
-        raise RuntimeError("bench engine needs an NVIDIA GPU of compute capability 8.0 or later")
+    require_kernels(device)
     (shape, formats), roof = SUBJECTS[group], probes.measure(["memory", "tensor"])
     model = plant_exceptions(random_model(shape, device))
     generator, size = torch.Generator().manual_seed(0), (16, LONG_CONTEXT)
@@ -70,18 +68,17 @@ def run(group: str, device: torch.device, baselines: bool) -> Iterator[Case]:
     context = min(LONG_CONTEXT + 2 * TIMED_TOKENS, model.config.max_position_embeddings)
     answers: Answers = defaultdict(list)  # shared, so that both formats must give the same tokens
     cases: list[Case] = []
+    program = compile_program(open_checkpoint(model).model)  # whose bytes and products set the roof
     for format in formats:
         options: dict[str, Any] = {"weight_format": format, "prefix_cache": False}
         with Engine.from_pretrained(model, device, context, **options) as engine:
-            bench = Bench(
-                engine, _program(model, format), f"{shape}, {format}", format, roof, answers
-            )
+            bench = Bench(engine, program, f"{shape}, {format}", format, roof, answers)
             cases += [*bench.steps(prompts), *bench.first_tokens(prompts[0])]
             if shape in SHAPES:
                 cases.append(bench.update(model))
-            if format == "fp8" or format == "nf4":
+            if (held := NAMED_FORMATS[format]).is_quantised:
                 for weight in (p for p in model.model.layers.parameters() if p.ndim == 2):
-                    weight.copy_(quantise(weight, format).dequantise())
+                    weight.copy_(quantise(weight, held).dequantise())
             if format == formats[-1]:
                 check(engine, model, answers)
     if baselines and formats == LOSSLESS:
@@ -89,12 +86,6 @@ def run(group: str, device: torch.device, baselines: bool) -> Iterator[Case]:
         peers["transformers"] = _transformers(model, prompts[0][:PROMPT_TOKENS])
         cases[0] = replace(cases[0], baselines=peers)
     yield from cases
-
-
-def _program(model: Any, format: WeightFormat) -> Program:
-    """Describes the engine's work, whose bytes and products set the roof."""
-    description = open_checkpoint(model).model
-    return compile_program(description.held_as(format) if format in ("fp8", "nf4") else description)
 
 
 def plant_exceptions(model: Any) -> Any:
@@ -119,7 +110,7 @@ class Bench:
     ) -> None:
         self._engine, self._group, self._roof, self._answers = engine, group, roof, answers
         self._program = program
-        self._bits = bits_in(choose_format(self._program, format))
+        self._formats = choose_formats(program, format)
 
     def steps(self, prompts: list[list[int]]) -> Iterator[Case]:
         runs = {name: run for name, run in RUNS.items() if run.prompt < self._engine.max_context}
@@ -130,16 +121,18 @@ class Bench:
         timed = _further_tokens(generators, 3)
         for (name, run), (seconds, spread) in zip(runs.items(), timed, strict=True):
             position = run.prompt + TIMED_TOKENS // 2
-            size = token_bytes(self._program, run.batch * position, self._bits)
+            size = token_bytes(self._program, self._formats, run.batch * position)
             peers = {} if name == "batch 1" else {"batch 1": timed[0][0]}
             yield self._case(name, seconds, spread, size, baselines=peers)
 
     def first_tokens(self, prompt: list[int]) -> Iterator[Case]:
-        model, size = self._program.model, token_bytes(self._program, 0, self._bits)
+        model, size = self._program.model, token_bytes(self._program, self._formats, 0)
         for length in FIRST_TOKENS:
             work = partial(self._generate, [prompt[:length]], GREEDY, 1)
             timing = probes.time(work, wall=True, cold=False, samples=7)
-            attention = length * model.layers * model.heads * model.head_size
+            attention = length * sum(
+                layer.mixer.heads * layer.mixer.head_size for layer in model.stack
+            )
             flops = 2 * length * (token_products(self._program) + attention)
             yield self._case(f"first token of {length}", timing.median, timing.spread, size, flops)
 

@@ -18,12 +18,13 @@ import torch
 
 from ..engine import Completion, Engine, Sampling, Tokenizer
 from ..engine.checkpoint import open_checkpoint
-from ..engine.loading import choose_target, has_kernel, load
-from ..engine.options import ROWS
+from ..engine.loading import choose_target, load
+from ..runtime.card import require_kernels
 from ..serve.settings import Settings
 from .cases import Case
 from .shapes import SHAPES, random_model
 
+MANY = 16
 SHAPE = "Llama-3.2-1B"
 GROUPS = (f"served-{SHAPE}",)
 PROMPT_TOKENS = 128
@@ -45,8 +46,7 @@ class Stream(NamedTuple):
 
 def run(group: str, device: torch.device, baselines: bool) -> Iterator[Case]:
     """Takes the baselines either way, since they also give the answers to check against."""
-    if not has_kernel(device):
-        raise RuntimeError("bench serve needs an NVIDIA GPU of compute capability 8.0 or later")
+    require_kernels(device)
     executor = load(open_checkpoint(random_model(SHAPE, device)), choose_target(device))
     with Engine(executor, word_tokenizer(SHAPES[SHAPE]["vocab_size"])) as engine:
         del executor
@@ -71,13 +71,13 @@ def measure(engine: Engine, group: str, new_tokens: int, samples: int) -> list[C
     try:
         with serving(engine, Settings(name=group)) as url:
             bench = Bench(engine, url, samples)
-            (one, alone), (many, batch) = (bench.per_token(n, new_tokens) for n in (1, ROWS))
+            (one, alone), (many, batch) = (bench.per_token(n, new_tokens) for n in (1, MANY))
             (ids, cold_ids), (chat, cold_chat) = map(bench.first_token, (False, True))
     finally:
         gc.unfreeze()
     return [
         case("token, 1 client", one, in_process=alone),
-        case(f"token, {ROWS} clients", many, in_process=batch, one_client=one),
+        case(f"token, {MANY} clients", many, in_process=batch, one_client=one),
         case("first token, cached ids", ids, uncached=cold_ids),
         case("first token, cached chat", chat, uncached=cold_chat),
     ]

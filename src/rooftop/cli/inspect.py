@@ -12,17 +12,16 @@ from typer import Option
 from .. import probes
 from ..bench.shapes import NAMED_SHAPES
 from ..bench.units import quantity
+from ..engine.capacity import choose_capacity
 from ..engine.checkpoint import open_checkpoint
 from ..engine.cuda.config import shape_of
-from ..engine.cuda.weights import matrix
-from ..engine.cuda.weights.layout import choose_format
-from ..engine.loading import has_kernel
-from ..engine.models import Format, Model, describe
+from ..engine.models import Model, describe
 from ..engine.options import WeightFormat
-from ..engine.program import compile_program
-from ..engine.program.footprint import token_bytes, weight_bytes
-from ..engine.scheduler.pages import choose_capacity
-from ..runtime.card import Card
+from ..engine.program import Program, compile_program
+from ..engine.weights.binding import choose_formats
+from ..engine.weights.footprint import token_bytes, weight_bytes
+from ..engine.weights.formats import BF16, PACKED
+from ..runtime.card import Card, kernel_obstacle
 from ..runtime.checks import one_of
 from .gpu import Device, chosen_card
 from .options import Adapter, ChatTemplate, Revision, read_template
@@ -65,8 +64,6 @@ def inspect(
             _print([("supported", f"by neither executor: {refusal}")])
             raise typer.Exit(1) from None
         description, commit = checkpoint.model, checkpoint.revision
-    if weight_format in get_args(Format):
-        description = description.held_as(cast(Format, weight_format))
     has_card = device or (torch.cuda.is_available() and not roof)
     card = chosen_card("inspect", device) if has_card else None
     report = _report(description, cast(WeightFormat, weight_format), max_context, card, roof)
@@ -76,25 +73,25 @@ def inspect(
 def _report(
     model: Model, asked: WeightFormat, max_context: int | None, card: Card | None, roof: Path | None
 ) -> Iterator[Line]:
-    program, capacity = compile_program(model), choose_capacity(model, max_context, None)
+    program = compile_program(model)
+    capacity, formats = choose_capacity(program, max_context, None), choose_formats(program, asked)
     yield "model", f"{model.layers} layers, {program.parameters():,} parameters"
-    obstacle = _kernel_obstacle(model, card)
-    in_bf16 = weight_bytes(compile_program(model.held_as("bf16")))
+    if obstacle := _kernel_obstacle(program, card):
+        formats = {name: BF16 if each == PACKED else each for name, each in formats.items()}
+    quantised = sorted({each.name for each in formats.values() if each.is_quantised})
+    in_bf16 = weight_bytes(program, dict.fromkeys(formats, BF16))
     dequantised = f", with the weights dequantised to {_bytes(in_bf16)}"
     yield "kernel", f"no: {obstacle}" if obstacle else "supported"
-    yield "PyTorch", "supported" + dequantised * (model.format != "bf16")
+    yield "PyTorch", "supported" + dequantised * bool(quantised)
 
-    layout = matrix.Format.BF16 if obstacle else choose_format(program, asked)
-    bits = matrix.bits_in(layout)
-    packing = f", packed to {bits:.3g} bits" if layout is matrix.Format.PACKED else ""
-    weights = weight_bytes(program, bits)
-    pool = 2 * model.kv_elements_per_token() * capacity.kv_tokens
+    packing = f", packed to {PACKED.bits:.3g} bits" if PACKED in formats.values() else ""
+    weights, pool = weight_bytes(program, formats), program.kv_token_bytes * capacity.kv_tokens
     free = f"; {_bytes(card.free_bytes())} are free on {card.name}" if card else ""
-    yield "weights", f"{_bytes(weights)} in {model.format}{packing}"
+    yield "weights", f"{_bytes(weights)} in {' and '.join(quantised) or BF16.name}{packing}"
     yield "KV pool", f"{_bytes(pool)} for {capacity.kv_tokens} tokens"
     yield "memory", f"{_bytes(weights + pool)} and some scratch{free}"
 
-    first, last = token_bytes(program, 1, bits), token_bytes(program, capacity.context, bits)
+    first, last = (token_bytes(program, formats, at) for at in (1, capacity.context))
     at_last = f"at position {capacity.context}"
     yield "a token reads", f"{_bytes(first)} at first, {_bytes(last)} {at_last}"
     if found := _bandwidth(card, roof):
@@ -106,12 +103,12 @@ def _report(
         yield "a token takes", "unknown: there is no GPU to measure, and no --roof"
 
 
-def _kernel_obstacle(model: Model, card: Card | None) -> str | None:
+def _kernel_obstacle(program: Program, card: Card | None) -> str | None:
     try:
-        shape_of(compile_program(model))
+        shape_of(program)
     except ValueError as refusal:
         return str(refusal)
-    return f"it does not run on {card.name}" if card and not has_kernel(card.device) else None
+    return kernel_obstacle(card.device) if card else None
 
 
 def _bandwidth(card: Card | None, report: Path | None) -> tuple[str, float] | None:

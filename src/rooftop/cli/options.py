@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from ..engine import Engine
+from ..engine.capacity import DEFAULT_SEQUENCES
 from ..engine.options import WeightFormat
 from .terminal import note
 
@@ -39,6 +40,7 @@ def open_engine(
     weight_format: WeightFormat,
     kv_tokens: int | None = None,
     prefix_cache: bool = True,
+    max_sequences: int = DEFAULT_SEQUENCES,
 ) -> Engine:
     """Loads an engine that takes text: a model without a tokenizer is refused."""
     if sys.stderr.isatty():  # the progress bars come only after some seconds of imports
@@ -50,6 +52,7 @@ def open_engine(
         kv_tokens,
         weight_format=weight_format,
         prefix_cache=prefix_cache,
+        max_sequences=max_sequences,
         revision=revision,
         adapter=adapter,
         chat_template=read_template(chat_template),

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from ..engine.capacity import DEFAULT_SEQUENCES, MAX_SEQUENCES
 from ..serve import require_extra
 from ..serve.settings import DEFAULT_CLIENT_TIMEOUT, DEFAULT_GRACE_SECONDS, DEFAULT_QUEUE, Settings
 from .options import (
@@ -43,6 +44,9 @@ def serve(
     chat_template: ChatTemplate = None,
     max_context: MaxContext = None,
     kv_tokens: Annotated[int | None, Option(help="The KV pool, which is also the cache.")] = None,
+    max_sequences: Annotated[
+        int, Option(min=1, max=MAX_SEQUENCES, help="The most that run at a time.")
+    ] = DEFAULT_SEQUENCES,
     prefix_cache: Annotated[bool, Option(help="Reuse the KV of prompts that start alike.")] = True,
     weight_format: FormatOption = "auto",
     max_queue: Annotated[
@@ -82,6 +86,7 @@ def serve(
             weight_format=weight_format,
             kv_tokens=kv_tokens,
             prefix_cache=prefix_cache,
+            max_sequences=max_sequences,
         ) as engine,
     ):
         server = Server(engine, replace(settings, host=host, address=listener.getsockname()[0]))

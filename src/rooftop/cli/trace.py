@@ -11,11 +11,11 @@ from typer import Option
 from ..bench.shapes import NAMED_SHAPES, random_model
 from ..engine import Launch, Sampling
 from ..engine.checkpoint import open_checkpoint
-from ..engine.cuda.config import round_up
+from ..engine.cuda.config import STEP_ROWS, round_up
 from ..engine.cuda.executor import KernelExecutor
 from ..engine.cuda.trace import Line, record, tokens_needed
-from ..engine.loading import has_kernel, load
-from ..engine.options import ROWS
+from ..engine.loading import load
+from ..runtime.card import require_kernels
 from .gpu import Device, chosen_card
 from .options import Adapter, FormatOption, Revision, Temperature, TopK, TopP
 from .terminal import note, show
@@ -32,7 +32,7 @@ def trace(
             help=f"A hub id, a folder, or a shape for random weights: {', '.join(NAMED_SHAPES)}.",
         ),
     ] = "Llama-3.2-1B",
-    batch: Annotated[int, Option(min=1, max=ROWS, help="Sequences.")] = 1,
+    batch: Annotated[int, Option(min=1, max=STEP_ROWS, help="Sequences.")] = 1,
     context: Annotated[int, Option(min=1, help="Tokens before the traced steps.")] = 184,
     blocks: Annotated[int | None, Option(help="Default: one for each multiprocessor.")] = None,
     weight_format: FormatOption = "auto",
@@ -50,14 +50,13 @@ def trace(
     sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p)
     launch = Launch(blocks=blocks)
     card = chosen_card("trace", device)
-    if not has_kernel(card.device):
-        raise RuntimeError(f"trace needs compute capability 8.0, which {card.name} lacks")
+    require_kernels(card.device)
     is_shape = model in NAMED_SHAPES and not Path(model).is_dir()
     source = random_model(model, card.device) if is_shape else model
     tokens = tokens_needed(context, STEPS)
     pool = batch * round_up(tokens, 64)
     checkpoint = open_checkpoint(source, revision=revision, adapter=adapter)
-    executor = load(checkpoint, card, tokens, pool, launch, weight_format)
+    executor = load(checkpoint, card, tokens, pool, launch, weight_format, batch)
     assert isinstance(executor, KernelExecutor)
 
     recorded = record(executor, sampling, batch, context, STEPS)
@@ -85,6 +84,6 @@ def table_of(lines: list[Line], title: str) -> Table:
         )
 
     for line in lines:
-        add(line.kind.name.lower(), [line])
+        add(line.label, [line])
     add("step", lines, "bold")
     return table

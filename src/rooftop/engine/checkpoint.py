@@ -12,6 +12,7 @@ from .models import Model, describe
 from .models.generation import read_generation, warn_of_unapplied, with_tokens
 from .text.template import TRIALS
 from .text.tokenizer import Tokenizer
+from .weights.dialects import dialect_of
 from .weights.lora import TABLE, Merged
 from .weights.repository import Token, open_repository
 from .weights.sources import Place, Source, open_source
@@ -53,6 +54,7 @@ def open_checkpoint(
 
 
 def _merged(base: Model, source: Source) -> tuple[Model, Callable[[], Mapping[str, torch.Tensor]]]:
+    dialect_of(base)  # which refuses any that cannot be read
     if source.adapter is None:
         return base, source.tensors
     adapter = source.adapter(base)

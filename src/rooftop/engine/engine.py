@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import os
 import secrets
 import weakref
@@ -15,19 +14,21 @@ from typing import Any, Self
 
 import torch
 
+from ..runtime.card import beside_captures
 from ..runtime.checks import one_of
+from .capacity import DEFAULT_SEQUENCES
 from .checkpoint import open_checkpoint
-from .generation import Answer, Generation, Inbox
+from .executor import Executor, Sampled, not_finite_error
+from .generation import Answer, Generation, Inbox, checked_logprobs
 from .loading import choose_target, load
 from .options import Launch, Sampling, WeightFormat
 from .results import Completion, Piece, Stats, join
-from .scheduler.request import Event, Request, not_finite_error
-from .scheduler.updates import Update, checked_update
-from .scheduler.worker import Executor, Worker, closed_error
-from .scores import Scores
+from .scheduler.request import Command, Event, Request, Ticket
+from .scheduler.worker import Worker, closed_error
 from .text.detokenizer import TextStream
 from .text.prompts import ContextError, Prompt, checked_ids, is_chat, prompt_ids
 from .text.tokenizer import Tokenizer
+from .weights.binding import bind_update
 
 SEED_BITS = 53  # of a seed that we choose, so that it is exact in any reader of JSON
 
@@ -65,6 +66,7 @@ class Engine:
         weight_format: WeightFormat = "auto",
         prefix_cache: bool = True,
         *,
+        max_sequences: int = DEFAULT_SEQUENCES,
         revision: str | None = None,
         token: str | bool | None = None,
         tokenizer: Any = None,
@@ -81,6 +83,7 @@ class Engine:
             gives the bits of "bf16"; "auto" takes the faster, or a quantised checkpoint's own.
             "fp8" and "nf4" quantise while loading, which changes the results.
         prefix_cache: keeps the KV of finished sequences, for prompts that start the same way.
+        max_sequences: the most sequences that run at a time, up to 1024. More wait their turn.
         revision, token: a branch, tag or commit of the hub id, and the hub's access token.
         tokenizer: a hub id, a folder or a transformers tokenizer, in place of the model's own.
         adapter: the hub id or folder of a LoRA to merge. One beside the model needs no naming.
@@ -97,7 +100,7 @@ class Engine:
             chat_template=chat_template,
         )
         return cls(
-            load(checkpoint, target, max_context, kv_tokens, launch, weight_format),
+            load(checkpoint, target, max_context, kv_tokens, launch, weight_format, max_sequences),
             checkpoint.tokenizer,
             prefix_cache,
             generation_config=checkpoint.generation_config,
@@ -135,6 +138,10 @@ class Engine:
     @property
     def kv_tokens(self) -> int:
         return self._capacity.kv_tokens
+
+    @property
+    def max_sequences(self) -> int:
+        return self._capacity.sequences
 
     @property
     def vocab_size(self) -> int:
@@ -209,55 +216,55 @@ class Engine:
 
     def stats(self) -> Stats:
         """Counts the sequences and the KV pages, and says whether the engine can still run."""
-        worker, pool, policy = self._worker, self._worker.pool, self._worker.policy
-        free, cached = len(pool.free), len(pool.idle)
+        worker, cache, policy = self._worker, self._worker.cache, self._worker.policy
+        free, available = cache.free, cache.available
         return Stats(
             running=sum(not request.is_over for request in list(policy.running)),
             waiting=sum(not request.is_over for request in list(policy.waiting)),
             preemptions=policy.preemptions,
             free_pages=free,
-            cached_pages=cached,
-            used_pages=pool.size - free - cached,
+            cached_pages=available - free,
+            used_pages=cache.size - available,
             fault=worker.fault,
             closed=worker.executor is None,
         )
 
     def logits(self, token_ids: Sequence[int]) -> torch.Tensor:
-        """The logits after each token: float32 [len, vocabulary], on the engine's device."""
+        """Returns the logits after each token, as float32 [len, vocabulary] on the device."""
         ids = self._ids_to_read(token_ids)
         shape = len(ids), self.vocab_size
-        logits = torch.empty(shape, dtype=torch.float32, device=self.device)
-        if logits.is_cuda:  # the memory may still be in use on the caller's stream
-            torch.cuda.current_stream(self.device).synchronize()
-        self._await(Request, tokens=ids, limit=len(ids), logits=logits)
-        if not logits.amax(1).isfinite().all():
-            raise not_finite_error()
+        with beside_captures(self.device):
+            logits = torch.empty(shape, dtype=torch.float32, device=self.device)
+            if logits.is_cuda:  # the memory may still be in use on the caller's stream
+                torch.cuda.current_stream(self.device).synchronize()
+            self._await(Request, tokens=ids, max_length=len(ids), logits=logits)
+            if not logits.amax(1).isfinite().all():
+                raise not_finite_error()
         return logits
 
     def score(self, token_ids: Sequence[int]) -> list[float]:
-        """The log-prob of each token after the first, given those before it."""
-        ids = self._ids_to_read(token_ids)
-        scores = Scores(ids)
-        self._await(Request, tokens=ids, limit=len(ids), scores=scores)
-        if any(map(math.isnan, scores.logprobs)):
-            raise not_finite_error()
-        return scores.logprobs
+        """Returns the log-prob of each token after the first, given those before it."""
+        ids, scores = self._ids_to_read(token_ids), list[Sampled]()
+        self._await(Request, tokens=ids, max_length=len(ids), scores=scores)
+        return checked_logprobs(scores)
 
     def update_weights(self, state_dict: Mapping[str, torch.Tensor]) -> None:
         """Copies in some or all of the tensors, by transformers' names, and voids the cache.
 
         Sequences that came before the call finish on the old weights; later ones get the new.
         """
-        weights = checked_update(self._program, state_dict)
-        for device in {tensor.device for tensor in state_dict.values() if tensor.is_cuda}:
-            torch.cuda.current_stream(device).synchronize()  # an optimiser may still be writing
-        self._await(Update, weights=weights)
+        with beside_captures(self.device):
+            parts = bind_update(self._program, state_dict)
+            for device in {tensor.device for tensor in state_dict.values() if tensor.is_cuda}:
+                torch.cuda.current_stream(device).synchronize()  # an optimiser may still be writing
+        self._await(Command, action=lambda executor: executor.update(parts))
 
     def close(self) -> None:
         """Stops all work and frees the memory. Calls that are under way raise an error."""
-        self._worker.close()
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
+        with beside_captures(self.device):
+            self._worker.close()
+            if self.device.type == "cuda":
+                torch.cuda.empty_cache()
 
     def __enter__(self) -> Self:
         return self
@@ -276,16 +283,16 @@ class Engine:
         if tokens > self.kv_tokens:
             raise ContextError(f"{what} can never fit the pool of kv_tokens={self.kv_tokens}")
 
-    def _await(self, kind: type[Request], **fields: Any) -> None:
-        """Runs a request that samples nothing."""
+    def _await(self, kind: type[Ticket], **fields: Any) -> None:
+        """Runs a command, or a request that samples nothing."""
         events: SimpleQueue[Event] = SimpleQueue()
-        request = kind(events=events, **fields)
+        ticket = kind(events=events, **fields)
         try:
-            self._worker.submit([request])
+            self._worker.submit([ticket])
             if (error := events.get().error) is not None:
                 raise error
         finally:
-            request.cancelled = True
+            ticket.cancel()
 
 
 class _Batch:
@@ -324,15 +331,14 @@ class _Batch:
             self._biases = sampling.logit_bias
         limit = min(len(ids) + sampling.max_tokens, context)
         engine._check_room(limit, f"{len(ids)} prompt tokens and {limit - len(ids)} new ones")
-        scores = Scores(ids, top_count=sampling.top_logprobs) if sampling.prompt_logprobs else None
         return Request(
             tokens=list(ids),
-            limit=limit,
+            max_length=limit,
             events=self._inbox,
             sampling=sampling,
             seed=secrets.randbits(SEED_BITS) if sampling.seed is None else sampling.seed,
             end_tokens=frozenset() if sampling.ignore_eos else engine._program.model.end_tokens,
-            scores=scores,
+            scores=[] if sampling.prompt_logprobs else None,
             cache_salt=sampling.cache_salt,
         )
 

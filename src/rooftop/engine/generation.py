@@ -11,8 +11,9 @@ from collections.abc import AsyncIterator, Iterable
 from queue import SimpleQueue
 from typing import Self
 
+from .executor import Sampled, not_finite_error
 from .results import Piece
-from .scheduler.request import Event, Request, not_finite_error
+from .scheduler.request import Event, Request, Ticket
 from .text.detokenizer import TextStream
 
 # A piece costs far more to send on than a token does to make, and all readers share one GIL with
@@ -31,7 +32,7 @@ class Generation:
     def __init__(self, engine: object, inbox: "Inbox", answers: Iterable["Answer"]) -> None:
         self._engine = engine  # which would close if it were dropped
         self._inbox = inbox
-        self._open = {answer.request: answer for answer in answers}
+        self._open: dict[Ticket, Answer] = {answer.request: answer for answer in answers}
         self._ready: deque[Piece] = deque()
         self._is_cancelled = False
 
@@ -40,7 +41,7 @@ class Generation:
         self._is_cancelled = True
         if requests := list(self._open):
             for request in requests:
-                request.cancelled = True
+                request.cancel()
             self._inbox.put(Event(requests[0], finish_reason="stop"))  # only to wake the reader
 
     def __del__(self) -> None:
@@ -95,7 +96,7 @@ class Generation:
             raise
 
     def _read(self, events: list[Event]) -> None:
-        by_request: dict[Request, list[Event]] = defaultdict(list)
+        by_request: dict[Ticket, list[Event]] = defaultdict(list)
         for event in events:
             if event.request in self._open:  # else the executor ran past a stop string
                 by_request[event.request].append(event)
@@ -129,25 +130,31 @@ class Answer:
             if reason:
                 text += self._text.flush()
             if self._text.stopped:
-                reason, request.cancelled = "stop", True
+                reason = "stop"
+                request.cancel()
             if reason:
                 break
 
         scores, self._unreported = self._unreported, None
-        if scores and any(map(math.isnan, scores.logprobs)):
-            raise not_finite_error()
+        is_ranked = scores is not None and sampling.top_logprobs
         return Piece(
             index=self._index,
             text=text,
             token_ids=[event.token for event in tokens],
             logprobs=[event.logprob for event in tokens] if sampling.logprobs else None,
             top_logprobs=[e.top_logprobs or {} for e in tokens] if sampling.top_logprobs else None,
-            prompt_logprobs=scores.logprobs if scores else None,
-            prompt_top_logprobs=scores.top_logprobs if scores and scores.top_count else None,
+            prompt_logprobs=None if scores is None else checked_logprobs(scores),
+            prompt_top_logprobs=[s.top_logprobs or {} for s in scores or ()] if is_ranked else None,
             finish_reason=reason,
             seed=request.seed,
             cached_tokens=request.cached_tokens or 0,
         )
+
+
+def checked_logprobs(scores: list[Sampled]) -> list[float]:
+    if any(map(math.isnan, logprobs := [score.logprob for score in scores])):
+        raise not_finite_error()
+    return logprobs
 
 
 class Inbox:

@@ -11,8 +11,7 @@ from ..runtime.checks import integer
 
 WeightFormat = Literal["auto", "bf16", "packed", "fp8", "nf4"]
 
-ROWS = 16  # of a step: sequences at a time, or prompt tokens
-PREFILL_ROWS = 2048  # of a pass over prompts
+PASS_ROWS = 2048  # the most tokens that an executor is given to read at once, of all sequences
 MAX_STEPS = 65536
 MAX_TOP_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
@@ -152,7 +151,7 @@ class Launch:
     per_phase: bool = False
 
     def __post_init__(self) -> None:
-        for name, high in (("steps", MAX_STEPS), ("chunk", PREFILL_ROWS), ("blocks", math.inf)):
+        for name, high in (("steps", MAX_STEPS), ("chunk", PASS_ROWS), ("blocks", math.inf)):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, integer(name, value, 1, high))
         _flag("per_phase", self.per_phase)

@@ -3,18 +3,27 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+import re
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import torch
 
 from . import driver, tensor_map
 from .compiler import Source, cubin
+from .graph import Call, Graph
 from .kernel import Kernel
 
 DeviceLike = str | int | torch.device | None
 
 OLDEST, HOPPER = (8, 0), (9, 0)
 LEAST_SHARED_BYTES = 99 * 1024  # for a block, on any card from the oldest up
+EARLY_GRAPHS = (12, 3)  # the first driver in whose graphs a kernel can start early
+MEMORY_INFO = Path("/proc/meminfo")
+
+_spare_streams: dict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 
 
 class Card:
@@ -46,19 +55,44 @@ class Card:
         }
         if held := [words for words, holds in restrictions.items() if holds]:
             self.name += f" ({', '.join(held)})"  # so that no figure passes for the real card's
-        self._stream = torch.cuda.Stream(device)
         self._kernels: dict[tuple[Source, str], Kernel] = {}
 
     def attribute(self, name: str) -> int:
-        """One of the driver's CU_DEVICE_ATTRIBUTE_ values."""
+        """Returns one of the driver's CU_DEVICE_ATTRIBUTE_ values."""
         which = getattr(driver.api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         device = driver.call("cuDeviceGet", self.device.index)
         return int(driver.call("cuDeviceGetAttribute", which, device))
 
+    @property
+    def cuda_version(self) -> tuple[int, int]:
+        """The driver supports CUDA up to this version."""
+        major, rest = divmod(driver.call("cuDriverGetVersion"), 1000)
+        return major, rest // 10
+
+    @functools.cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """PyTorch hands each of its own out again and again, even to capture graphs on.
+
+        Ours are reused and never destroyed, since its allocators remember them.
+        """
+        if spare := _spare_streams[self.device]:
+            stream = spare.pop()
+        else:
+            driver.call("cuCtxSetCurrent", driver.primary_context(self.device.index))
+            flags = driver.api().CUstream_flags.CU_STREAM_NON_BLOCKING
+            handle = int(driver.call("cuStreamCreate", int(flags)))
+            stream = torch.cuda.ExternalStream(handle, self.device)
+        weakref.finalize(self, spare.append, stream)
+        return stream
+
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
         """Sends this thread's work to our stream, where nobody else's waits behind it."""
-        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+        with (
+            torch.cuda.device(self.device),
+            beside_captures(self.device),
+            torch.cuda.stream(self._stream),
+        ):
             yield
 
     def is_idle(self) -> bool:
@@ -67,16 +101,23 @@ class Card:
     def synchronize(self) -> None:
         self._stream.synchronize()
 
+    def wait_for_current_stream(self) -> None:
+        """Ours does not wait for the caller's by itself."""
+        torch.cuda.current_stream(self.device).synchronize()
+
     def host_memory(self, size: int) -> torch.Tensor:
-        """Zeroed bytes that kernels can read and write at the same address."""
+        """Returns zeroed bytes that kernels can read and write at the same address."""
         return torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def free_bytes(self) -> int:
         spare = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        if self.attribute("INTEGRATED"):  # where the driver counts the page cache as used
+            (kilobytes,) = re.findall(r"^MemAvailable: +(\d+)", MEMORY_INFO.read_text(), re.M)
+            return 1024 * int(kilobytes) + spare
         return torch.cuda.mem_get_info(self.device)[0] + spare
 
     def kernel(self, source: Source, name: str) -> Kernel:
-        """It stays loaded for as long as this object lives."""
+        """The kernel stays loaded for as long as this object lives."""
         if (found := self._kernels.get((source, name))) is None:
             found = Kernel(
                 cubin(source, self.architecture), name, self.device.index, self.shared_bytes
@@ -84,10 +125,44 @@ class Card:
             self._kernels[source, name] = found
         return found
 
+    def graph(self, calls: Sequence[Call]) -> Graph:
+        early = not self.is_portable and self.cuda_version >= EARLY_GRAPHS
+        return Graph(calls, self.device.index, early)
+
     def encode(self, description: tensor_map.TensorMap) -> bytes:
         """The card must be the current one."""
         driver.call("cuCtxSetCurrent", driver.primary_context(self.device.index))
         return tensor_map.encode(description)
+
+
+def kernel_obstacle(gpu: torch.device) -> str | None:
+    """Says why Rooftop's kernels cannot run on a GPU, if they cannot."""
+    if torch.version.hip or torch.cuda.get_device_capability(gpu) < OLDEST:
+        name = torch.cuda.get_device_name(gpu)
+        return f"Rooftop's kernels need an NVIDIA GPU of 8.0 or later, not {name}"
+    return None if driver.has_bindings() else driver.NO_BINDINGS
+
+
+def require_kernels(gpu: torch.device) -> None:
+    if obstacle := kernel_obstacle(gpu):
+        raise RuntimeError(obstacle)
+
+
+@contextlib.contextmanager
+def beside_captures(device: torch.device) -> Iterator[None]:
+    """Lets this thread wait and allocate while another captures a CUDA graph.
+
+    By default the driver takes that for a mistake, and fails both the call and the capture.
+    """
+    if device.type != "cuda" or torch.version.hip or not driver.has_bindings():
+        yield
+        return
+    relaxed = driver.api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    before = driver.call("cuThreadExchangeStreamCaptureMode", relaxed)
+    try:
+        yield
+    finally:
+        driver.call("cuThreadExchangeStreamCaptureMode", before)
 
 
 def _is_set(variable: str) -> bool:
@@ -111,7 +186,7 @@ def shared_card(index: int) -> Card:
 
 
 def resolve_device(device: DeviceLike) -> torch.device:
-    """The CPU, or a GPU that exists, with its index. None is the current GPU if there is one."""
+    """Returns the CPU, or a GPU that exists with its index. None is the current GPU, if any."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from . import driver
 from .cache import remembered
 
 INCLUDE = Path(__file__).with_name("include")
@@ -82,6 +83,8 @@ def _target(architecture: str) -> str:
 
 
 def _nvrtc() -> Any:
+    if not driver.has_bindings():
+        raise RuntimeError(driver.NO_BINDINGS)
     from cuda.bindings import nvrtc
 
     return nvrtc

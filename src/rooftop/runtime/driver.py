@@ -1,11 +1,22 @@
 """Checked calls into the CUDA driver, which is imported only when it is first needed."""
 
+import ctypes
 import functools
+import importlib.util
 from typing import Any
+
+NO_BINDINGS = "Rooftop's kernels need the package cuda-bindings, and run on Linux only"
+
+
+@functools.cache
+def has_bindings() -> bool:
+    return all(map(importlib.util.find_spec, ("cuda", "cuda.bindings")))
 
 
 @functools.cache
 def api() -> Any:
+    if not has_bindings():
+        raise RuntimeError(NO_BINDINGS)
     from cuda.bindings import driver
 
     return driver
@@ -19,6 +30,18 @@ def call(function: str, *arguments: object) -> Any:
 
 
 @functools.cache
+def library() -> ctypes.PyDLL:
+    """Its calls keep the GIL, so a busy thread cannot come between each two of them."""
+    return ctypes.PyDLL("libcuda.so.1")
+
+
+def call_directly(symbol: str, *arguments: object) -> None:
+    """This is for short calls that the bindings' versions spell differently, or get wrong."""
+    if status := getattr(library(), symbol)(*arguments):
+        raise RuntimeError(f"{symbol} failed with {api().CUresult(status).name}")
+
+
+@functools.cache
 def primary_context(device: int) -> Any:
-    """The one that PyTorch uses. A thread has none until it first needs one."""
+    """Returns the context that PyTorch uses. A thread has none until it first needs one."""
     return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", device))

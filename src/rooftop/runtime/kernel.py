@@ -27,6 +27,10 @@ class Kernel:
             dynamic = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             driver.call("cuFuncSetAttribute", self._function, dynamic, room)
 
+    @property
+    def handle(self) -> int:
+        return int(self._function)
+
     def launch(
         self,
         blocks: int,

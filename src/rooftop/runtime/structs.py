@@ -7,7 +7,7 @@ another such structure, or an array of one of these. Anything else raises.
 import ctypes
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -34,11 +34,24 @@ class Struct(ctypes.Structure):
             if name in buffers:
                 setattr(self, name, buffers[name].data_ptr())
 
+    def bytes_with(self, **fields: object) -> bytes:
+        """Returns the bytes of a copy in which these fields are set."""
+        copy = type(self).from_buffer_copy(self)
+        for name, value in fields.items():
+            setattr(copy, name, value)
+        return bytes(copy)
+
+
+class Addressed(Protocol):
+    def data_ptr(self) -> int: ...
+
 
 def read_struct(file: Path, name: str, *inner: type[Struct], **lengths: int) -> type[Struct]:
     """`inner` are the structures within it, and `lengths` the constants that size its arrays."""
     text = re.sub(r"//.*", "", file.read_text("utf-8"))
-    if not (body := re.search(rf"^struct {name} {{(.*?)(^}};|__device__)", text, re.M | re.S)):
+    if not (
+        body := re.search(rf"^struct {name} {{(.*?)(^}};|__device__|template <)", text, re.M | re.S)
+    ):
         raise ValueError(f"{file.name} declares no struct {name}")
     types, fields = NUMBERS | {struct.__name__: struct for struct in inner}, []
     for statement in filter(None, map(str.strip, body[1].split(";"))):
@@ -49,7 +62,7 @@ def read_struct(file: Path, name: str, *inner: type[Struct], **lengths: int) -> 
     return type(name, (Struct,), {"__slots__": (), "_fields_": fields})
 
 
-def address(tensor: torch.Tensor | None) -> int | None:
+def address(tensor: Addressed | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 

@@ -1,8 +1,9 @@
 """What Hopper's copy engine needs to know about a tensor: hopper.cuh's `TensorMap`."""
 
 import ctypes
-import functools
 from typing import NamedTuple
+
+from . import driver
 
 SIZE = 128
 _UINT16, _NOT_INTERLEAVED, _SWIZZLE_128, _FETCH_256_BYTES, _FILL_WITH_ZEROS = 1, 0, 3, 3, 0
@@ -17,17 +18,11 @@ class TensorMap(NamedTuple):
     box_rows: int
 
 
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    """cuda.bindings does not align the map to the 64 bytes that the driver asks for."""
-    return ctypes.CDLL("libcuda.so.1")
-
-
 def encode(description: TensorMap) -> bytes:
-    """The thread needs a current context."""
+    """The thread needs a current context. The bindings would not align the map to 64 bytes."""
     buffer = ctypes.create_string_buffer(2 * SIZE)
     aligned = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % SIZE
-    status = _driver().cuTensorMapEncodeTiled(
+    status = driver.library().cuTensorMapEncodeTiled(
         ctypes.c_void_p(aligned),
         _UINT16,
         4,

@@ -1,17 +1,23 @@
 """The kernels' compile-time sizes and their limits: a pure function of the model."""
 
+import enum
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...runtime.compiler import Source
+from ...runtime.compiler import Constant, Source
 from ...runtime.integers import ceil_div
 from ..models import Attention, Model
-from ..program import Kind, Program
+from ..program import Buffer, Product, Program
+
+ROOT = Path(__file__).parent
 
 WARPS = 8  # that compute; also the number of segments in every sum along k
 TILE = 8  # rows of a matrix that a block takes at a time
 STRIP = 128  # columns that a warp takes at a time
-DIGITS = 256  # of one round of a filter's radix selection
+STEP_ROWS = 16  # of a step of the persistent kernel
+SEQUENCE_ROWS = 16  # of those, for one sequence
+STEPPED_TOKENS = 2 * STEP_ROWS  # of prompts, for which two steps are quicker than a pass
 
 MAX_PHASES = 570  # the program must fit a kernel's 32 KB of arguments
 MAX_HEAD_SIZE = 512
@@ -21,11 +27,28 @@ MAX_CHOSEN = 32
 MAX_VOCABULARY = 2**23 - 1  # the sum of fixed-point masses must fit 64 bits
 
 
-ROOT = Path(__file__).parent
+class Op(enum.IntEnum):
+    """The kernels know phases by these. Every step runs those before HEAD, and the rest at need."""
+
+    ADVANCE = 0
+    EMBED = enum.auto()
+    EMBED_LAYERS = enum.auto()
+    PRODUCT = enum.auto()
+    ATTEND = enum.auto()
+    JOIN = enum.auto()
+    HEAD = enum.auto()
+    ADJUST = enum.auto()
+    TOP_K = enum.auto()
+    TOP_P = enum.auto()
+    DRAW = enum.auto()
 
 
 def source(path: str) -> Source:
     return Source(ROOT / path, root=ROOT)
+
+
+def constants_of(*enums: type[enum.IntEnum] | type[enum.IntFlag]) -> dict[str, int]:
+    return {name: int(member) for each in enums for name, member in each.__members__.items()}
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -34,7 +57,7 @@ def round_up(size: int, multiple: int) -> int:
 
 @dataclass(frozen=True)
 class Heads:
-    """A variant of attention, as far as it shapes the code."""
+    """A variant of attention is what shapes the code for one cache group."""
 
     kv_heads: int
     group: int  # query heads for each of them
@@ -58,6 +81,10 @@ class Heads:
     def attended_width(self) -> int:
         return round_up(self.queries * self.width, STRIP)
 
+    def team(self, most: int = 8) -> int:
+        """Returns how many query heads share a reading of a page. Tensor cores take eight."""
+        return max((n for n in range(1, min(most, 8) + 1) if self.group % n == 0), default=1)
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -71,47 +98,67 @@ class Shape:
         return round_up(self.model.hidden, STRIP)
 
     @property
-    def energy_width(self) -> int:
+    def sum_squares_width(self) -> int:
         return round_up(self.hidden_width // TILE, 128)
 
     @property
-    def own_width(self) -> int:
+    def layer_embedding_width(self) -> int:
         return round_up(self.model.layer_embedding, STRIP)
 
     @property
     def page(self) -> int:
-        """Positions. One head's keys and values then fill a slot, or two at most."""
+        """One head's keys and values for this many positions fill a slot, or two at most."""
         widest = max(heads.width for heads in self.variants)
         return 64 if widest <= 64 else 32 if widest <= 128 else 16
 
-    def variant_of(self, attention: Attention | None) -> int:
-        return 0 if attention is None else self.variants.index(Heads.of(attention))
+    def variant_of(self, mixer: Attention) -> int:
+        return self.variants.index(Heads.of(mixer))
 
-    def attention_constants(self) -> dict[str, int]:
-        """Those of heads.cuh."""
-        attention = self.model.stack[0].attention
-        constants = {
+    def attention_constants(self) -> dict[str, Constant]:
+        """Returns those of heads.cuh."""
+        mixer = self.model.stack[0].mixer
+        return {
             "PAGE": self.page,
-            "NORMS_HEADS": attention.norm == "head",
-            "NORMS_PROJECTIONS": attention.norm == "projection",
-            "NORMS_VALUES": attention.value_norm,
-            "CLIPS": attention.clip is not None,
+            "NORMS_HEADS": mixer.norm == "head",
+            "NORMS_PROJECTIONS": mixer.norm == "projection",
+            "NORMS_VALUES": mixer.value_norm,
+            "CLIPS": mixer.clip is not None,
+            "VARIANTS": len(self.variants),
+            "KV_HEADS": tuple(heads.kv_heads for heads in self.variants),
+            "GROUPS": tuple(heads.group for heads in self.variants),
+            "HEAD_SIZES": tuple(heads.head_size for heads in self.variants),
+            "WINDOWS": tuple(heads.window for heads in self.variants),
         }
-        for number, heads in enumerate((self.variants[0], self.variants[-1])):
-            constants |= {f"{name.upper()}_{number}": size for name, size in vars(heads).items()}
-        return constants
+
+    def spans(self, tokens: int) -> int:
+        return ceil_div(tokens, WARPS * self.page)
+
+    def attended_name(self, mixer: Attention) -> str:
+        """Each variant of attention has a buffer of its own, since their padding differs."""
+        return f"attended {self.variant_of(mixer)}"
+
+    def input_name(self, phase: Product) -> str:
+        """Names the buffer that holds what a product reads, in bf16."""
+        if phase.reads is Buffer.ATTENDED and phase.mixer:
+            return self.attended_name(phase.mixer)
+        return {Buffer.RESIDUAL: "normed", Buffer.GATED: "gated"}[phase.reads]
+
+
+def score_scale(mixer: Attention) -> float:
+    """The kernels' softmax works in powers of 2."""
+    return mixer.scale * math.log2(math.e)
 
 
 def shape_of(program: Program) -> Shape:
     model = program.model
-    attentions = [layer.attention for layer in model.stack]
-    variants = tuple(dict.fromkeys(map(Heads.of, attentions)))
+    attentions = [layer.mixer for layer in model.stack]
+    variants = tuple(Heads.of(cache.mixer) for cache in program.caches)
     mixtures = {(layer.experts, layer.intermediate) for layer in model.stack if layer.experts}
-    per_layer = sum(Kind.QKV <= phase.kind < Kind.HEAD for phase in program.phases) / model.layers
-    room = MAX_PHASES - (len(program.phases) - per_layer * model.layers)
+    per_layer = sum(phase.layer is not None for phase in program.phases) / model.layers
+    room = MAX_PHASES - sum(phase.layer is None for phase in program.phases)
     for name, value, limit in (
         ("num_hidden_layers", model.layers, int(room / per_layer)),
-        ("head_dim", model.head_size, MAX_HEAD_SIZE),
+        ("head_dim", max(heads.head_size for heads in variants), MAX_HEAD_SIZE),
         ("vocab_size", model.vocabulary, MAX_VOCABULARY),
         ("the number of head shapes and windows", len(variants), MAX_VARIANTS),
         (
@@ -131,5 +178,5 @@ def shape_of(program: Program) -> Shape:
 
 
 def workers_for(tiles: int, blocks: int) -> int:
-    """The fewest blocks that finish as early as all would, so that their shares are even."""
+    """Returns the fewest blocks that finish as early as all would, so that shares are even."""
     return ceil_div(tiles, ceil_div(tiles, blocks))

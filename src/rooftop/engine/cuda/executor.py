@@ -1,182 +1,133 @@
-"""The kernel executor: owns the GPU memory, launches the kernel and collects its tokens."""
+"""The executor on a GPU. It takes each run by the faster of two paths, which give the same bits.
+
+The persistent kernel takes steps of a few rows. Prompts and wider steps go through passes.
+"""
 
 import time
-from collections.abc import Callable
-
-import torch
+from bisect import bisect_right
+from collections.abc import Callable, Generator, Iterator
+from itertools import accumulate
 
 from ...runtime.card import Card
-from ..options import ROWS, Launch
-from ..program import Kind, Phase, Program
-from ..scheduler.pages import Capacity
-from ..scheduler.request import Request
-from ..weights.binding import Bound
-from . import memory
-from .chunks import divide
-from .config import TILE, shape_of, workers_for
-from .decode import kernel as arguments
-from .decode.mailbox import ARRIVALS_OFFSET, Mailbox
-from .prefill.runner import Prefill
-from .structures import address, pointers
-from .weights import layout
-from .weights.matrix import Format, MatrixArgument
-from .weights.operands import Operands, allocate, fill
+from ..capacity import Capacity
+from ..executor import Progress, Stop, Work
+from ..options import PASS_ROWS, Launch
+from ..program import Program
+from ..weights.binding import Parts, Weights
+from .config import SEQUENCE_ROWS, STEP_ROWS, STEPPED_TOKENS, shape_of
+from .decode.kernel import PersistentKernel
+from .mailbox import Mailbox
+from .memory import Memory, logit_rows, pass_spans
+from .prefill.runner import Passes
+from .slots import Slots
 
 DEFAULT_STEPS = 1024
-PATIENCE_SECONDS = 20  # far above any step, since other programs may take turns on the card
 POLL_SECONDS = 20e-6
+# Of wide steps. Another thread may hold the GIL for 5 ms, but a new request waits for them all.
+QUEUED_SECONDS = 0.012
 
 
 class KernelExecutor:
     def __init__(
-        self,
-        program: Program,
-        weights: Bound,
-        plain: Format,
-        capacity: Capacity,
-        launch: Launch,
-        card: Card,
+        self, program: Program, weights: Weights, capacity: Capacity, launch: Launch, card: Card
     ) -> None:
-        model, device = program.model, card.device
         self.name = f"CUDA kernel on {card.name}"
-        self.program, self.capacity, self.device, self._card = program, capacity, device, card
-        shape = self.shape = shape_of(program)
-        self.page_tokens = shape.page
-        self._kernel = card.kernel(arguments.kernel_source(program, plain, card), "engine")
-
-        self.operands = allocate(program, shape, plain, capacity.context, device)
-        fill(program, self.operands, weights)
-        sizes = memory.cache_bytes(shape, capacity)
-        self.cache = torch.empty(sum(sizes) // 2, dtype=torch.bfloat16, device=device)
-        own, lenders = (
-            self.cache.view(torch.uint8).split(sizes),
-            (x.attention.borrows for x in model.stack),
-        )
-        self._caches = [own[n if lender is None else lender] for n, lender in enumerate(lenders)]
-        self.buffers = memory.zeroed(memory.step_bytes(program, shape, capacity.context), device)
-        ends = sorted(model.end_tokens)
-        self.buffers["end_tokens"] = torch.tensor(ends, dtype=torch.int32, device=device)
-
-        self.arguments = arguments.new_arguments(len(program.phases))
-        for name, pointer in pointers(self.arguments, self.buffers).items():
-            setattr(self.arguments, name, pointer)
-        self.arguments.end_token_count = len(ends)
-        self.arguments.patience = PATIENCE_SECONDS * 10**9
-        self.arguments.epsilon, self.arguments.cap = model.epsilon, model.logit_cap or 0
-        self.arguments.clip = model.stack[0].attention.clip or 0
-        self.prefill = Prefill(program, shape, capacity, card)
+        self.program, self.capacity, self.device, self._card = program, capacity, card.device, card
+        self.shape = shape_of(program)
+        self.page_tokens = self.shape.page
+        self.kernel = PersistentKernel(program, weights.formats, card)
+        self.memory = Memory(program, weights.formats, capacity, card.device)
+        self.memory.operands.fill(weights.parts)
+        card.wait_for_current_stream()
         self.configure(launch)
 
     def configure(self, launch: Launch) -> None:
         """No matrix and no kernel depends on the launch."""
-        self.blocks = launch.blocks or self._card.multiprocessors
-        self._per_phase, self._chunk = launch.per_phase, launch.chunk
+        self._launch, self.chunk = launch, launch.chunk or PASS_ROWS
         steps = 1 if launch.per_phase else launch.steps or DEFAULT_STEPS
-        shape, context = self.shape, self.capacity.context
-        mailbox = self._mailbox = Mailbox(
-            self._card, context, shape.page, steps, shape.model.vocabulary
-        )
-        self.arguments.control = mailbox.uploaded.data_ptr()
-        self.arguments.arrivals = mailbox.uploaded.data_ptr() + ARRIVALS_OFFSET
-        self.arguments.journal = mailbox.journal.data_ptr()
-        self.arguments.journal_width = steps
-        self.arguments.stop = mailbox.stop.data_ptr()
-        self.arguments.chunk = min(launch.chunk or ROWS, ROWS)
-        self._bind()
+        with self._card.current():
+            slots, vocabulary = self.capacity.sequences, self.program.model.vocabulary
+            self._mailbox = Mailbox(self._card, slots, steps, vocabulary)
+        self.bind()
 
-    def update(self, weights: Bound) -> None:
-        try:
-            fill(self.program, self.operands, weights)
-        finally:
-            self._bind()  # a matrix that no longer packs well has moved
-            if self.device.type == "cuda":  # steps run on another stream
-                torch.cuda.current_stream(self.device).synchronize()
+    def bind(self) -> None:
+        """Tells the kernels where the memory is now. No sequence may be running."""
+        memory, mailbox, card = self.memory, self._mailbox, self._card
+        with card.current():
+            memory.bind()
+            self._slots = Slots(self.program.model, memory)
+            self.kernel.bind(memory, mailbox, self._launch)
+            blocks = self.kernel.blocks
+            self._passes = Passes(self.program, self.capacity, memory, mailbox, card, blocks)
+            card.synchronize()
 
-    def _bind(self) -> None:
-        self.arguments.program[:] = list(map(self._encode, self.program.phases, self.operands))
-        self.prefill.bind(self.operands, self._caches, self.blocks)
+    def update(self, parts: Parts) -> None:
+        with self._card.current():
+            self.memory.operands.fill(parts)
+        self.bind()
 
-    def _encode(self, phase: Phase, operands: Operands) -> arguments.Phase:
-        matrix = MatrixArgument() if operands.matrix is None else operands.matrix.argument()
-        attended = f"attended {self.shape.variant_of(phase.attention)}"
-        rows = {Kind.ATTENTION: attended, Kind.ATTENTION_OUT: attended, Kind.DOWN: "gated"}
-        if phase.kind is Kind.ATTENTION:
-            matrix.data = self._caches[phase.index].data_ptr()
-        return arguments.Phase(
-            matrix=matrix,
-            rows=address(self.buffers[rows.get(phase.kind, "normed")]),
-            vector=address(operands.vector),
-            gain=address(operands.gain),
-            kind=phase.kind,
-            flags=arguments.flags_of(phase, self.shape),
-            index=phase.index,
-            workers=self._workers(phase),
-            scale=arguments.scale_of(phase),
-        )
-
-    def _workers(self, phase: Phase) -> int:
-        if phase.kind is Kind.JOIN:
-            return min(ROWS, self.blocks)
-        routes = phase.kind is Kind.GATE_UP and phase.experts  # which every block must
-        if routes or not phase.weights or phase.kind in (Kind.EMBED, Kind.LAYER_EMBED):
-            return self.blocks
-        return workers_for(layout.expert_rows(phase) // TILE, self.blocks)
-
-    def run(self, requests: list[Request], interrupted: Callable[[], bool]) -> None:
-        """A pass of prefill if one is due, and then steps: only one, if a prompt is waiting."""
-        chunks, stepping = divide(requests, self._chunk)
-        residuals = {c.request: self.prefill.last_residual(c) for c in chunks if c.yields_token}
-        stepping += residuals
-        steps = None if len(stepping) == len(requests) else 1 + bool(residuals)
+    def run(
+        self, work: list[Work], should_stop: Callable[[], Stop]
+    ) -> Generator[Progress, None, None]:
+        work, mailbox = sorted(self._fitting(work), key=lambda w: len(w.tokens) > 1), self._mailbox
+        is_wide = len(work) > STEP_ROWS
+        has_pass = is_wide or self._prompts_need_pass(work)
         with self._card.current():
             try:
-                if chunks:
-                    self.prefill.run(chunks)
-                if stepping:
-                    self._mailbox.post(stepping, residuals, steps)
-                    self._step(stepping, interrupted)
+                self._slots.prepare(work)
+                mailbox.post(work, records := self._slots.records(work), has_pass)
+                if has_pass:
+                    yield from self._passes.start(work, records["pages"])
+                # The result of one that samples nothing is handed over only at the run's end.
+                goes_on = mailbox.steps > 1 and all(each.samples for each in work)
+                if is_wide and goes_on:
+                    yield from self._step_widely(should_stop)
+                elif goes_on or not has_pass:
+                    self.kernel.launch()
+                mailbox.read_back()
+                while not self._card.is_idle():
+                    yield from mailbox.deliver()
+                    if should_stop():
+                        mailbox.stop.fill_(1)
+                    time.sleep(POLL_SECONDS)
             finally:  # whatever happened, the kernels must be gone before their memory is reused
-                self._mailbox.stop.fill_(1)
+                mailbox.stop.fill_(1)
                 self._card.synchronize()
-            if stepping:
-                self._collect(stepping)
-        for chunk in chunks:
-            if not chunk.yields_token:
-                chunk.request.reach(chunk.end)
+            yield from mailbox.deliver()
+            if fault := mailbox.control.fault:
+                self.memory.step_buffers["span_tickets"].zero_()
+                raise TimeoutError(self.kernel.explain(fault))
+            yield from mailbox.conclude()
 
-    def _step(self, requests: list[Request], interrupted: Callable[[], bool]) -> None:
-        self._launch()
-        self._mailbox.read_back()
-        while not self._card.is_idle():
-            self._mailbox.deliver(requests)
-            if interrupted():
-                self._mailbox.stop.fill_(1)
+    def _fitting(self, work: list[Work]) -> list[Work]:
+        """Sequences that share long prefixes can have more spans than a pass has room for."""
+        spans = list(accumulate(self.shape.spans(each.limit) for each in work))
+        return work[: bisect_right(spans, pass_spans(self.shape, self.capacity))]
+
+    def _prompts_need_pass(self, work: list[Work]) -> bool:
+        if any(each.scored for each in work):
+            return True
+        prompts = [each for each in work if len(each.tokens) > 1]
+        is_cut = any(len(each.tokens) == self.chunk for each in prompts)  # and so more will follow
+        is_long = is_cut or sum(len(each.tokens) for each in prompts) > STEPPED_TOKENS
+        return is_long and self.chunk > SEQUENCE_ROWS
+
+    def _step_widely(self, should_stop: Callable[[], Stop]) -> Iterator[Progress]:
+        """Keeps some passes queued behind the first, until a smaller size would serve."""
+        mailbox, queued, depth, began = self._mailbox, 1, 2, 0.0
+        smaller = max(STEP_ROWS, logit_rows(len(mailbox.sampled)) // 2)
+        while queued < mailbox.steps:
+            is_idle = self._card.is_idle()
+            yield from mailbox.deliver()
+            done = int(mailbox.sampled.max())
+            live = int((mailbox.sampled >= done - 1).sum())
+            if should_stop() or live <= smaller or (is_idle and done < queued):
+                return
+            if done and not began:
+                began, first = time.perf_counter(), done
+            elif done and done > first:
+                depth = 2 + int(QUEUED_SECONDS * (done - first) / (time.perf_counter() - began))
+            while queued < min(mailbox.steps, done + depth):
+                self._passes.repeat()
+                queued += 1
             time.sleep(POLL_SECONDS)
-
-    def _collect(self, requests: list[Request]) -> None:
-        self._mailbox.deliver(requests)
-        if fault := self._mailbox.control.fault:
-            self.buffers["span_tickets"].zero_()
-            raise TimeoutError(self._explain(fault))
-        for request, sequence in zip(requests, self._mailbox.control.sequences, strict=False):
-            request.reach(sequence.position)
-
-    def _launch(self) -> None:
-        phases = len(self.program.phases)
-        # The step's token is appended by the ADVANCE that follows it.
-        ranges = [(p, p + 1) for p in (*range(phases), 0)] if self._per_phase else [(0, phases)]
-        for self.arguments.first, self.arguments.last in ranges:
-            self._kernel.launch(
-                self.blocks,
-                arguments.THREADS,
-                self.arguments,
-                shared=self._card.shared_bytes,
-                cooperative=True,
-            )
-
-    def _explain(self, fault: int) -> str:
-        block, phase = (fault >> 16) - 1, fault & 0xFFFF
-        return (
-            f"the kernel gave up: {self.arguments.patience / 1e9:g} s into a step, block {block} "
-            f"was still waiting in phase {phase} ({self.program.phases[phase].kind.name})"
-        )

@@ -1,86 +1,153 @@
-"""The memory that the kernels need besides the weights, and whether it all fits the card."""
+"""The owner of all of an engine's memory on the card, and whether that will fit."""
+
+import ctypes
 
 import torch
+from torch import Tensor
 
 from ...runtime.card import Card
 from ...runtime.integers import ceil_div
-from ..options import PREFILL_ROWS, ROWS, Launch
-from ..program import Kind, Phase, Program
-from ..scheduler.pages import Capacity
-from ..scores import SCORED_ROWS
-from . import sequences
-from .config import MAX_EXPERTS, STRIP, WARPS, Heads, Shape, round_up, shape_of
+from ..capacity import Capacity
+from ..executor import SCORED_ROWS
+from ..options import PASS_ROWS, Launch
+from ..program import Buffer, Product, Program
+from ..weights.formats import Formats
+from .config import MAX_EXPERTS, STEP_ROWS, STRIP, WARPS, Heads, Shape, round_up, shape_of
+from .decode.structs import step_struct
+from .sampler.structs import RowTotals
 from .weights import layout
-from .weights.matrix import Format
+from .weights.operands import Operands
 
 LOADING_BYTES = 256 << 20
 SCORING_BYTES = 8  # for a logit, with its ranking
-MOST_TOKENS = 128  # in a tile of prefill's products
+MOST_TOKENS = 128  # in a tile of a pass's products
+ROOMY_SPANS = 8192  # of a pass's decoding rows, which may share their pages and so outnumber them
+LONG_PARAMETERS = (12, 1)  # the first driver that passes a kernel more than 4 KB
 
 
-def stores_products(phase: Phase) -> bool:
-    return phase.to_branch or phase.kind in (Kind.QKV, Kind.ROUTE, Kind.LAYER_PROJECT)
+class Memory:
+    """Nothing that it holds contains an address until `bind`, so all of it can move."""
 
+    def __init__(
+        self, program: Program, formats: Formats, capacity: Capacity, device: torch.device
+    ) -> None:
+        shape, self.device = shape_of(program), device
+        self.operands = Operands(program, shape, formats, capacity.context, device)
+        self._cache_bytes = cache_bytes(shape, capacity)
+        self._lenders = [layer.mixer.borrows for layer in program.model.stack]
+        self.cache = torch.empty(sum(self._cache_bytes) // 2, dtype=torch.bfloat16, device=device)
+        self.page_tables = self._zeros(table_shape(shape, capacity), torch.int32)
+        self.end_tokens = torch.tensor(
+            sorted(program.model.end_tokens), dtype=torch.int32, device=device
+        )
+        # Their padding must be zero.
+        self.step_buffers, self.pass_buffers = (
+            {name: self._zeros((size,)) for name, size in sizes(program, shape, capacity).items()}
+            for sizes in (step_bytes, pass_bytes)
+        )
+        self._adjustments: dict[int, Tensor] = {}
 
-def gated_columns(phase: Phase) -> int:
-    """That it writes for each row and expert."""
-    parts = {Kind.GATE_UP: 2, Kind.LAYER_GATE: 1}.get(phase.kind)
-    return layout.expert_rows(phase) // parts if parts else 0
+    def bind(self) -> None:
+        for matrix in self.operands.matrices.values():
+            matrix.bind()
+
+    def pages_of(self, layer: int) -> Tensor:
+        """Returns the KV pages that a layer reads."""
+        lender = self._lenders[layer]
+        pages: list[Tensor] = self.cache.view(torch.uint8).split(self._cache_bytes)
+        return pages[layer if lender is None else lender]
+
+    def adjustment_table(self, slot: int, size: int) -> Tensor | None:
+        """Replaces a slot's table. Few sequences need one, so they are made on demand."""
+        self._adjustments.pop(slot, None)
+        if size:
+            self._adjustments[slot] = self.cache.new_empty(size, dtype=torch.uint8)
+        return self._adjustments.get(slot)
+
+    def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype = torch.uint8) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.device)
 
 
 def cache_bytes(shape: Shape, capacity: Capacity) -> list[int]:
-    """Of each layer."""
+    """Returns those of each layer."""
     positions = capacity.pages(shape.page) * shape.page
-    attentions = (layer.attention for layer in shape.model.stack)
-    return [
-        4 * positions * a.kv_heads * Heads.of(a).width * (a.borrows is None) for a in attentions
-    ]
+    mixers = (layer.mixer for layer in shape.model.stack)
+    return [4 * positions * m.kv_heads * Heads.of(m).width * (m.borrows is None) for m in mixers]
 
 
-def step_bytes(program: Program, shape: Shape, context: int) -> dict[str, int]:
-    """Of each scratch buffer of arguments.cuh, and of what its phases point to."""
+def table_shape(shape: Shape, capacity: Capacity) -> tuple[int, int, int]:
+    """Page tables are [slot][page][cache group]."""
+    return capacity.sequences, ceil_div(capacity.longest, shape.page), len(shape.variants)
 
-    def gated(phase: Phase) -> int:
+
+def step_bytes(program: Program, shape: Shape, capacity: Capacity) -> dict[str, int]:
+    """Sizes each buffer of the persistent kernel. decode/structs.cuh says what they hold."""
+
+    def gated(phase: Product) -> int:
         if not phase.experts:
-            return gated_columns(phase)
-        active = min(phase.experts.count, ROWS * phase.experts.chosen)
-        return active * round_up(gated_columns(phase), WARPS * STRIP)
+            return layout.written_columns(phase)
+        active = min(phase.experts.count, STEP_ROWS * phase.experts.chosen)
+        return active * round_up(layout.written_columns(phase), WARPS * STRIP)
 
-    spans = ceil_div(context, WARPS * shape.page)
-    per_row = {
-        **_common_bytes(shape),
-        "energy": 4 * shape.energy_width,
-        "products": 4 * max(map(layout.expert_rows, filter(stores_products, program.phases))),
-        "gated": 2 * max(map(gated, program.phases)),
-        "span_parts": 4 * spans * max(h.queries * (h.width + 4) for h in shape.variants),
-        "span_tickets": 4 * shape.model.heads,
-        "logits": 4 * shape.model.vocabulary,
-        "tallies": sequences.TALLY_BYTES,
-    }
-    return {name: ROWS * size for name, size in per_row.items()} | {"step": sequences.STEP_BYTES}
+    per_row = (
+        _common_bytes(shape)
+        | {
+            "sum_squares": 4 * shape.sum_squares_width,
+            "products": 4 * max(map(layout.written_columns, _writers(program, Buffer.PRODUCTS))),
+            "gated": 2 * max(map(gated, _writers(program, Buffer.GATED))),
+            "span_parts": shape.spans(capacity.longest) * _span_bytes(shape),
+            "logits": 4 * shape.model.vocabulary,
+        }
+        | _sequence_bytes(shape)
+    )
+    sizes = {name: STEP_ROWS * size for name, size in per_row.items()}
+    return sizes | {"step": ctypes.sizeof(step_struct(shape))}
 
 
 def pass_rows(capacity: Capacity) -> int:
-    return min(PREFILL_ROWS, round_up(capacity.kv_tokens, MOST_TOKENS))
+    """Shared pages let more sequences decode than the pool has positions."""
+    most = capacity.sequences + min(PASS_ROWS, capacity.kv_tokens)
+    return min(PASS_ROWS, round_up(most, MOST_TOKENS))
 
 
-def grouped_rows(phase: Phase, rows: int) -> int:
+def pass_spans(shape: Shape, capacity: Capacity) -> int:
+    """A pass's decoding rows may have this many spans between them."""
+    of_pool = shape.spans(capacity.kv_tokens) + capacity.sequences
+    return min(capacity.sequences * shape.spans(capacity.longest), max(of_pool, ROOMY_SPANS))
+
+
+def grouped_rows(phase: Product, rows: int) -> int:
     """Each expert's rows start at a multiple of 8, and a tile may read past the last of them."""
-    if not (experts := phase.stacked):
+    if not (experts := phase.experts):
         return rows
     return rows * experts.chosen + 8 * experts.count + MOST_TOKENS
 
 
-def pass_bytes(program: Program, shape: Shape, rows: int) -> dict[str, int]:
-    """Of each of prefill's buffers."""
-    sparse = [phase for phase in program.phases if phase.experts and phase.kind is Kind.DOWN]
-    products = (*filter(stores_products, program.phases), *sparse)
+def logit_rows(sequences: int) -> int:
+    """Rounds the rows of a pass's output layer up, so that few graphs serve all sizes."""
+    return round_up(sequences, 64) if sequences > 64 else 1 << (sequences - 1).bit_length()
+
+
+def pass_bytes(program: Program, shape: Shape, capacity: Capacity) -> dict[str, int]:
+    """Sizes each buffer of a pass. Its logits take the place of its products."""
+    rows, spans = pass_rows(capacity), pass_spans(shape, capacity)
+    sparse = [phase for phase in program.products() if phase.sums_experts]
+
+    def outputs(phases: list[Product]) -> int:
+        return max(grouped_rows(phase, rows) * layout.written_columns(phase) for phase in phases)
+
     queries = max(heads.queries * heads.width for heads in shape.variants)
-    per_row = _common_bytes(shape) | {"scales": 4, "queries": 2 * queries}
-    sizes = {name: rows * size for name, size in per_row.items()} | {
-        "products": 4 * max(grouped_rows(p, rows) * layout.expert_rows(p) for p in products),
-        "gated": 2 * max(grouped_rows(p, rows) * gated_columns(p) for p in program.phases),
+    per_row = _common_bytes(shape) | {"scales": 4, "last_rows": 4, "queries": 2 * queries}
+    logits = logit_rows(capacity.sequences) * shape.model.vocabulary
+    sizes = {
+        **{name: rows * size for name, size in per_row.items()},
+        **{name: capacity.sequences * size for name, size in _sequence_bytes(shape).items()},
+        "products": 4 * max(outputs(_writers(program, Buffer.PRODUCTS) + sparse), logits),
+        "gated": 2 * outputs(_writers(program, Buffer.GATED)),
+        "span_parts": spans * _span_bytes(shape),
     }
+    for variant in range(len(shape.variants)):
+        sizes |= {f"spans {variant}": 8 * spans, f"span_count {variant}": 4}
     if sparse:
         grouped = grouped_rows(sparse[0], rows)
         per_place = {"grouped": 2 * shape.hidden_width, "grouped_scales": 4}
@@ -90,27 +157,26 @@ def pass_bytes(program: Program, shape: Shape, rows: int) -> dict[str, int]:
     return sizes
 
 
-def zeroed(sizes: dict[str, int], device: torch.device) -> dict[str, torch.Tensor]:
-    """Because padding must be zero."""
-    return {name: torch.zeros(n, dtype=torch.uint8, device=device) for name, n in sizes.items()}
-
-
 def check_fit(
-    program: Program, plain: Format, capacity: Capacity, launch: Launch, card: Card
+    program: Program, formats: Formats, capacity: Capacity, launch: Launch, card: Card
 ) -> None:
     """Needs only the config, so that it can refuse before any weights are downloaded."""
     shape = shape_of(program)
+    if card.cuda_version < LONG_PARAMETERS:
+        raise RuntimeError(
+            "the engine's kernel needs NVIDIA's driver 530 or later, for CUDA 12.1, and this one "
+            "supports CUDA {}.{}".format(*card.cuda_version)
+        )
     if (launch.blocks or 1) > card.multiprocessors:
         raise ValueError(
             f"blocks={launch.blocks} cannot be resident together: "
             f"{card.name} has {card.multiprocessors} multiprocessors"
         )
-    weights, cache = layout.weight_bytes(program, plain), sum(cache_bytes(shape, capacity))
+    weights, cache = layout.weight_bytes(program, formats), sum(cache_bytes(shape, capacity))
     scoring = SCORING_BYTES * SCORED_ROWS * program.model.vocabulary  # once loading is over
-    scratch = max(LOADING_BYTES, scoring) + sum(
-        step_bytes(program, shape, capacity.context).values()
-    )
-    scratch += sum(pass_bytes(program, shape, pass_rows(capacity)).values())
+    scratch = max(LOADING_BYTES, scoring) + 4 * torch.Size(table_shape(shape, capacity)).numel()
+    for sizes in (step_bytes, pass_bytes):
+        scratch += sum(sizes(program, shape, capacity).values())
     if weights + cache + scratch > (free := card.free_bytes()):
         raise torch.OutOfMemoryError(
             f"the weights ({weights / 1e9:.1f} GB), kv_tokens={capacity.kv_tokens} "
@@ -119,11 +185,24 @@ def check_fit(
         )
 
 
+def _writers(program: Program, buffer: Buffer) -> list[Product]:
+    return [phase for phase in program.products() if phase.writes is buffer]
+
+
+def _span_bytes(shape: Shape) -> int:
+    return 4 * max(heads.queries * (heads.width + 4) for heads in shape.variants)
+
+
+def _sequence_bytes(shape: Shape) -> dict[str, int]:
+    tickets = max(heads.queries for heads in shape.variants)
+    return {"span_tickets": 4 * tickets, "totals": ctypes.sizeof(RowTotals)}
+
+
 def _common_bytes(shape: Shape) -> dict[str, int]:
-    """For a row. Each variant of attention has its own output, since their padding differs."""
+    """A row takes these in a step and in a pass alike."""
     return {
         "residual": 4 * shape.hidden_width,
         "normed": 2 * shape.hidden_width,
-        "own": 4 * shape.model.layers * shape.own_width,
+        "layer_embeddings": 4 * shape.model.layers * shape.layer_embedding_width,
         **{f"attended {n}": 2 * heads.attended_width for n, heads in enumerate(shape.variants)},
     }

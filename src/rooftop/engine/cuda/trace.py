@@ -3,28 +3,25 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
+from ...runtime.integers import ceil_div
+from ..executor import Setup, Stop, Work
 from ..options import Launch, Sampling
-from ..program import Kind, Phase
-from ..program.footprint import TABLES
-from ..scheduler.pages import PagePool
-from ..scheduler.request import Request, not_finite_error
-from .decode.kernel import Mark
+from ..program import Attend, Phase, Product
+from .decode.structs import Mark
 from .executor import KernelExecutor
-from .weights.operands import Operands
 
 
 @dataclass(frozen=True)
 class Line:
-    """All phases of one kind, per step. A phase lasts from the end of the one before to its own."""
+    """A line sums a step's phases of one label, each from the end of the phase before."""
 
-    kind: Kind
+    label: str
     phases: int
     seconds: float
     waiting_seconds: float  # from the end of the phase before, until its mean block starts
@@ -39,20 +36,20 @@ class Trace:
 
     def lines(self) -> list[Line]:
         """The first step only serves as the start of the second."""
-        sums: dict[Kind, Any] = defaultdict(float)
+        sums: dict[str, Any] = defaultdict(float)
         previous_end = self.stamps[0, :, Mark.DONE].max()
         for step in self.stamps[1:]:
             for phase, size, marks in zip(self.phases, self.phase_bytes, step, strict=True):
                 workers = marks[Mark.DONE] > 0
                 if workers.any():
                     _, working, done = marks[:, workers] - previous_end
-                    sums[phase.kind] += np.array([1, done.max() / 1e9, working.mean() / 1e9, size])
+                    sums[phase.label] += np.array([1, done.max() / 1e9, working.mean() / 1e9, size])
                     previous_end += done.max()
-        means = {kind: (total / (len(self.stamps) - 1)).tolist() for kind, total in sums.items()}
-        return [Line(kind, round(count), *rest) for kind, (count, *rest) in means.items()]
+        means = {name: (total / (len(self.stamps) - 1)).tolist() for name, total in sums.items()}
+        return [Line(name, round(count), *rest) for name, (count, *rest) in means.items()]
 
     def perfetto(self) -> dict[str, Any]:
-        """The last step in the Trace Event format, with a track for each block."""
+        """Returns the last step in the Trace Event format, with a track for each block."""
         step = self.stamps[-1]
         origin = step[step > 0].min()
         events: list[dict[str, Any]] = [
@@ -62,15 +59,14 @@ class Trace:
         for number, block in np.argwhere(step[:, Mark.DONE]).tolist():
             phase = self.phases[number]
             waiting, working, done = ((step[number, :, block] - origin) / 1e3).tolist()
-            place = {"ph": "X", "pid": 0, "tid": block, "args": {"index": phase.index}}
+            place = {"ph": "X", "pid": 0, "tid": block, "args": {"layer": phase.layer}}
             events.append({**place, "name": "wait", "ts": waiting, "dur": working - waiting})
-            name = phase.kind.name.lower()
-            events.append({**place, "name": name, "ts": working, "dur": done - working})
+            events.append({**place, "name": phase.label, "ts": working, "dur": done - working})
         return {"traceEvents": events, "displayTimeUnit": "ns"}
 
 
 def tokens_needed(context: int, steps: int) -> int:
-    """Of each sequence, so that none ends while it is traced."""
+    """Each sequence needs this many, so that none ends while it is traced."""
     return context + steps + 3
 
 
@@ -79,48 +75,52 @@ def record(
     executor: KernelExecutor, sampling: Sampling, batch: int, context: int, steps: int
 ) -> Trace:
     """Decodes random prompts on an executor that nobody else is using."""
-    phases, shape = executor.program.phases, executor.shape
-    pool = PagePool(executor.capacity.pages(shape.page), shape.page)
+    program, blocks = executor.program, executor.kernel.blocks
     limit = tokens_needed(context, steps)
-    prompts = (
-        np.random.default_rng(0).integers(shape.model.vocabulary, size=(batch, context)).tolist()
-    )
-    requests = [
-        Request(
-            tokens=p, limit=limit, events=SimpleQueue(), sampling=sampling, pages=pool.take(limit)
+    pages = ceil_div(limit, executor.page_tokens)
+    prompts = np.random.default_rng(0).integers(program.model.vocabulary, size=(batch, context))
+
+    def run(work: list[Work]) -> None:
+        for progress in executor.run(work, lambda: Stop.NO):
+            if progress.error:
+                raise progress.error
+
+    work = []
+    for slot, prompt in enumerate(prompts.tolist()):
+        setup = Setup(
+            sampling=sampling,
+            seed=0,
+            obeys_end_tokens=False,
+            prompt=prompt,
+            generated=(),
+            logits=None,
         )
-        for p in prompts
-    ]
+        tables = [list(range(slot * pages, (slot + 1) * pages))] * len(program.caches)
+        work.append(Work(slot, setup, context - 1, prompt[-1:], limit, tables, range(0)))
+        for start in range(0, context - 1, executor.chunk):
+            tokens = prompt[start : min(start + executor.chunk, context - 1)]
+            run([work[-1]._replace(position=start, tokens=tokens, limit=start + len(tokens))])
 
-    def run(requests: list[Request], steps: int) -> None:
-        executor.configure(Launch(steps=steps, blocks=executor.blocks))
-        executor.run(requests, lambda: False)
-        if any(request.finished for request in requests):
-            raise not_finite_error()
-
-    for request in requests:
-        while request.position < context:
-            run([request], 1)
-    size = steps + 2, len(phases), len(Mark), executor.blocks
+    size = steps + 2, len(program.phases), len(Mark), blocks
     stamps = torch.zeros(size, dtype=torch.int64).to(executor.device)
-    executor.arguments.stamps = stamps.data_ptr()
+    executor.configure(Launch(steps=steps + 1, blocks=blocks))
+    executor.kernel.arguments.stamps = stamps.data_ptr()
     try:
-        run(requests, steps + 1)
+        run(work)
     finally:
-        executor.arguments.stamps = None
+        executor.kernel.arguments.stamps = None
 
-    def bytes_of(phase: Phase, operands: Operands) -> float:
-        if phase.kind is Kind.ATTENTION and (attention := phase.attention):
-            seen = min(context + (steps + 1) / 2, attention.window or math.inf)
-            return batch * seen * attention.kv_elements() * 2
-        if phase.kind in TABLES or operands.matrix is None:
+    def bytes_of(phase: Phase) -> float:
+        if isinstance(phase, Attend):
+            seen = min(context + (steps + 1) / 2, phase.mixer.window or math.inf)
+            return batch * seen * phase.mixer.kv_bytes
+        if not isinstance(phase, Product):
             return 0
-        if experts := phase.stacked:  # if rows choose independently
-            idle = (1 - experts.chosen / experts.count) ** batch
-            return operands.matrix.nbytes * (1 - idle)
-        return operands.matrix.nbytes
+        experts, size = phase.experts, executor.memory.operands.matrices[phase.matrix.name].nbytes
+        idle = (1 - experts.chosen / experts.count) ** batch if experts else 0
+        return size * (1 - idle)  # if rows choose their experts independently
 
     # The card's clock has any origin, even one that a signed integer reads as negative.
     clock = stamps[:-1].cpu().numpy()
     elapsed = np.where(clock != 0, clock - clock[clock != 0].min() + 1, 0)
-    return Trace(phases, list(map(bytes_of, phases, executor.operands)), elapsed)
+    return Trace(program.phases, list(map(bytes_of, program.phases)), elapsed)

@@ -10,9 +10,8 @@ from .config import Config, refuse
 from .families import gemma, llama, mistral, olmoe, phi, qwen
 from .generation import with_tokens
 from .model import Activation, Attention, Experts, Layer, Model
-from .quantisation import Format, read_quantisation
 
-__all__ = ["Activation", "Attention", "Experts", "Format", "Layer", "Model", "describe"]
+__all__ = ["Activation", "Attention", "Experts", "Layer", "Model", "describe"]
 
 logger = logging.getLogger("rooftop")
 
@@ -50,8 +49,7 @@ def describe(config_json: Mapping[str, Any], generation_json: Mapping[str, Any])
     _check_architecture(outer, family, model.tied)
     for level in (config, outer):
         if level.get("quantization_config"):
-            quantisation = read_quantisation(level.section("quantization_config"))
-            model = replace(model, quantisation=quantisation, format=quantisation.format)
+            model = replace(model, quantisation=level.section("quantization_config"))
     return with_tokens(model, config_json, generation_json)
 
 

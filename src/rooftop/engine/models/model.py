@@ -1,10 +1,11 @@
 """The one description that every family is turned into."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from .quantisation import Format, Quantisation
+from .config import Config
+from .names import Names
 from .rope import Rope
 
 Activation = Literal["silu", "gelu"]  # GELU in its tanh form
@@ -25,9 +26,10 @@ class Attention:
     clip: float | None = None
     borrows: int | None = None  # the earlier layer whose KV it reads, having none of its own
 
-    def kv_elements(self) -> int:
-        """That a position holds."""
-        return 2 * self.kv_heads * self.head_size
+    @property
+    def kv_bytes(self) -> int:
+        """A position's keys and values take this many bytes in bf16."""
+        return 4 * self.kv_heads * self.head_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +41,7 @@ class Experts:
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
-    attention: Attention
+    mixer: Attention  # what lets a token see those before it
     intermediate: int  # of the MLP, or of one expert
     experts: Experts | None = None
     one_kv_matrix: bool = False  # the keys' matrix projects the values too
@@ -61,55 +63,18 @@ class Model:
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
-    fused: bool = False  # q, k and v are stored as one tensor, and so are gate and up
     gain_offset: float = 0.0  # added to every stored gain
     embedding_scale: float = 1.0
-    output_norms: bool = False  # on what attention and the MLP add to the residual
-    layer_factors: bool = False  # a stored number multiplies the residual after each layer
     layer_embedding: int = 0  # the size of the embedding that each layer has for itself
     logit_cap: float | None = None
-    quantisation: Quantisation | None = None  # of the checkpoint
-    format: Format = "bf16"  # in which the layers' matrices are to be held
+    names: Names = field(default_factory=Names)
+    quantisation: Config | None = None  # the checkpoint's quantization_config
 
     @property
     def layers(self) -> int:
         return len(self.stack)
 
-    @property
-    def heads(self) -> int:
-        """This size and the next three are the largest of any layer."""
-        return max(layer.attention.heads for layer in self.stack)
-
-    @property
-    def kv_heads(self) -> int:
-        return max(layer.attention.kv_heads for layer in self.stack)
-
-    @property
-    def head_size(self) -> int:
-        return max(layer.attention.head_size for layer in self.stack)
-
-    @property
-    def intermediate(self) -> int:
-        return max(layer.intermediate for layer in self.stack)
-
-    @property
-    def head_norm(self) -> bool:
-        return any(layer.attention.norm == "head" for layer in self.stack)
-
-    def kv_elements_per_token(self) -> int:
-        attentions = (layer.attention for layer in self.stack)
-        return sum(each.kv_elements() for each in attentions if each.borrows is None)
-
     def with_attention(self, change: Callable[[int, Attention], Attention]) -> "Model":
-        """`change` gets each layer's number and attention."""
-        stack = (replace(x, attention=change(n, x.attention)) for n, x in enumerate(self.stack))
+        """Returns a copy in which `change` has had each layer's number and attention."""
+        stack = (replace(x, mixer=change(n, x.mixer)) for n, x in enumerate(self.stack))
         return replace(self, stack=tuple(stack))
-
-    def held_as(self, format: Format) -> "Model":
-        """Loading then quantises, or dequantises, as needed."""
-        if self.quantisation and format not in ("bf16", self.quantisation.format):
-            raise ValueError(
-                f"weight_format={format!r} needs a checkpoint that is not quantised, "
-                f"and this one is in {self.quantisation.format}"
-            )
-        return replace(self, format=format)

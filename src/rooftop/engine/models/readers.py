@@ -33,7 +33,7 @@ def read_decoder(
 
     attention = read_attention(config, partial_rope)
     assert attention.rope
-    layer = Layer(attention=attention, intermediate=config.count("intermediate_size"))
+    layer = Layer(mixer=attention, intermediate=config.count("intermediate_size"))
     return Model(
         stack=(layer,) * count_layers(config),
         hidden=config.count("hidden_size"),

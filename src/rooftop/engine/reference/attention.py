@@ -1,37 +1,37 @@
 """The PyTorch executor's attention, and the KV pool that it works on."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch.nn import functional
 
-from ..models import Attention, Model
+from ..executor import Work
+from ..models import Attention
 from ..models.rope import Rope
-from ..program import Phase
-from ..scheduler.request import Request
+from ..program import Attend, Program
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """The consecutive rows that one request has in a step."""
+    """A sequence has these consecutive rows of a step."""
 
-    request: Request
+    work: Work
     rows: slice
-    start: int
-    end: int
-    cells: torch.Tensor  # where positions 0 to end - 1 are in the pool
+    cells: list[torch.Tensor]  # for each cache group, where the positions so far are in its pool
 
-    def sight(self, window: int | None) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The cells that some row sees and, if there are several rows, which each of them sees."""
-        window = window or self.end
-        first = max(0, self.start - window + 1)
-        if self.end - self.start == 1:
-            return self.cells[first:], None
-        keys = torch.arange(first, self.end, device=self.cells.device)
-        queries = keys[self.start - first :, None]
-        return self.cells[first:], (keys <= queries) & (keys > queries - window)
+    def sight(self, group: int, window: int | None) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Returns the cells that some row sees and, if there are several, which each row sees."""
+        start, end, cells = self.work.position, self.work.end, self.cells[group]
+        window = window or end
+        first = max(0, start - window + 1)
+        if end - start == 1:
+            return cells[first:], None
+        keys = torch.arange(first, end, device=cells.device)
+        queries = keys[start - first :, None]
+        return cells[first:], (keys <= queries) & (keys > queries - window)
 
 
 def rms_norm(x: torch.Tensor, epsilon: float) -> torch.Tensor:
@@ -40,44 +40,45 @@ def rms_norm(x: torch.Tensor, epsilon: float) -> torch.Tensor:
 
 class PagedAttention:
     def __init__(
-        self, model: Model, context: int, cells: int, device: torch.device, dtype: torch.dtype
+        self, program: Program, context: int, cells: int, device: torch.device, dtype: torch.dtype
     ) -> None:
-        attentions = [layer.attention for layer in model.stack]
-        ropes = {attention.rope for attention in attentions if attention.rope}
-        self._epsilon = model.epsilon
+        mixers = [layer.mixer for layer in program.model.stack]
+        ropes = {mixer.rope for mixer in mixers if mixer.rope}
+        self._epsilon = program.model.epsilon
         self._tables = {rope: rope.table(context).to(device) for rope in ropes}
-        sizes = [cells * a.kv_elements() if a.borrows is None else 0 for a in attentions]
+        self._groups = list(map(program.group_of, mixers))
+        shapes = [(cells * (m.borrows is None), 2 * m.kv_heads, m.head_size) for m in mixers]
+        sizes = list(map(math.prod, shapes))
         self.cache = torch.empty(sum(sizes), dtype=dtype, device=device)
-        pools = self.cache.split(sizes)
-        self._pools = [
-            pools[n if a.borrows is None else a.borrows].view(cells, 2 * a.kv_heads, a.head_size)
-            for n, a in enumerate(attentions)
-        ]
+        pools = list(map(torch.Tensor.view, self.cache.split(sizes), shapes))
+        self._pools = [pools[n if m.borrows is None else m.borrows] for n, m in enumerate(mixers)]
 
     def for_step(
         self, runs: list[Run]
-    ) -> Callable[[torch.Tensor, Phase, torch.Tensor], torch.Tensor]:
-        """Attention from a layer's projections and gains. Layers share their masks and angles."""
-        fresh = torch.cat([run.cells[run.start :] for run in runs])
+    ) -> Callable[[torch.Tensor, Attend, torch.Tensor], torch.Tensor]:
+        """Returns attention as a function of a layer's projections and gains.
+
+        The layers share their masks and angles.
+        """
+        fresh = [
+            torch.cat([run.cells[group][run.work.position :] for run in runs])
+            for group in range(len(runs[0].cells))
+        ]
         sight_of = functools.cache(Run.sight)
         turns = {rope: _turn(table, runs) for rope, table in self._tables.items()}
 
-        def attend(qkv: torch.Tensor, phase: Phase, gain: torch.Tensor) -> torch.Tensor:
-            attention, pool = phase.attention, self._pools[phase.index]
-            assert attention
-            heads = self._prepare(qkv, attention, gain, turns)
-            if attention.borrows is None:
-                pool.index_copy_(0, fresh, heads[:, attention.heads :].to(pool.dtype))
+        def attend(qkv: torch.Tensor, phase: Attend, gain: torch.Tensor) -> torch.Tensor:
+            assert phase.layer is not None
+            mixer, pool, group = phase.mixer, self._pools[phase.layer], self._groups[phase.layer]
+            heads = self._prepare(qkv, mixer, gain, turns)
+            if mixer.borrows is None:
+                pool.index_copy_(0, fresh[group], heads[:, mixer.heads :].to(pool.dtype))
 
             outputs = []
             for run in runs:
-                cells, visible = sight_of(run, attention.window)
-                queries = heads[None, run.rows, : attention.heads].transpose(1, 2)
-                keys, values = pool.index_select(0, cells).float()[None].transpose(1, 2).chunk(2, 1)
-                attended = functional.scaled_dot_product_attention(
-                    queries, keys, values, visible, scale=attention.scale, enable_gqa=True
-                )
-                outputs.append(attended[0].transpose(0, 1).flatten(1))
+                cells, visible = sight_of(run, group, mixer.window)
+                queries, entries = heads[run.rows, : mixer.heads], pool.index_select(0, cells)
+                outputs.append(_attend(queries, entries.float(), visible, mixer.scale))
             return torch.cat(outputs)
 
         return attend
@@ -89,7 +90,7 @@ class PagedAttention:
         gain: torch.Tensor,
         turns: dict[Rope, tuple[torch.Tensor, torch.Tensor]],
     ) -> torch.Tensor:
-        """[rows, heads, head size], in place. A layer that borrows its KV has only queries."""
+        """Norms and turns the heads in place. A layer that borrows its KV has only queries."""
         heads = qkv.view(len(qkv), -1, attention.head_size)
         counts = [attention.heads] + [attention.kv_heads] * (attention.borrows is None)
         turned, values = heads[:, : sum(counts)], heads[:, sum(counts) :]
@@ -109,6 +110,23 @@ class PagedAttention:
         return heads
 
 
+def _attend(
+    queries: torch.Tensor, entries: torch.Tensor, visible: torch.Tensor | None, scale: float
+) -> torch.Tensor:
+    """A NaN would pass through a mask, so it is set aside and given to the rows that see it."""
+    if visible is not None:
+        is_nan = ~entries.sum((1, 2)).isfinite()
+        entries = entries.masked_fill(is_nan[:, None, None], 0)
+    keys, values = entries[None].transpose(1, 2).chunk(2, 1)
+    attended = functional.scaled_dot_product_attention(
+        queries[None].transpose(1, 2), keys, values, visible, scale=scale, enable_gqa=True
+    )
+    rows = attended[0].transpose(0, 1).flatten(1)
+    if visible is None:
+        return rows
+    return rows.masked_fill((visible & is_nan).any(1, keepdim=True), torch.nan)
+
+
 def _turn(table: torch.Tensor, runs: list[Run]) -> tuple[torch.Tensor, torch.Tensor]:
-    cos, sin = torch.cat([table[run.start : run.end] for run in runs]).unbind(-1)
+    cos, sin = torch.cat([table[run.work.position : run.work.end] for run in runs]).unbind(-1)
     return torch.cat([cos, cos], -1)[:, None], torch.cat([-sin, sin], -1)[:, None]

@@ -3,20 +3,39 @@
 It promises accuracy, not the same bits. Matrices and KV are in `dtype`, and all else in float32.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import assert_never
 
 import torch
 from torch.nn import functional
 
+from ...runtime.card import beside_captures
 from ...runtime.progress import with_progress
+from ..capacity import Capacity
+from ..executor import Progress, Sampled, Setup, Stop, Work, not_finite_error
+from ..models import Experts
 from ..options import Launch
-from ..program import Kind, Phase, Program, Stored
-from ..scheduler.pages import Capacity
-from ..scheduler.request import Request
-from ..weights.binding import Weights
+from ..program import (
+    Advance,
+    Attend,
+    Buffer,
+    Embed,
+    EmbedLayers,
+    Epilogue,
+    Join,
+    Phase,
+    Product,
+    Program,
+    Route,
+    Sample,
+    TensorSpec,
+)
+from ..weights.binding import Parts, Weights
+from ..weights.formats import as_tensor
 from .attention import PagedAttention, Run, rms_norm
+from .sampling import NOT_FINITE, sample, score
 
 DEFAULT_CHUNK = 256
 # Where the CPU has no bf16 arithmetic, widening the matrix first is faster from this many rows on.
@@ -29,22 +48,21 @@ ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 @dataclass(frozen=True)
-class Operands:
-    """A phase's tensors, each sort stacked. What it lacks is empty."""
-
-    matrix: torch.Tensor
-    bias: torch.Tensor
-    gain: torch.Tensor
-    factor: torch.Tensor
-
-
-@dataclass(frozen=True)
 class Routes:
-    """A step's choices of an expert by a row, sorted by expert."""
+    """These are a step's choices of an expert by a row, sorted by expert."""
 
     rows: torch.Tensor
     weights: torch.Tensor
     counts: list[int]  # for each expert
+
+
+@dataclass
+class Step:
+    tokens: list[int]
+    attend: Callable[[torch.Tensor, Attend, torch.Tensor], torch.Tensor]
+    buffers: dict[Buffer, torch.Tensor]
+    routes: Routes | None = None
+    layer_embeddings: torch.Tensor | None = None
 
 
 class TorchExecutor:
@@ -59,114 +77,112 @@ class TorchExecutor:
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
-        model = self._model = program.model
         self.name = f"PyTorch on {device}"
         self.program, self.capacity, self.device, self._dtype = program, capacity, device, dtype
-        self._chunk = launch.chunk or DEFAULT_CHUNK
+        self.chunk = launch.chunk or DEFAULT_CHUNK
+        self._model, self._formats = program.model, weights.formats
         self._widens = device.type == "cpu" and not _cpu_has_bf16()
         cells = capacity.pages(self.page_tokens) * self.page_tokens
-        self._attention = PagedAttention(model, capacity.context, cells, device, dtype)
+        self._attention = PagedAttention(program, capacity.context, cells, device, dtype)
         self.cache = self._attention.cache
-        matrices: dict[tuple[Stored, ...], torch.Tensor] = {}
-        self._operands = [
-            self._load(phase, weights, matrices)
-            for phase in with_progress(program.phases, "Loading")
-        ]
+        self._generated: dict[int, tuple[Setup, list[int]]] = {}  # by slot, for the penalties
+        self._matrices = {
+            name: torch.empty(phase.matrix.shape, dtype=dtype, device=device)
+            for name, phase in program.matrices().items()
+        }
+        self._vectors = {
+            tensor.name: torch.empty(tensor.shape, dtype=torch.float32, device=device)
+            for tensor in program.tensors()
+            if len(tensor.shape) == 1
+        }
+        self.update(weights.parts)
 
-    def _load(
-        self, phase: Phase, weights: Weights, matrices: dict[tuple[Stored, ...], torch.Tensor]
-    ) -> Operands:
-        def stack(parts: tuple[Stored, ...], dtype: torch.dtype) -> torch.Tensor:
-            tensors = [weights[part.name].to(self.device, dtype) for part in parts]
-            return torch.cat(tensors) if tensors else torch.empty(0)
+    def update(self, parts: Parts) -> None:
+        with beside_captures(self.device):
+            for name, phase in with_progress(list(self.program.matrices().items()), "Loading"):
+                pieces = self._matrices[name].split([part.shape[0] for part in phase.matrix.parts])
+                for part, piece in zip(phase.matrix.parts, pieces, strict=True):
+                    if part.name in parts:
+                        piece.copy_(as_tensor(parts[part.name], self._formats[name]))
+            for name in self._vectors.keys() & parts.keys():
+                self._vectors[name].copy_(as_tensor(parts[name]))
+            self._synchronize()
 
-        if phase.weights not in matrices:
-            matrices[phase.weights] = stack(phase.weights, self._dtype)
-        vectors = (stack(parts, torch.float32) for parts in _vectors(phase))
-        return Operands(matrices[phase.weights], *vectors)
+    def run(
+        self, work: list[Work], should_stop: Callable[[], Stop]
+    ) -> Generator[Progress, None, None]:
+        """Takes one step."""
+        with beside_captures(self.device):
+            runs = self._runs(work)
+            tokens = [token for each in work for token in each.tokens]
+            step = Step(tokens, self._attention.for_step(runs), {})
+            for phase in self.program.phases:
+                if should_stop() is Stop.NOW:
+                    return  # a step of a long prompt can take seconds
+                if isinstance(phase, Product) and phase.writes is Buffer.LOGITS:
+                    yield from self._finish(runs, phase, step)
+                else:
+                    self._compute(phase, step)
 
-    def update(self, weights: Weights) -> None:
-        for phase, operands in zip(self.program.phases, self._operands, strict=True):
-            targets = operands.matrix, operands.bias, operands.gain, operands.factor
-            for parts, stacked in zip((phase.weights, *_vectors(phase)), targets, strict=True):
-                pieces = stacked.split([part.shape[0] for part in parts]) if parts else ()
-                for part, piece in zip(parts, pieces, strict=True):
-                    if part.name in weights:
-                        piece.copy_(weights[part.name])
+    def _compute(self, phase: Phase, step: Step) -> None:
+        buffers = step.buffers
+        match phase:
+            case Embed():
+                buffers[phase.writes] = self._look_up(phase, step)
+            case EmbedLayers():
+                parts = buffers[Buffer.PRODUCTS].unflatten(1, (self._model.layers, -1))
+                normed = self._norm(parts, phase.norm)
+                step.layer_embeddings = normed + self._look_up(phase, step).view_as(parts)
+            case Product():
+                buffers[phase.writes] = y = self._product(phase, buffers[phase.reads], step)
+                if isinstance(phase, Route):
+                    step.routes = _route(y, phase.among)
+            case Attend():
+                gains = self._stacked(phase.norms)
+                buffers[phase.writes] = step.attend(buffers[Buffer.PRODUCTS], phase, gains)
+            case Join():
+                buffers[phase.writes] += self._norm(buffers[Buffer.PRODUCTS], phase.norm)
+                if phase.factor:
+                    buffers[phase.writes] *= self._vectors[phase.factor.name]
+            case Advance() | Sample():
+                pass  # `run` and `_finish` do these on the host
+            case _:
+                assert_never(phase)
 
-    def run(self, requests: list[Request], interrupted: Callable[[], bool]) -> None:
-        runs = self._advance(requests)
-        tokens = [token for run in runs for token in run.request.tokens[run.start : run.end]]
-        attend, routes = self._attention.for_step(runs), None
-
-        for phase, operands in zip(self.program.phases, self._operands, strict=True):
-            if all(request.cancelled for request in requests):
-                return  # a step of a long prompt can take seconds
-            match phase.kind:
-                case Kind.EMBED:
-                    residual = operands.matrix[tokens].float() * phase.scale
-                case Kind.QKV:
-                    x = self._product(self._norm(residual, operands), operands)
-                case Kind.ATTENTION:
-                    x = attend(x, phase, operands.gain)
-                case Kind.ROUTE:
-                    routes = _route(self._product(self._norm(residual, operands), operands), phase)
-                case Kind.GATE_UP:
-                    x = self._norm(residual, operands)
-                    x = self._product(x[routes.rows] if routes else x, operands, routes)
-                    gate, up = x.chunk(2, -1)
-                    x = ACTIVATIONS[phase.activation](gate) * up
-                case Kind.ATTENTION_OUT | Kind.DOWN:
-                    x = self._product(x, operands, routes)
-                    if routes:
-                        x = torch.zeros_like(residual).index_add_(
-                            0, routes.rows, x * routes.weights
-                        )
-                        routes = None
-                    if not phase.to_branch:
-                        residual += x
-                case Kind.JOIN:
-                    residual += self._norm(x, operands)
-                    if phase.factor:
-                        residual *= operands.factor
-                case Kind.LAYER_PROJECT:
-                    own = self._product(residual, operands) * phase.scale
-                case Kind.LAYER_EMBED:
-                    own = self._norm(own.unflatten(1, (self._model.layers, -1)), operands)
-                    own += operands.matrix[tokens].float().view_as(own) * phase.scale
-                case Kind.LAYER_GATE:
-                    gate = self._product(residual, operands)
-                    x = ACTIVATIONS[phase.activation](gate) * own[:, phase.index]
-                case Kind.HEAD:
-                    self._finish(runs, residual, operands, phase.cap)
-                case _:
-                    pass  # _advance and _finish do the others on the host
-
-    def _advance(self, requests: list[Request]) -> list[Run]:
-        runs, row = [], 0
-        for request in requests:
-            start = request.position
-            end = min(len(request.tokens), start + self._chunk)
-            positions = torch.arange(end, device=self.device)
-            pages = torch.tensor(request.pages, device=self.device)
-            cells = pages[positions // self.page_tokens] * self.page_tokens
-            cells += positions % self.page_tokens
-            runs.append(Run(request, slice(row, row + end - start), start, end, cells))
-            row += end - start
+    def _runs(self, work: list[Work]) -> list[Run]:
+        runs, row, page = [], 0, self.page_tokens
+        for each in work:
+            positions = torch.arange(each.end, device=self.device)
+            tables = (torch.tensor(table, device=self.device) for table in each.pages)
+            cells = [table[positions // page] * page + positions % page for table in tables]
+            runs.append(Run(each, slice(row, row := row + len(each.tokens)), cells))
         return runs
 
-    def _norm(self, x: torch.Tensor, operands: Operands) -> torch.Tensor:
-        return rms_norm(x, self._model.epsilon) * operands.gain
+    def _look_up(self, phase: Embed | EmbedLayers, step: Step) -> torch.Tensor:
+        return self._matrices[phase.matrix.name][step.tokens].float() * phase.scale
 
-    def _product(
-        self, x: torch.Tensor, operands: Operands, routes: Routes | None = None
-    ) -> torch.Tensor:
-        if routes:
-            groups = x.split(routes.counts), operands.matrix.chunk(len(routes.counts))
-            pairs = zip(*groups, strict=True)
-            return torch.cat([self._multiply(rows, expert) for rows, expert in pairs if len(rows)])
-        y = self._multiply(x, operands.matrix)
-        return y + operands.bias if len(operands.bias) else y
+    def _stacked(self, vectors: tuple[TensorSpec, ...]) -> torch.Tensor:
+        return torch.cat([self._vectors[vector.name] for vector in vectors] or [torch.empty(0)])
+
+    def _norm(self, x: torch.Tensor, gain: TensorSpec) -> torch.Tensor:
+        return rms_norm(x, self._model.epsilon) * self._vectors[gain.name]
+
+    def _product(self, phase: Product, x: torch.Tensor, step: Step) -> torch.Tensor:
+        matrix, x = (
+            self._matrices[phase.matrix.name],
+            self._norm(x, phase.norm) if phase.norm else x,
+        )
+        if phase.experts and (routes := step.routes):
+            groups = (x if phase.sums_experts else x[routes.rows]).split(routes.counts)
+            pairs = zip(groups, matrix.chunk(phase.experts.count), strict=True)
+            y = torch.cat([self._multiply(rows, expert) for rows, expert in pairs if len(rows)])
+            if phase.sums_experts:
+                sums = y.new_zeros(len(step.tokens), y.shape[1])
+                y = sums.index_add_(0, routes.rows, y * routes.weights)
+        else:
+            y = self._multiply(x, matrix)
+        y = y * phase.scale if phase.scale != 1 else y
+        return _epilogue(phase, y + self._stacked(phase.biases) if phase.biases else y, step)
 
     def _multiply(self, x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
         if self._widens and len(x) >= WIDEN_FROM_ROWS:
@@ -174,40 +190,70 @@ class TorchExecutor:
             return torch.cat([functional.linear(x.float(), part.float()) for part in parts], -1)
         if len(x) == 1:
             return torch.mv(matrix, x[0].to(self._dtype)).float()[None]
-        return functional.linear(x.to(self._dtype), matrix).float()
+        # With AMX, PyTorch reads past a row's end and multiplies by zero, which would spread a NaN.
+        x = x.to(self._dtype)
+        is_nan = ~x.isfinite().all(1, keepdim=True)
+        y = functional.linear(x.masked_fill(is_nan, 0), matrix)
+        return y.float().masked_fill_(is_nan, torch.nan)
 
     def _finish(
-        self, runs: list[Run], residual: torch.Tensor, operands: Operands, cap: float | None
-    ) -> None:
+        self, runs: list[Run], head: Product, step: Step
+    ) -> Generator[Progress, None, None]:
         def logits_of(rows: slice | list[int]) -> torch.Tensor:
-            logits = self._product(self._norm(residual[rows], operands), operands)
-            return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+            return self._product(head, step.buffers[head.reads][rows], step)
 
-        ready = [r for r in runs if r.end == len(r.request.tokens) < r.request.limit]
+        last_rows = [run.rows.stop - 1 for run in runs if run.work.samples]
+        last_logits = iter(logits_of(last_rows) if last_rows else ())
         for run in runs:
-            if (scores := run.request.scores) is not None:
-                for positions in scores.wanted(run.start, run.end):
-                    logits = logits_of([run.rows.start + at - run.start for at in positions])
-                    top = logits.amax(1)
-                    scores.take(logits, top, (logits - top[:, None]).exp_().sum(1).log_())
-            if run.request.logits is not None:
-                run.request.logits[run.start : run.end] = logits_of(run.rows)
-                if self.device.type != "cpu":
-                    torch.accelerator.synchronize(self.device)
-            run.request.reach(run.end)
-        if ready:
-            for run, logits in zip(ready, logits_of([r.rows.stop - 1 for r in ready]), strict=True):
-                run.request.sample_from(logits)
+            work, setup, scores = run.work, run.work.setup, list[Sampled]()
+            for positions in work.scored_pieces():
+                logits = logits_of([run.rows.start + at - work.position for at in positions])
+                top, tokens = logits.amax(1), [setup.prompt[at + 1] for at in positions]
+                log_mass = (logits - top[:, None]).exp_().sum(1).log_()
+                scores += score(logits, top, log_mass, tokens, setup.sampling.top_logprobs)
+            if setup.logits is not None:
+                setup.logits[work.position : work.end] = logits_of(run.rows)
+                self._synchronize()
+            samples = [self._sample(work, next(last_logits))] if work.samples else []
+            if samples and samples[0].token == NOT_FINITE:
+                yield Progress(work.slot, work.end, (), scores, not_finite_error())
+            else:
+                yield Progress(work.slot, work.end, samples, scores)
+
+    def _sample(self, work: Work, logits: torch.Tensor) -> Sampled:
+        setup, suppressed = work.setup, self._model.suppressed_tokens
+        owner, generated = self._generated.get(work.slot, (None, []))
+        if owner is not setup:
+            self._generated[work.slot] = setup, (generated := list(setup.generated))
+        sampled = sample(logits, setup.sampling, setup.seed, setup.prompt, generated, suppressed)
+        generated.append(sampled.token)
+        return sampled
+
+    def _synchronize(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.current_stream(self.device).synchronize()
 
 
-def _vectors(phase: Phase) -> tuple[tuple[Stored, ...], ...]:
-    return phase.biases, phase.norms, (phase.factor,) if phase.factor else ()
+def _epilogue(phase: Product, y: torch.Tensor, step: Step) -> torch.Tensor:
+    match phase.epilogue:
+        case Epilogue.ADD:
+            return step.buffers[Buffer.RESIDUAL] + y
+        case Epilogue.STORE:
+            return y
+        case Epilogue.GATE:
+            gate, up = y.chunk(2, -1)
+            return ACTIVATIONS[phase.activation](gate) * up
+        case Epilogue.GATE_EMBEDDING:
+            assert step.layer_embeddings is not None
+            return ACTIVATIONS[phase.activation](y) * step.layer_embeddings[:, phase.layer]
+        case Epilogue.LOGITS:
+            return y.div_(phase.cap).tanh_().mul_(phase.cap) if phase.cap else y
+        case _:
+            assert_never(phase.epilogue)
 
 
-def _route(logits: torch.Tensor, phase: Phase) -> Routes:
+def _route(logits: torch.Tensor, experts: Experts) -> Routes:
     """Of equal experts the first is chosen."""
-    experts = phase.experts
-    assert experts
     chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : experts.chosen]
     weights = logits.softmax(1).gather(1, chosen)
     if experts.normalised:

@@ -1,55 +1,56 @@
-"""The sampling rule in plain PyTorch: the reference for cuda/sampling.cuh.
+"""The sampling rule in plain PyTorch: the reference for cuda/sampler/sampling.cuh.
 
 The sample is the kept token with the largest logit / temperature + Gumbel noise. The noise is a
 function of (seed, position, token id) alone, so no filter and no neighbour can change it.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
+from ..executor import Sampled
 from ..options import Sampling
 
 NOT_FINITE = -2  # in place of a token, where the logits hold NaN or have no finite maximum
+RANKED_ROWS = 32  # at a time, since ranking takes several times the memory of the logits
 
 Words = npt.NDArray[np.uint64]
 
 
-class Sample(NamedTuple):
-    token: int
-    logprob: float = 0.0
-    top_logprobs: dict[int, float] | None = None
-
-
 class History(NamedTuple):
-    """What the bias and the penalties need to know of each token of the vocabulary."""
+    """The bias and the penalties need to know this of each token of the vocabulary."""
 
     bias: npt.NDArray[np.float32]
     prompted: npt.NDArray[np.bool_]
     generated: npt.NDArray[np.int32]  # how often
 
 
-def adjusts_logits(sampling: Sampling) -> bool:
+def adjusts_logits(sampling: Sampling, suppressed: Collection[int]) -> bool:
     penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
-    return bool(sampling.logit_bias) or penalties != (1, 0, 0)
+    return bool(sampling.logit_bias or suppressed) or penalties != (1, 0, 0)
 
 
 def history_of(
-    sampling: Sampling, prompt: Sequence[int], generated: Sequence[int], vocabulary: int
+    sampling: Sampling,
+    prompt: Sequence[int],
+    generated: Sequence[int],
+    vocabulary: int,
+    suppressed: Collection[int] = (),
 ) -> History:
     bias, prompted = np.zeros(vocabulary, np.float32), np.zeros(vocabulary, np.bool_)
     bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
+    bias[list(suppressed)] = -np.inf
     prompted[list(prompt)] = True
     counts = np.bincount(np.array(generated, np.int64), minlength=vocabulary)
     return History(bias, prompted, counts.astype(np.int32))
 
 
 def adjust(logits: torch.Tensor, sampling: Sampling, history: History) -> torch.Tensor:
-    """In float32, and rounded at the same steps as in the kernel."""
+    """Works in float32, and rounds at the same steps as the kernel."""
     bias, prompted, counts = map(torch.from_numpy, history)
     logits, repetition = logits + bias, sampling.repetition_penalty
     repeated = torch.where(logits > 0, logits * (1 / repetition), logits * repetition)
@@ -59,7 +60,7 @@ def adjust(logits: torch.Tensor, sampling: Sampling, history: History) -> torch.
 
 
 def likeliest_tokens(logits: torch.Tensor, count: int) -> torch.Tensor:
-    """Best first along the last axis. `topk` orders ties as it likes, so it gets none."""
+    """Ranks along the last axis, best first. `topk` orders ties as it likes, so it gets none."""
     bits = (logits.float() + 0.0).view(torch.int32)
     keys = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits).long() << 32
     keys -= torch.arange(keys.shape[-1], device=keys.device)
@@ -67,7 +68,7 @@ def likeliest_tokens(logits: torch.Tensor, count: int) -> torch.Tensor:
 
 
 def inverse_temperature(sampling: Sampling) -> float:
-    """0 for greedy. It stays within float32, so that no product with it is NaN."""
+    """Returns 0 for greedy, and stays within float32, so that no product with it is NaN."""
     return min(max(1 / sampling.temperature, 1e-30), 1e30) if sampling.temperature else 0.0
 
 
@@ -84,7 +85,7 @@ def gumbel_noise(seed: int, position: int, vocabulary: int) -> torch.Tensor:
 
 
 def kept_tokens(log_ratios: torch.Tensor, sampling: Sampling) -> torch.Tensor:
-    """The mask of the filters, given log(p / largest p). Equal tokens stay or go together."""
+    """Applies the filters to log(p / largest p). Equal tokens stay or go together."""
     floor = log_min_p(sampling)
     top_k = min(sampling.top_k or len(log_ratios), len(log_ratios))
     if top_k < len(log_ratios):
@@ -104,30 +105,52 @@ def sample(
     seed: int,
     prompt: Sequence[int],
     generated: Sequence[int] = (),
-) -> Sample:
-    """The token that comes next. Log-probs are those of `logits` as they are given."""
+    suppressed: Collection[int] = (),
+) -> Sampled:
+    """Chooses the next token. Log-probs are those of `logits` as they are given."""
     scores = logits = logits.cpu()
-    if adjusts_logits(sampling):
-        scores = adjust(logits, sampling, history_of(sampling, prompt, generated, len(logits)))
+    if adjusts_logits(sampling, suppressed):
+        history = history_of(sampling, prompt, generated, len(logits), suppressed)
+        scores = adjust(logits, sampling, history)
     top = scores.max().item()
     if not math.isfinite(top):
-        return Sample(NOT_FINITE)
+        return Sampled(NOT_FINITE)
     if sampling.temperature:
         log_ratios = (scores.double() - top) * inverse_temperature(sampling)
         scores = log_ratios + gumbel_noise(seed, len(prompt) + len(generated) - 1, len(logits))
         scores.masked_fill_(~kept_tokens(log_ratios, sampling), -math.inf)
     token = int(scores.argmax())
     if not sampling.logprobs:
-        return Sample(token)
+        return Sampled(token)
     logprobs, ranked = logits.double().log_softmax(0), None
     if sampling.top_logprobs:
         best = likeliest_tokens(logits, sampling.top_logprobs)
         ranked = dict(zip(best.tolist(), logprobs[best].tolist(), strict=True))
-    return Sample(token, logprobs[token].item(), ranked)
+    return Sampled(token, logprobs[token].item(), ranked)
+
+
+def score(
+    logits: torch.Tensor,
+    top: torch.Tensor,
+    log_mass: torch.Tensor,
+    tokens: Sequence[int],
+    count: int,
+) -> list[Sampled]:
+    """Scores a token for each row, and the `count` likeliest: (logit - top) - log_mass."""
+
+    def logprobs(ids: torch.Tensor) -> list[list[float]]:
+        return ((logits.gather(1, ids) - top[:, None]) - log_mass[:, None]).tolist()
+
+    own = logprobs(torch.tensor(tokens, device=logits.device)[:, None])
+    ranked: Sequence[dict[int, float] | None] = [None] * len(tokens)
+    if count:
+        best = torch.cat([likeliest_tokens(rows, count) for rows in logits.split(RANKED_ROWS)])
+        ranked = list(map(dict, map(zip, best.tolist(), logprobs(best))))
+    return [Sampled(t, value, r) for t, (value,), r in zip(tokens, own, ranked, strict=True)]
 
 
 def _branch(key: Words, index: Words) -> Words:
-    """Output `index` of the SplitMix64 generator that starts at `key`."""
+    """Returns output `index` of the SplitMix64 generator that starts at `key`."""
     x = key + (index + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)

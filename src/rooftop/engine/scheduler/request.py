@@ -1,25 +1,20 @@
-"""One sequence on its way through the engine."""
+"""What waits in the queue: a sequence on its way through the engine, or a command."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from queue import SimpleQueue
 from typing import NamedTuple, Protocol
 
 import torch
 
+from ..executor import Executor, Progress, Sampled, Setup
 from ..options import Sampling
-from ..reference.sampling import NOT_FINITE, sample
 from ..results import FinishReason
-from ..scores import Scores
-
-
-def not_finite_error() -> RuntimeError:
-    return RuntimeError(
-        "the logits are NaN or infinite: the weights hold such a value, or an activation overflowed"
-    )
 
 
 class Event(NamedTuple):
-    request: "Request"
+    request: "Ticket"
     token: int = -1
     logprob: float = 0.0
     top_logprobs: dict[int, float] | None = None
@@ -29,88 +24,120 @@ class Event(NamedTuple):
 
 class Listener(Protocol):
     def put(self, event: Event, /) -> None:
-        """Runs in the scheduler's thread, so it must neither wait nor raise."""
+        """Runs in the worker's thread, so it must neither wait nor raise."""
 
 
 @dataclass(eq=False, kw_only=True)
-class Request:
-    """Once it is submitted only the scheduler's thread changes it, except for `cancelled`."""
+class Ticket:
+    """Once a ticket is submitted only the worker's thread changes it, except by `cancel`."""
 
-    tokens: list[int]  # the prompt, and then what is generated
-    limit: int  # the length that an executor may reach; if that is the prompt's, nothing is sampled
     events: Listener
-    sampling: Sampling = field(default_factory=Sampling)
-    seed: int = 0
-    end_tokens: frozenset[int] = frozenset()
-    cache_salt: str | None = None  # only requests with the same one share cached pages
-    logits: torch.Tensor | None = None  # if set, it is filled
-    scores: Scores | None = None  # likewise
-    position: int = 0  # tokens whose KV is in the pages
-    pages: list[int] = field(default_factory=list)
     finished: bool = False
-    cancelled: bool = False  # a plain flag, since a finaliser may set it in any thread
-    # The scheduler keeps `limit` within the request's pages, and raises it up to `max_length`.
-    max_length: int = field(init=False)
-    prompt_length: int = field(init=False)
-    shared_pages: int = 0  # the leading pages, which are in the prefix cache
-    cached_tokens: int | None = None  # of the prompt, found there when it first started
-
-    def __post_init__(self) -> None:
-        self.max_length, self.prompt_length = self.limit, len(self.tokens)
+    cancelled: bool = False
+    cancellations: "SimpleQueue[Ticket] | None" = None  # the policy's
 
     @property
     def is_over(self) -> bool:
         return self.finished or self.cancelled
 
+    def cancel(self) -> None:
+        """Takes no lock, so that a finaliser may call it in any thread."""
+        was_over, self.cancelled = self.is_over, True
+        if not was_over and self.cancellations is not None:
+            self.cancellations.put(self)
+
+    def finish(self, error: BaseException | None = None) -> None:
+        if not self.finished:
+            self.finished = True
+            self.events.put(Event(self, finish_reason=None if error else "length", error=error))
+
+
+@dataclass(eq=False, kw_only=True)
+class Command(Ticket):
+    """A command waits its turn like any request, and then has the executor to itself.
+
+    It voids the prefix cache. If it fails, the executor is left half changed and the engine closes.
+    """
+
+    action: Callable[[Executor], None]
+
+
+@dataclass(eq=False, kw_only=True)
+class Request(Ticket):
+    tokens: list[int]  # the prompt, and then what is generated
+    max_length: int  # if it is the prompt's length, nothing is sampled
+    sampling: Sampling = field(default_factory=Sampling)
+    seed: int = 0
+    end_tokens: frozenset[int] = frozenset()
+    cache_salt: str | None = None  # only requests with the same one share cached pages
+    logits: torch.Tensor | None = None  # if set, it is filled
+    scores: list[Sampled] | None = None  # likewise, for each token of the prompt after the first
+    prompt_length: int = field(init=False)
+    cached_tokens: int | None = None  # of the prompt, found in the cache when it first started
+
+    # While it runs.
+    slot: int = -1
+    setup: Setup = field(init=False)
+    pages: list[list[int]] = field(default_factory=list)  # a table for each cache group
+    committed_pages: int = 0  # the leading ones, which are in the prefix cache
+    position: int = 0  # tokens whose KV is in the pages
+    sound_tokens: int = 0  # those of them that a finite result has vouched for
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def held_pages(self) -> int:
+        return len(self.pages[0])
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - self.position
+
+    @property
+    def unscored(self) -> range:
+        """The logits of these positions have yet to score the prompt's next token."""
+        return range(0) if self.scores is None else range(len(self.scores), self.prompt_length - 1)
+
     @property
     def reusable_tokens(self) -> int:
-        """The positions before the first one whose logits it needs."""
+        """These positions come before the first one whose logits it needs."""
         if self.logits is not None:
             return 0
-        if self.scores is not None and not self.scores.is_complete:
-            return len(self.scores.logprobs)
-        return len(self.tokens) - 1
+        return self.unscored.start if self.unscored else len(self.tokens) - 1
 
-    @property
-    def sound_tokens(self) -> int:
-        """The positions that a finite result vouches for. In a chunk a NaN spreads backwards."""
-        if len(self.tokens) > self.prompt_length:
-            return min(self.position, len(self.tokens) - 1)
-        scores = self.scores
-        if scores is None or not scores.is_complete or any(map(math.isnan, scores.logprobs)):
-            return 0
-        return self.position
+    def take_slot(self, slot: int) -> None:
+        self.slot = slot
+        self.setup = Setup(
+            sampling=self.sampling,
+            seed=self.seed,
+            obeys_end_tokens=bool(self.end_tokens),
+            prompt=self.tokens[: self.prompt_length],
+            generated=self.tokens[self.prompt_length :],
+            logits=self.logits,
+        )
+        if self.cached_tokens is None:
+            self.cached_tokens = self.position
 
-    def split_tokens(self) -> tuple[list[int], list[int]]:
-        """The prompt, and what has been generated."""
-        return self.tokens[: self.prompt_length], self.tokens[self.prompt_length :]
+    def advance(self, progress: Progress) -> None:
+        self.position = progress.position
+        if progress.scores and self.scores is not None:
+            self.scores += progress.scores
+            if not (self.unscored or any(math.isnan(score.logprob) for score in self.scores)):
+                self.sound_tokens = self.position
+        for sampled in progress.samples:
+            self._append(sampled)
+        if progress.error or self.position == self.max_length:
+            self.finish(progress.error)
 
-    def sample_from(self, logits: torch.Tensor) -> None:
-        """For an executor that does not sample by itself."""
-        self.append(*sample(logits, self.sampling, self.seed, *self.split_tokens()))
-
-    def append(self, token: int, logprob: float, top: dict[int, float] | None = None) -> None:
-        """The host's stop test. The kernel applies the same one by itself."""
-        if token == NOT_FINITE:
-            self.fail(not_finite_error())
-            return
-        self.tokens.append(token)
+    def _append(self, sampled: Sampled) -> None:
+        """This is the host's stop test. An executor that runs on by itself applies the same."""
+        self.sound_tokens = len(self.tokens)
+        self.tokens.append(sampled.token)
         reason: FinishReason | None = None
-        if token in self.end_tokens:
+        if sampled.token in self.end_tokens:
             reason = "stop"
         elif len(self.tokens) == self.max_length:
             reason = "length"
         self.finished = reason is not None
-        self.events.put(Event(self, token, logprob, top, reason))
-
-    def reach(self, position: int) -> None:
-        """To be called once the results up to `position` are in memory."""
-        self.position = position
-        if position == self.max_length and not self.finished:
-            self.finished = True
-            self.events.put(Event(self, finish_reason="length"))
-
-    def fail(self, error: BaseException) -> None:
-        if not self.finished:
-            self.finished = True
-            self.events.put(Event(self, error=error))
+        self.events.put(Event(self, *sampled, reason))

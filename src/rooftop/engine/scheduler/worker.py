@@ -1,45 +1,30 @@
-"""Drives the executor from a thread of its own, and plans the batch between its runs.
+"""Drives the executor from a thread of its own, and has the policy plan between its runs.
 
-Callers only submit, read events and set `cancelled`, so Ctrl-C never lands in the bookkeeping.
+Callers only submit, read events and cancel, so Ctrl-C never lands in the bookkeeping.
 """
 
+import contextlib
 import os
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from queue import SimpleQueue
-from typing import Protocol
 
 import torch
 
-from ..program import Program
-from ..weights.binding import Bound
-from .pages import Capacity, PagePool
+from ..executor import Executor, Stop
+from .cache import Cache
 from .policy import Policy
-from .request import Request
-from .updates import Update
-
-
-class Executor(Protocol):
-    name: str
-    device: torch.device
-    program: Program
-    capacity: Capacity
-    page_tokens: int
-
-    def run(self, requests: list[Request], interrupted: Callable[[], bool]) -> None:
-        """Takes one step or more, and returns soon after `interrupted` turns true."""
-
-    def update(self, weights: Bound) -> None:
-        """Replaces some of the program's tensors, already checked. Nothing may be running."""
+from .request import Command, Ticket
 
 
 class Worker:
     def __init__(self, executor: Executor, prefix_cache: bool = True) -> None:
         self.executor: Executor | None = executor
-        self.pool = PagePool(executor.capacity.pages(executor.page_tokens), executor.page_tokens)
-        self.policy = Policy(self.pool, prefix_cache)
+        capacity, page = executor.capacity, executor.page_tokens
+        self.cache = Cache(len(executor.program.caches), capacity.pages(page), page, prefix_cache)
+        self.policy = Policy(self.cache, capacity.sequences)
         self.fault: str | None = None  # why the executor's last run failed, if it did
         self._be_without_thread()
         _workers.add(self)
@@ -52,11 +37,12 @@ class Worker:
         self._idle = threading.Event()  # since Ctrl-C during a join makes later ones return early
         self._idle.set()
 
-    def submit(self, requests: Iterable[Request]) -> None:
+    def submit(self, tickets: Iterable[Ticket]) -> None:
         with self._lock:
             if self.executor is None:
                 raise closed_error()
-            self.policy.waiting.extend(requests)
+            self.policy.drop_cancelled()
+            self.policy.enqueue(tickets)
             if self._thread is None:
                 thread = threading.Thread(target=self._work, name="rooftop", daemon=True)
                 thread.start()
@@ -88,27 +74,37 @@ class Worker:
                 self.fault = f"{type(error).__name__}: {error}"
                 # As text, because the frames would keep the weights alive for as long as the error.
                 error.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
-                for request in self.policy.running:
-                    request.position = 0  # its newest pages are not to be trusted, nor cached
-                    request.fail(error.with_traceback(None))
+                self._fail_running(error.with_traceback(None))
+
+    def _fail_running(self, error: BaseException) -> None:
+        for request in self.policy.running:
+            request.sound_tokens = 0  # its newest pages are not to be trusted, nor cached
+            request.finish(error)
+        if self.policy.command:
+            self.policy.command.finish(error)
 
     @torch.inference_mode()
     def _run(self) -> None:
         if (executor := self.executor) is None:
             return
-        if isinstance(update := self.policy.running[0], Update):
-            self.pool.forget()
-            try:
-                executor.update(update.weights)
-                if executor.device.type != "cpu":
-                    torch.accelerator.synchronize(executor.device)
-            except BaseException as error:
-                self.executor = None
-                error.add_note("The engine has closed, since only some of its weights are new.")
-                raise
-            update.reach(update.max_length)
-        else:
-            executor.run(self.policy.running, self._should_reschedule)
+        if self.policy.command:
+            self._obey(self.policy.command, executor)
+            return
+        requests = {request.slot: request for request in self.policy.running}
+        work = self.policy.work(executor.chunk)
+        with contextlib.closing(executor.run(work, self._should_stop)) as run:
+            for progress in run:
+                requests[progress.slot].advance(progress)
+
+    def _obey(self, command: Command, executor: Executor) -> None:
+        self.cache.forget()
+        try:
+            command.action(executor)
+        except BaseException as error:
+            self.executor = None
+            error.add_note("The engine has closed, since only some of its weights are new.")
+            raise
+        command.finish()
 
     def _forget_parent(self) -> None:
         """A forked child has the requests, but not the thread that would finish them."""
@@ -119,22 +115,29 @@ class Worker:
         with self._lock:
             if self._thread is not threading.current_thread():
                 return False  # Ctrl-C came between this thread's start and its appointment
+            policy = self.policy
             if self.executor is None:
-                self.policy.fail(closed_error())
+                policy.fail(closed_error())
             try:
-                self.policy.plan()
+                policy.plan()
             except BaseException as error:  # the pages can no longer be trusted
                 self.executor, self.fault = None, f"{type(error).__name__}: {error}"
-                self.policy.fail(RuntimeError(f"the engine has closed after {self.fault}"))
-                self.policy.running.clear()
-            if not self.policy.running:
-                if self.executor is None:
-                    self._thread = None
-                self._idle.set()
-            return bool(self.policy.running)
+                policy.fail(RuntimeError(f"the engine has closed after {self.fault}"))
+                policy.running, policy.command = [], None
+            if policy.running or policy.command:
+                return True
+            if self.executor is None:
+                self._thread = None
+            self._idle.set()
+            return False
 
-    def _should_reschedule(self) -> bool:
-        return self.executor is None or self.policy.is_stale()
+    def _should_stop(self) -> Stop:
+        if not self.policy.cancellations.empty():
+            with self._lock:
+                self.policy.drop_cancelled()
+        if self.executor is None or all(request.cancelled for request in self.policy.running):
+            return Stop.NOW
+        return Stop.SOON if self.policy.is_stale() else Stop.NO
 
 
 _workers: weakref.WeakSet[Worker] = weakref.WeakSet()

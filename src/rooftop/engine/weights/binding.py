@@ -1,72 +1,39 @@
-"""Matches a checkpoint's tensors to a program: none may be missing, and none unknown."""
+"""Matches a checkpoint's tensors to a program, and chooses the format of each matrix."""
 
 import logging
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import torch
 
 from ..models import Model
-from ..program import EMBEDDING, OUTPUT, Phase, Program, Stored, compile_program
-from .formats import Quantised, quantise
-from .quantised_files import gather
+from ..options import WeightFormat
+from ..program import MatrixSpec, Program, TensorSpec, compile_program
+from .dialects import dialect_of
+from .formats import BF16, NAMED_FORMATS, PACKED, Format, Formats, Part, Quantised
 
-Weights = Mapping[str, torch.Tensor]
-Parts = dict[str, torch.Tensor | Quantised]
+Tensors = Mapping[str, torch.Tensor]
+Parts = dict[str, Part]
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-# Tables that old checkpoints cached, and the parts of a multimodal model that text never reaches.
-SKIPPED = re.compile(
-    r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)"
-    r"|(model\.)?((vision|audio)_tower|embed_(vision|audio)|vision_embedder)\..*"
-    r"|(model\.)?(multi_modal_projector\..*|image_newline)"
-)
-KV_TENSOR = re.compile(r"model\.layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.")
-MIXTRAL_NAMES = {
-    ".block_sparse_moe.": ".mlp.",
-    ".w1.": ".gate_proj.",
-    ".w2.": ".down_proj.",
-    ".w3.": ".up_proj.",
-}
+PACKS_ABOVE_HIDDEN = 1024  # packing pays where a step is bound by its bytes
 
 logger = logging.getLogger("rooftop")
 
 
-class Bound(Weights):
-    """A program's tensors by name. A quantised matrix reads as its dequantised values.
+@dataclass(frozen=True)
+class Weights:
+    """Executors quantise or dequantise a part as they take it, so memory holds one at a time."""
 
-    Quantising and dequantising wait until a matrix is asked for, so memory holds one at a time.
-    """
-
-    def __init__(self, program: Program, parts: Parts) -> None:
-        self.parts = parts
-        self._formats = {w.name: phase.format for phase in program.phases for w in phase.weights}
-
-    def quantised(self, name: str, device: torch.device | None = None) -> Quantised:
-        """For a phase that is not in bf16. What is not yet quantised is done on `device`."""
-        part = self.parts[name]
-        return part if isinstance(part, Quantised) else quantise(part, self._formats[name], device)
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        part = self.parts[name]
-        if isinstance(part, torch.Tensor) and self._formats.get(name, "bf16") == "bf16":
-            return part
-        return self.quantised(name).dequantise()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.parts
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.parts)
-
-    def __len__(self) -> int:
-        return len(self.parts)
+    parts: Parts
+    formats: Formats
 
 
-def bind(model: Model, stored: Weights) -> tuple[Program, Bound]:
-    weights = read_parts(model, stored)
-    if model.tied and not _tie(weights):
+def bind(model: Model, stored: Tensors, asked: WeightFormat = "auto") -> tuple[Program, Weights]:
+    """No tensor may be missing, and none unknown."""
+    found = read_parts(model, stored)
+    if model.tied and not _tie(model, found):
         logger.warning(
             "The config ties the output layer to the embedding, but the checkpoint stores "
             "another one. Using the stored one, as transformers does."
@@ -74,24 +41,63 @@ def bind(model: Model, stored: Weights) -> tuple[Program, Bound]:
         model = replace(model, tied=False)
 
     program = compile_program(model)
-    if missing := [t for t in program.tensors() if _home(t, weights).name not in weights]:
+    if missing := [t for t in program.tensors() if _home(t, found).name not in found]:
         names = [t.name + (f" (or {t.within.name})" if t.within else "") for t in missing]
         raise ValueError(f"the checkpoint lacks tensors that its config needs: {_some(names)}")
-    parts = _cut(program, weights)
-    if model.quantisation:
-        program = Program(model, tuple(_as_stored(phase, parts) for phase in program.phases))
-    return program, Bound(program, parts)
+    parts = _cut(program, found)
+    return program, Weights(parts, choose_formats(program, asked, parts))
 
 
-def bind_some(program: Program, stored: Weights) -> Bound:
-    """As `bind`, for replacing some of the tensors of a program that is already loaded."""
-    weights = read_parts(program.model, stored)
-    if program.model.tied and not _tie(weights):
-        raise ValueError(f"{OUTPUT}.weight differs from the embedding, to which it is tied")
-    return Bound(program, _cut(program, weights))
+def bind_update(program: Program, state_dict: object) -> Parts:
+    """Returns some of a loaded program's tensors. Whatever could be refused is refused here."""
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(f"state_dict must map names to tensors, not {type(state_dict).__name__}")
+    for name, tensor in state_dict.items():
+        if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"state_dict must map names to tensors, and {name!r:.80} is not one")
+        if tensor.layout != torch.strided or hasattr(tensor, "full_tensor"):
+            raise ValueError(f"{name} must be a whole dense tensor, neither sparse nor sharded")
+    model = program.model
+    found = read_parts(model, {name: tensor.detach() for name, tensor in state_dict.items()})
+    if model.tied and not _tie(model, found):
+        raise ValueError(
+            f"{model.names.output}.weight differs from the embedding, to which it is tied"
+        )
+    if not (parts := _cut(program, found)):
+        raise ValueError("state_dict holds none of the model's tensors")
+    return parts
 
 
-def report_conversion(weights: Bound, dtype: torch.dtype) -> None:
+def choose_formats(program: Program, asked: WeightFormat, parts: Parts | None = None) -> Formats:
+    """Before there are `parts`, the config has to say which matrices a checkpoint quantised."""
+    dialect, wanted = dialect_of(program.model), NAMED_FORMATS.get(asked)
+    if dialect and wanted and wanted.is_quantised and wanted != dialect.format:
+        raise ValueError(
+            f"weight_format={asked!r} needs a checkpoint that is not quantised, "
+            f"and this one is in {dialect.format.name}"
+        )
+    is_large = program.model.hidden > PACKS_ABOVE_HIDDEN
+    plain = PACKED if wanted == PACKED or (wanted != BF16 and is_large) else BF16
+
+    def stored_format(tensor: TensorSpec) -> Format:
+        if parts is None:
+            name = (tensor.within or tensor).name
+            return dialect.format if dialect and not dialect.spares(name) else plain
+        part = parts[tensor.name]
+        return part.format if isinstance(part, Quantised) else plain
+
+    def format_of(matrix: MatrixSpec) -> Format:
+        if not matrix.is_quantisable or wanted == BF16:
+            return plain
+        if not dialect:
+            return wanted or plain
+        stored = set(map(stored_format, matrix.parts))  # what was left in full must stay so
+        return stored.pop() if len(stored) == 1 else plain
+
+    return {name: format_of(phase.matrix) for name, phase in program.matrices().items()}
+
+
+def report_conversion(weights: Weights, dtype: torch.dtype) -> None:
     """Vectors stay in float32, so only matrices can lose bits."""
     tensors = (part for part in weights.parts.values() if isinstance(part, torch.Tensor))
     matrices = {tensor.dtype for tensor in tensors if tensor.ndim > 1}
@@ -100,49 +106,55 @@ def report_conversion(weights: Bound, dtype: torch.dtype) -> None:
         logger.warning("Converting %s weights to %s.", names, _short(dtype))
 
 
-def read_parts(model: Model, stored: Weights) -> Parts:
-    # Gemma 4's files keep the key and value weights of the layers that borrow their KV.
-    borrowers = {n for n, layer in enumerate(model.stack) if layer.attention.borrows is not None}
-    named = {canonical(name): t for name, t in stored.items() if not SKIPPED.fullmatch(name)}
-    for name, tensor in list(named.items()):
-        is_borrowed = (match := KV_TENSOR.match(name)) and int(match[1]) in borrowers
-        if is_borrowed or (tensor.is_meta and model.tied and name == f"{OUTPUT}.weight"):
-            del named[name]
-        elif tensor.is_meta:
+def read_parts(model: Model, stored: Tensors) -> Parts:
+    """Returns what the model uses of a checkpoint, by our names and with quantised parts whole."""
+    named = {}
+    for name, tensor in stored.items():
+        name = canonical(model, name)
+        is_tied = model.tied and name == f"{model.names.output}.weight"
+        if is_unused(model, name) or (tensor.is_meta and is_tied):
+            continue
+        if tensor.is_meta:
             raise ValueError(f"{name} has no data: it is offloaded or on the meta device")
-    return gather(named, model.quantisation)
+        named[name] = tensor
+    dialect = dialect_of(model)
+    return {**(dialect.gather(named) if dialect else {}), **named}
 
 
-def canonical(name: str) -> str:
-    """Undoes a multimodal wrapper's prefix and Mixtral's names; adds a bare decoder's prefix."""
+def canonical(model: Model, name: str) -> str:
+    """Undoes a multimodal wrapper's prefix and the family's aliases; adds a bare decoder's."""
     name = name.replace("language_model.", "", 1)
-    for theirs, ours in MIXTRAL_NAMES.items():
+    for theirs, ours in model.names.aliases:
         name = name.replace(theirs, ours)
-    return name if name.startswith(("model.", f"{OUTPUT}.")) else f"model.{name}"
+    return name if name.startswith(("model.", f"{model.names.output}.")) else f"model.{name}"
 
 
-def _tie(weights: Parts) -> bool:
+def is_unused(model: Model, name: str) -> bool:
+    return bool(re.fullmatch("|".join(model.names.unused), name))
+
+
+def _tie(model: Model, found: Parts) -> bool:
     """Lets the embedding stand for the output layer, unless the two differ."""
-    if (output := weights.get(f"{OUTPUT}.weight")) is None:
+    if (output := found.get(name := f"{model.names.output}.weight")) is None:
         return True
-    if is_same := _same(weights.setdefault(f"{EMBEDDING}.weight", output), output):
-        del weights[f"{OUTPUT}.weight"]
+    if is_same := _same(found.setdefault(f"{model.names.embedding}.weight", output), output):
+        del found[name]
     return is_same
 
 
-def _home(tensor: Stored, weights: Parts) -> Stored:
-    return tensor.within if tensor.within and tensor.within.name in weights else tensor
+def _home(tensor: TensorSpec, found: Parts) -> TensorSpec:
+    return tensor.within if tensor.within and tensor.within.name in found else tensor
 
 
-def _cut(program: Program, weights: Parts) -> Parts:
-    """Checks the weights, and makes of them those of the program's tensors that they hold."""
-    homes = {t: home for t in program.tensors() if (home := _home(t, weights)).name in weights}
+def _cut(program: Program, found: Parts) -> Parts:
+    """Checks what was found, and makes of it those of the program's tensors that it holds."""
+    homes = {t: home for t in program.tensors() if (home := _home(t, found)).name in found}
     used = {home.name: home.shape for home in homes.values()}
-    if unused := [name for name in weights if name not in used]:
+    if unused := [name for name in found if name not in used]:
         raise ValueError(
             f"the checkpoint has tensors that its config does not use: {_some(unused)}"
         )
-    whole = {name: _checked(name, weights[name], shape) for name, shape in used.items()}
+    whole = {name: _checked(name, found[name], shape) for name, shape in used.items()}
 
     parts: Parts = {}
     for tensor, home in homes.items():
@@ -155,10 +167,8 @@ def _cut(program: Program, weights: Parts) -> Parts:
     return parts
 
 
-def _checked(
-    name: str, found: torch.Tensor | Quantised, shape: tuple[int, ...]
-) -> torch.Tensor | Quantised:
-    """Packed experts come back as one tall matrix."""
+def _checked(name: str, found: Part, shape: tuple[int, ...]) -> Part:
+    """Stacked experts come back as one tall matrix."""
     if isinstance(found, Quantised):
         shape = (shape[0] * shape[1], shape[2]) if len(shape) == 3 else shape
     elif found.dtype not in FLOATS:
@@ -168,14 +178,7 @@ def _checked(
     return found.flatten(0, 1) if isinstance(found, torch.Tensor) and found.ndim == 3 else found
 
 
-def _as_stored(phase: Phase, parts: Parts) -> Phase:
-    """What a quantised checkpoint left in full must stay so, and a matrix has only one format."""
-    if all(isinstance(parts[weight.name], Quantised) for weight in phase.weights):
-        return phase
-    return replace(phase, format="bf16")
-
-
-def _same(a: torch.Tensor | Quantised, b: torch.Tensor | Quantised) -> bool:
+def _same(a: Part, b: Part) -> bool:
     if isinstance(a, Quantised) or isinstance(b, Quantised):
         return a is b
     if a.data_ptr() == b.data_ptr() and a.shape == b.shape:

@@ -8,13 +8,11 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from ..models import Model
-from .binding import SKIPPED, canonical, read_parts
-from .formats import Quantised
+from .binding import canonical, is_unused, read_parts
+from .formats import Part, Quantised
 
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 STACKED_EXPERTS = re.compile(r"(model\.layers\.(\d+)\.mlp\.experts)\.(gate_up_proj|down_proj)")
-
-Part = torch.Tensor | Quantised
 
 
 @dataclass(frozen=True)
@@ -75,14 +73,14 @@ class Adapter:
     changes: dict[str, list[Change]] = field(default_factory=lambda: defaultdict(list))
 
     def canonical(self, name: str) -> str:
-        return canonical(name)
+        return canonical(self.base, name)
 
     def replace(self, name: str, tensor: torch.Tensor) -> None:
-        if not SKIPPED.fullmatch(name := self.canonical(name)):
+        if not is_unused(self.base, name := self.canonical(name)):
             self.replaced[name] = tensor
 
     def change(self, name: str, change: Change) -> None:
-        if not SKIPPED.fullmatch(name := self.canonical(name)):
+        if not is_unused(self.base, name := self.canonical(name)):
             self.changes[name].append(change)
 
     def touches(self, name: str) -> bool:
@@ -91,7 +89,7 @@ class Adapter:
     def merged_model(self) -> Model:
         """A quantised base is dequantised, since rounding it again would drown the adapter."""
         tied = self.base.tied and not self.touches(TABLE) and not self.touches(HEAD)
-        return replace(self.base, tied=tied, quantisation=None, format="bf16")
+        return replace(self.base, tied=tied, quantisation=None)
 
 
 class Merged(Mapping[str, torch.Tensor]):

@@ -7,27 +7,21 @@ __device__ inline float squares(float2 pair) { return fmaf(pair.x, pair.x, pair.
 
 // A row's squares are summed by tile. This is a lane's share of those sums; `load` gives four of them.
 template <class Load>
-__device__ inline float lane_energy(int width, Load load) {
-  float energy = 0;
+__device__ inline float lane_sum_squares(int width, Load load) {
+  float sum_squares = 0;
 #pragma unroll
   for (int i = 0; i < width / 128; ++i) {
     const float4 tiles = load(i * 32 + lane_id());
-    energy += (tiles.x + tiles.y) + (tiles.z + tiles.w);
+    sum_squares += (tiles.x + tiles.y) + (tiles.z + tiles.w);
   }
-  return energy;
+  return sum_squares;
 }
 
-__device__ inline float rms_scale(float lane_energy, int size, float epsilon) {
-  return rsqrtf(fmaf(lanes_sum(lane_energy), 1.0f / size, epsilon));
+__device__ inline float rms_scale(float lane_sum_squares, int size, float epsilon) {
+  return rsqrtf(fmaf(lanes_sum(lane_sum_squares), 1.0f / size, epsilon));
 }
 
 __device__ inline u32 times_gain(float2 residual, float2 gain) { return ptx::pack_bf16(residual.x * gain.x, residual.y * gain.y); }
-
-// What follows a product.
-
-__device__ inline float2 scaled(float2 sums, float scale, float2 bias) {
-  return make_float2(fmaf(sums.x, scale, bias.x), fmaf(sums.y, scale, bias.y));
-}
 
 __device__ inline float2 added(float2 residual, float2 sums, float2 bias) {
   return make_float2(residual.x + (sums.x + bias.x), residual.y + (sums.y + bias.y));
@@ -39,13 +33,6 @@ __device__ inline float sigmoid_of_log2(float x) { return ptx::reciprocal(1 + pt
 __device__ inline float activated(float x, bool is_gelu) {
   constexpr float SLOPE = 2 * 0.7978845608028654f * LOG2_E;
   return x * sigmoid_of_log2(x * (is_gelu ? fmaf(x * x, 0.044715f * SLOPE, SLOPE) : LOG2_E));
-}
-
-// Gate and up rows alternate, so a lane holds both.
-__device__ inline u16 gated(float2 y, bool is_gelu) { return ptx::pack_bf16(activated(y.x, is_gelu) * y.y, 0); }
-
-__device__ inline u32 gated(float2 gates, float2 others, bool is_gelu) {
-  return ptx::pack_bf16(activated(gates.x, is_gelu) * others.x, activated(gates.y, is_gelu) * others.y);
 }
 
 // cap * tanh(logit / cap), if there is a cap. An infinite logit becomes NaN, and so stays an error.

@@ -2,6 +2,7 @@
 // 16 bytes at a time by FETCHING_WARPS neighbouring warps. The lanes need not keep together.
 #pragma once
 #include <constants.cuh>
+#include <hopper.cuh>
 #include <warp.cuh>
 
 constexpr int FETCHING_LANES = PORTABLE ? 32 * FETCHING_WARPS : 1;  // each arrives once on the barrier
@@ -11,13 +12,14 @@ __device__ inline void fence_before_fetches() {
   if constexpr (!PORTABLE) ptx::fence_before_bulk();
 }
 
-// Lives for as long as it takes to ask for its `bytes`.
+// Lives for as long as it takes to ask for its `bytes`. Its slot's readers must have released it.
 class Fetch {
   const u32 barrier;
 
  public:
   __device__ Fetch(u32 barrier, u32 bytes) : barrier(barrier) {
-    if constexpr (!PORTABLE) ptx::mbarrier_arrive_and_expect(barrier, bytes);
+    // The readers' loads and the copy are in different proxies, which a barrier alone does not order.
+    if constexpr (!PORTABLE) ptx::fence_shared_for_async(), ptx::mbarrier_arrive_and_expect(barrier, bytes);
   }
 
   __device__ ~Fetch() {

@@ -7,23 +7,28 @@
 
 constexpr int SPAN = WARPS * PAGE;
 
-// A model's layers have one or two variants of attention.
+// A model has a variant of attention for each of its cache groups.
 template <int VARIANT>
 struct Heads {
   static constexpr int NUMBER = VARIANT;
-  static constexpr int KV = VARIANT ? KV_HEADS_1 : KV_HEADS_0;
-  static constexpr int GROUP = VARIANT ? GROUP_1 : GROUP_0;      // query heads for each of them
-  static constexpr int SIZE = VARIANT ? HEAD_SIZE_1 : HEAD_SIZE_0;
-  static constexpr int WINDOW = VARIANT ? WINDOW_1 : WINDOW_0;  // 0: none
+  static constexpr int KV = KV_HEADS[VARIANT];
+  static constexpr int GROUP = GROUPS[VARIANT];    // query heads for each of them
+  static constexpr int SIZE = HEAD_SIZES[VARIANT];
+  static constexpr int WINDOW = WINDOWS[VARIANT];  // 0: none
   static constexpr int WIDTH = ceil_div(SIZE, 16) * 16, QUERIES = KV * GROUP;
   static constexpr int VALUE_OFFSET = WIDTH * 16, PAGE_BYTES = PAGE * WIDTH * 4;
+  static constexpr int PART_WIDTH = WIDTH + 4;  // a head's weighted values and its softmax
 
   // A page is [position / 8][key, value][dimension / 8][position % 8][8]: the 8 x 8 matrices that tensor cores load.
   __device__ static u32 entry_offset(u32 position) { return position / 8 * (2 * VALUE_OFFSET) + position % 8 * 16; }
   __device__ static u32 page_bytes(int positions) { return ceil_div(min(PAGE, positions), 8) * 2 * VALUE_OFFSET; }
   __device__ static u64 page_offset(int page, int head) { return (u64(page) * KV + head) * PAGE_BYTES; }
 
+  __device__ static int page_in(const int* table, int number) { return __ldg(table + number * VARIANTS + VARIANT); }
+
   __device__ static int oldest_seen(int position) { return WINDOW ? max(0, position + 1 - WINDOW) : 0; }
+  __device__ static int first_span(int position) { return oldest_seen(position) / SPAN; }
+  __device__ static int spans_of(int position) { return position / SPAN + 1 - first_span(position); }
 
   // Of a row of projections. A layer that borrows its KV has only the queries.
   __device__ static int projected(bool borrows) { return (QUERIES + (borrows ? 0 : 2 * KV)) * WIDTH; }
@@ -55,14 +60,14 @@ class HeadVector {
   template <class Store>
   __device__ void convert(const float* row, int head, float epsilon, float clip, Store store) const {
     float2 x[PER_LANE] = {};
-    float energy = 0, scale = 1;
+    float sum_squares = 0, scale = 1;
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i) {
       if (has_pair(i)) x[i] = __ldcg(reinterpret_cast<const float2*>(row) + head * PAIRS + i * 32 + lane_id());
-      energy += squares(x[i]);
+      sum_squares += squares(x[i]);
     }
     if (NORMS_PROJECTIONS) scale = head < H::QUERIES ? projection_scale<H::QUERIES>(row, epsilon) : projection_scale<H::KV>(row + H::QUERIES * H::WIDTH, epsilon);
-    else if (NORMS_HEADS || NORMS_VALUES) scale = rms_scale(energy, H::SIZE, epsilon);
+    else if (NORMS_HEADS || NORMS_VALUES) scale = rms_scale(sum_squares, H::SIZE, epsilon);
     const auto clipped = [&](float value) { return !CLIPS ? value : value > clip ? clip : value < -clip ? -clip : value; };  // keeps a NaN
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i) {
@@ -80,14 +85,14 @@ class HeadVector {
 
   template <int HEADS>
   __device__ static float projection_scale(const float* first, float epsilon) {
-    float energy = 0;
+    float sum_squares = 0;
 #pragma unroll 16
     for (int i = 0; i < ceil_div(HEADS * H::WIDTH, 128); ++i)
       if (const int at = i * 32 + lane_id(); HEADS * H::WIDTH % 128 == 0 || at < HEADS * H::WIDTH / 4) {
         const float4 x = __ldcg(reinterpret_cast<const float4*>(first) + at);
-        energy += squares(make_float2(x.x, x.y)) + squares(make_float2(x.z, x.w));
+        sum_squares += squares(make_float2(x.x, x.y)) + squares(make_float2(x.z, x.w));
       }
-    return rms_scale(energy, HEADS * H::SIZE, epsilon);
+    return rms_scale(sum_squares, HEADS * H::SIZE, epsilon);
   }
 };
 

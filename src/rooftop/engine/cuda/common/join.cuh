@@ -19,11 +19,11 @@ class Join {
   template <class Sync>
   __device__ Join(const float* branch, const float* gains, int size, float epsilon, float* of_warps, Sync sync) : branch(branch), gains(gains), size(size) {
     factor = __ldg(gains + ceil_div(size, STRIP) * STRIP);
-    float energy = 0;
+    float sum_squares = 0;
 #pragma unroll 4
-    for (int column = 2 * threadIdx.x; column < size; column += 2 * JOINING_THREADS) energy += squares(pair(column));
-    energy = lanes_sum(energy);
-    if (lane_id() == 0) of_warps[warp_id()] = energy;
+    for (int column = 2 * threadIdx.x; column < size; column += 2 * JOINING_THREADS) sum_squares += squares(pair(column));
+    sum_squares = lanes_sum(sum_squares);
+    if (lane_id() == 0) of_warps[warp_id()] = sum_squares;
     sync();
     scale = rms_scale(lane_id() < WARPS ? of_warps[lane_id()] : 0, size, epsilon);
   }
@@ -35,16 +35,16 @@ class Join {
 };
 
 // One layer's own embedding of a token, by one warp: its part of the projection, normed, plus its part of the table.
-__device__ inline void embed_for_layer(float* own, const float* projection, const float* gains, const Matrix& table, float table_scale,
+__device__ inline void embed_for_layer(float* embedding, const float* projection, const float* gains, const Matrix& table, float table_scale,
                                        int token, int layer, int size, float epsilon) {
   const auto pair = [&](int column) { return __ldcg(reinterpret_cast<const float2*>(projection + layer * size + column)); };
-  float energy = 0;
-  for (int column = 2 * lane_id(); column < size; column += 64) energy += squares(pair(column));
-  const float scale = rms_scale(energy, size, epsilon);
+  float sum_squares = 0;
+  for (int column = 2 * lane_id(); column < size; column += 64) sum_squares += squares(pair(column));
+  const float scale = rms_scale(sum_squares, size, epsilon);
 #pragma unroll 1
   for (int column = 2 * lane_id(); column < size; column += 64) {
     const float2 x = pair(column), gain = __ldg(reinterpret_cast<const float2*>(gains + column));
     const float2 stored = weight_pair(table, token, layer * size + column, table.columns());
-    *reinterpret_cast<float2*>(own + column) = weighted_sum(make_float2(x.x * scale * gain.x, x.y * scale * gain.y), table_scale, stored);
+    *reinterpret_cast<float2*>(embedding + column) = weighted_sum(make_float2(x.x * scale * gain.x, x.y * scale * gain.y), table_scale, stored);
   }
 }

@@ -9,12 +9,12 @@ __device__ inline u32 key_of(float value) {
   return bits >> 31 ? ~bits : bits | 1u << 31;
 }
 
-// Among equal values the lowest token wins.
-__device__ inline u64 ballot_of(float value, int token) { return u64(key_of(value)) << 32 | u32(~token); }
-__device__ inline int token_of(u64 ballot) { return ~u32(ballot); }
+// The largest such key names the largest value and its token. Among equal values the lowest token wins.
+__device__ inline u64 argmax_key(float value, int token) { return u64(key_of(value)) << 32 | u32(~token); }
+__device__ inline int token_of(u64 argmax) { return ~u32(argmax); }
 
-__device__ inline float value_of(u64 ballot) {
-  const u32 key = ballot >> 32;
+__device__ inline float value_of(u64 argmax) {
+  const u32 key = argmax >> 32;
   return __uint_as_float(key >> 31 ? key & ~(1u << 31) : ~key);
 }
 

@@ -3,6 +3,7 @@
 #include <warp.cuh>
 #include "common/heads.cuh"
 #include "decode/structs.cuh"
+#include "sampler/sampling.cuh"
 
 constexpr int COMPUTE_THREADS = 32 * WARPS;
 constexpr int SIGNALLER = WARPS, LOADER = WARPS + 1;
@@ -10,7 +11,7 @@ constexpr int ACTIVE_THREADS = 32 * (LOADER + FETCHING_WARPS);
 
 // On Hopper registers change hands in groups of four warps, so two more warps come along only to give theirs away.
 constexpr int COMPUTE_REGISTERS = 224, OTHER_REGISTERS = 56;
-static_assert(THREADS == COMPUTE_THREADS + 128 && ACTIVE_THREADS <= THREADS);
+static_assert(THREADS == COMPUTE_THREADS + 128 && ACTIVE_THREADS <= THREADS && SAMPLING_THREADS == COMPUTE_THREADS);
 
 enum { START_BARRIER, MEETING_BARRIER, COMPUTE_BARRIER, OPEN_BARRIER, CLOSE_BARRIER };
 
@@ -19,19 +20,18 @@ constexpr int SUMMED_TILES = PORTABLE ? WARPS / 2 : WARPS;  // at a time
 constexpr int EXPERT_WORDS = EXPERTS ? ceil_div(EXPERTS, 32) : 1;
 
 struct LinearScratch {
-  alignas(16) char staged[WARPS][ROWS][STAGED_BYTES];
+  alignas(16) char staged[WARPS][STEP_ROWS][STAGED_BYTES];
   alignas(16) float sums[WARPS][SUMMED_TILES][8][TILE];  // [strip][tile of the batch][row][column]
-  float scale[ROWS];
-  u64 best[ROWS];
+  float scale[STEP_ROWS];
+  u64 best[STEP_ROWS];
 };
 
 template <class H>
 struct AttentionScratch {
-  static constexpr int TEAM = H::NUMBER ? TEAM_1 : TEAM_0;  // query heads of an item
-  static constexpr int PART_WIDTH = H::WIDTH + 4;          // a head's weighted values and its softmax
-  alignas(128) char fresh[ROWS * H::WIDTH * 4];            // this step's keys and values, as a page of ROWS positions
+  static constexpr int TEAM = TEAM_SIZES[H::NUMBER];  // query heads of an item
+  alignas(128) char fresh[SEQUENCE_ROWS * H::WIDTH * 4];  // the sequence's keys and values of this step, laid out as a page
   alignas(16) u32 queries[TEAM][H::WIDTH / 2 + 4];
-  alignas(16) float parts[WARPS][TEAM][PART_WIDTH];
+  alignas(16) float parts[WARPS][TEAM][H::PART_WIDTH];
 };
 
 struct Routing {
@@ -39,38 +39,33 @@ struct Routing {
   u32 turn;
   int count;
   unsigned char active[32 * EXPERT_WORDS];
-  u32 chosen[ROWS][EXPERT_WORDS];
-  float weights[ROWS][EXPERTS ? CHOSEN : 1];
+  u32 chosen[STEP_ROWS][EXPERT_WORDS];
+  float weights[STEP_ROWS][EXPERTS ? CHOSEN : 1];
 };
 
-struct SamplingScratch {
-  u32 low[DIGITS], high[DIGITS];  // halves of a histogram; shared memory has no native 64-bit add
-  u32 threshold[2];
-};
-
-struct Workbench {
+struct Scratch {
   union {
     LinearScratch linear;
     AttentionScratch<Heads<0>> attention;
     AttentionScratch<Heads<VARIANTS - 1>> second_attention;
     SamplingScratch sampling;
-    Sequence sequences[ROWS];
+    Sequence sequences[STEP_ROWS];
   };
   Step step;
-  int first_item[VARIANTS][ROWS + 1];  // of each row's attention
+  int first_item[VARIANTS][STEP_ROWS + 1];  // of each row's attention
   Routing routing;
   volatile bool is_late;
   bool is_leaving;  // set only while the computing warps wait for a phase
 };
 
 // The table must start at a multiple of its size, and shared memory starts at most 1 KB past one.
-constexpr bool HAS_LEVEL_TABLE = FORMATS >> NF4 & 1 && SHARED_BYTES >= 200'000 && sizeof(Workbench) + 1024 <= sizeof(LevelTable);
-constexpr int RING_OFFSET = HAS_LEVEL_TABLE ? 2 * sizeof(LevelTable) : sizeof(Workbench) + 128;
+constexpr bool HAS_LEVEL_TABLE = CODES >> NF4 & 1 && SHARED_BYTES >= 200'000 && sizeof(Scratch) + 1024 <= sizeof(LevelTable);
+constexpr int RING_OFFSET = HAS_LEVEL_TABLE ? 2 * sizeof(LevelTable) : sizeof(Scratch) + 128;
 constexpr int SLOTS = (SHARED_BYTES - RING_OFFSET - 8) / (SLOT_BYTES + 16);
 static_assert(SLOTS >= 2, "a product holds two at once");
 
-struct Shared : Workbench {
-  alignas(128) char room_for_levels[RING_OFFSET - sizeof(Workbench)];
+struct Shared : Scratch {
+  alignas(128) char room_for_levels[RING_OFFSET - sizeof(Scratch)];
   alignas(128) char slots[SLOTS][SLOT_BYTES];
   u64 filled[SLOTS], drained[SLOTS], meeting;
 };

@@ -6,17 +6,13 @@
 
 constexpr int ADVANCE_PHASE = 0, EMBED_PHASE = 1;
 
-__device__ inline bool is_linear(int kind) {
-  return (1 << QKV | 1 << ATTENTION_OUT | 1 << GATE_UP | 1 << DOWN | 1 << ROUTE | 1 << LAYER_PROJECT | 1 << LAYER_GATE | 1 << HEAD) >> kind & 1;
-}
-
 __device__ inline int workers_of(const Phase& phase) {
   const Step& step = shared().step;
-  if (!(step.kinds >> phase.kind & 1)) return 0;
-  return phase.kind == ATTENTION ? min(attention_items(phase.variant()), int(gridDim.x)) : phase.workers;
+  if (!(step.ops >> phase.op & 1)) return 0;
+  return phase.op == ATTEND ? min(attention_items(phase.variant()), int(gridDim.x)) : phase.workers;
 }
 
-__device__ inline int rank_in(const Phase& phase) { return phase.kind == ATTENTION ? attention_rank() : blockIdx.x; }
+__device__ inline int rank_in(const Phase& phase) { return phase.op == ATTEND ? attention_rank() : blockIdx.x; }
 
 __device__ inline int first_planned(const Arguments& args) { return max(args.first, EMBED_PHASE); }
 
@@ -39,7 +35,7 @@ __device__ inline bool begin_step(const Arguments& args) {
   if (threadIdx.x < sizeof(Step) / 8)
     reinterpret_cast<u64*>(&shared().step)[threadIdx.x] = __ldcg(reinterpret_cast<const u64*>(args.step) + threadIdx.x);
   if (warp_id() == WARPS - 1) {
-    const int position = __ldcg(&args.step->row[lane_id() % ROWS].position);
+    const int position = __ldcg(&args.step->row[lane_id() % STEP_ROWS].position);
     const bool is_row = lane_id() < __ldcg(&args.step->rows);
     Attention<Heads<0>>::number_items(is_row, position);
     if (VARIANTS > 1) Attention<Heads<VARIANTS - 1>>::number_items(is_row, position);
@@ -57,8 +53,8 @@ __device__ inline void load(const Arguments& args) {
       for (int p = first_planned(args); p < args.last; ++p) {
         const Phase& phase = args.program[p];
         if (rank_in(phase) >= workers_of(phase)) continue;
-        if (phase.kind == ATTENTION) with_attention(phase, [&](auto attention) { attention.load_pages(loader, phase); });
-        else if (is_linear(phase.kind)) load_matrix(args, loader, phase);
+        if (phase.op == ATTEND) with_attention(phase, [&](auto attention) { attention.load_pages(loader, phase); });
+        else if (phase.is_product()) load_matrix(args, loader, phase);
       }
       loader.finish();
     }
@@ -88,15 +84,25 @@ __device__ inline void hand_over(const Arguments& args) {
   if (shared().is_late) signaller.report(EMBED_PHASE);
 }
 
+__device__ inline void sample_rows(const Arguments& args, const Phase& phase) {
+  const Step& step = shared().step;
+  const auto row_of = [&](int i) {
+    const Row& row = step.row[step.drawer[i]];
+    return SampledRow{row.logits, args.sequences[row.sequence], args.totals[step.drawer[i]], row.position};
+  };
+  for_each_slice(step.drawers, row_of, [&](const LogitSlice& slice) { sample(slice, phase.op, phase.index, shared().sampling, compute_sync); });
+}
+
 __device__ inline bool run_phase(const Arguments& args, const Phase& phase, Slot& slot, Deadline deadline) {
-  if (is_linear(phase.kind))
+  if (phase.is_product())
     return shared().step.rows <= 8 ? linear<1>(args, phase, slot, deadline) : linear<2>(args, phase, slot, deadline);
-  if (phase.kind == ATTENTION) return with_attention(phase, [&](auto attention) { return attention.run(args, phase, slot, deadline); });
+  if (phase.op == ATTEND) return with_attention(phase, [&](auto attention) { return attention.run(args, phase, slot, deadline); });
   if (!await_inputs()) return false;
-  if (phase.kind == EMBED) embed(args, phase), clear_histograms(args);
+  const Step& step = shared().step;
+  if (phase.op == EMBED) embed(args, phase), clear_histograms(step.drawers, [&](int i) -> RowTotals& { return args.totals[step.drawer[i]]; });
   else if (phase.is(JOIN)) join(args, phase);
-  else if (phase.is(LAYER_EMBED)) embed_for_layers(args, phase);
-  else sample(args, phase);
+  else if (phase.is(EMBED_LAYERS)) embed_for_layers(args, phase);
+  else sample_rows(args, phase);
   return true;
 }
 

@@ -1,131 +1,204 @@
-"""The structures of arguments.cuh, and the constants that specialise the kernel to a model."""
+"""The host's side of engine.cu: its constants, its arguments and its launch."""
 
-import ctypes
-import enum
 import functools
-import math
 import operator
-from ctypes import c_float, c_int, c_uint16, c_uint64, c_void_p
+from typing import assert_never
 
 from ....runtime.card import Card
 from ....runtime.compiler import Source
-from ... import program as programs
-from ...options import ROWS
-from ...program import Kind, Program
-from .. import sequences
-from ..config import TILE, WARPS, Heads, Shape, shape_of, source
-from ..structures import fields
+from ....runtime.structs import Struct, address
+from ...options import Launch
+from ...program import (
+    Advance,
+    Attend,
+    Buffer,
+    Embed,
+    EmbedLayers,
+    Epilogue,
+    Join,
+    Phase,
+    Product,
+    Program,
+    Sample,
+)
+from ...weights.formats import BF16, Format, Formats
+from ..config import (
+    SEQUENCE_ROWS,
+    STEP_ROWS,
+    TILE,
+    WARPS,
+    Heads,
+    Op,
+    Shape,
+    constants_of,
+    score_scale,
+    shape_of,
+    source,
+    workers_for,
+)
+from ..mailbox import Mailbox
+from ..memory import Memory
+from ..sampler import structs as sampler
 from ..weights import layout
-from ..weights.matrix import UNIT_BYTES, Format, MatrixArgument, layout_constants
+from ..weights.matrix import layout_constants, unit_bytes
+from .structs import Flag, Mark, PhaseArgument, arguments_struct
 
 THREADS = 32 * (WARPS + 4)
-# Enough to fill the memory bus. More would lengthen the hand-overs, which queue behind them.
-IN_FLIGHT = {Format.BF16: 2, Format.PACKED: 3, Format.FP8: 3, Format.NF4: 4}
+TIMEOUT_SECONDS = 20  # far above any step, since other programs may take turns on the card
 
 
-class Mark(enum.IntEnum):
-    """When a block leaves a time stamp in a phase."""
-
-    WAITING = 0
-    WORKING = 1
-    DONE = 2
-
-
-class Flag(enum.IntFlag):
-    SPARSE = enum.auto()  # a product with the chosen experts
-    UNNORMED = enum.auto()  # a product that neither follows a norm nor adds to the residual
-    BORROWS = enum.auto()
-    SECOND_VARIANT = enum.auto()
-
-
-class Phase(ctypes.Structure):
-    _fields_ = (
-        ("matrix", MatrixArgument),
-        *fields(c_void_p, "rows vector gain"),
-        *fields(c_uint16, "kind flags index workers"),
-        ("scale", c_float),
-    )
+def op_of(phase: Phase) -> Op:
+    match phase:
+        case Advance():
+            return Op.ADVANCE
+        case Embed():
+            return Op.EMBED
+        case EmbedLayers():
+            return Op.EMBED_LAYERS
+        case Product():
+            return Op.HEAD if phase.writes is Buffer.LOGITS else Op.PRODUCT
+        case Attend():
+            return Op.ATTEND
+        case Join():
+            return Op.JOIN
+        case Sample():
+            return Op[phase.stage.name]
+        case _:
+            assert_never(phase)
 
 
-def new_arguments(phases: int) -> ctypes.Structure:
-    class Arguments(ctypes.Structure):
-        _fields_ = (
-            *fields(c_void_p, "control arrivals step end_tokens residual normed energy"),
-            *fields(c_void_p, "products gated own span_parts span_tickets logits tallies"),
-            *fields(c_void_p, "journal stop stamps"),
-            ("patience", c_uint64),
-            *fields(c_float, "epsilon clip cap"),
-            *fields(c_int, "journal_width end_token_count chunk first last"),
-            ("program", Phase * phases),
-        )
-
-    return Arguments()
-
-
-def flags_of(phase: programs.Phase, shape: Shape) -> Flag:
-    flags = Flag(0)
-    if phase.stacked:
-        flags |= Flag.SPARSE
-    if phase.to_branch or phase.kind in (Kind.LAYER_PROJECT, Kind.LAYER_GATE):
-        flags |= Flag.UNNORMED
-    if phase.attention and phase.attention.borrows is not None:
-        flags |= Flag.BORROWS
-    return flags | Flag.SECOND_VARIANT * shape.variant_of(phase.attention)
-
-
-def scale_of(phase: programs.Phase) -> float:
-    if phase.kind is Kind.ATTENTION and phase.attention:
-        return phase.attention.scale * math.log2(math.e)
-    return phase.scale
+def flags_of(phase: Phase, shape: Shape) -> Flag:
+    holds = {}
+    if isinstance(phase, Product):
+        holds[Flag.SPARSE], holds[Flag.SUMS_EXPERTS] = bool(phase.experts), phase.sums_experts
+        holds[Flag.UNNORMED] = not phase.norm and phase.epilogue is not Epilogue.ADD
+    elif isinstance(phase, Attend):
+        holds[Flag.BORROWS] = phase.mixer.borrows is not None
+        holds[Flag.SECOND_VARIANT] = shape.variant_of(phase.mixer) == 1
+    return Flag(sum(flag for flag in holds if holds[flag]))
 
 
 def team_of(heads: Heads, shared_bytes: int) -> int:
-    """The most query heads that an item of attention can take. No bit depends on it."""
-    room = min(62_000, shared_bytes - 55_000) - 4 * ROWS * heads.width
-    most = min(8, room // ((4 * WARPS + 2) * (heads.width + 8)))
-    return max((n for n in range(1, most + 1) if heads.group % n == 0), default=1)
+    """Returns the most query heads that an item of attention can take. No bit depends on it."""
+    room = min(62_000, shared_bytes - 55_000) - 4 * SEQUENCE_ROWS * heads.width
+    return heads.team(room // ((4 * WARPS + 2) * (heads.width + 8)))
 
 
-def kernel_source(program: Program, plain: Format, card: Card) -> Source:
-    model, shape, formats = program.model, shape_of(program), layout.formats_in(program, plain)
-    kinds = [phase.kind for phase in program.phases]
-    sparse = next((p for p in program.phases if p.experts and p.kind is Kind.GATE_UP), None)
+def copies_in_flight(formats: list[Format]) -> int:
+    """These fill the memory bus. More would lengthen the hand-overs, which queue behind them."""
+    bits = min(format.bits for format in formats)
+    return 2 if bits >= 16 else 3 if bits >= 8 else 4
+
+
+def kernel_source(program: Program, formats: Formats, card: Card) -> Source:
+    model, shape, held = program.model, shape_of(program), layout.kernel_formats(program, formats)
+    sparse = next((phase for phase in program.products() if phase.experts), None)
     experts = sparse and sparse.experts
-    slot_units = max(UNIT_BYTES[Format.BF16], 2 * UNIT_BYTES[Format.FP8] * (Format.FP8 in formats))
+    slot_units = max(unit_bytes(BF16), *(2 * unit_bytes(f) * f.is_quantised for f in held))
     return source("decode/engine.cu").where(
         **shape.attention_constants(),
-        **layout_constants(formats),
-        **sequences.CONSTANTS,
-        **{kind.name: kind for kind in Kind},
-        **dict(Flag.__members__),
+        **layout_constants(held),
+        **sampler.CONSTANTS,
+        **constants_of(Op, Epilogue, Flag),
         **{f"MARK_{mark.name}": mark for mark in Mark},
         MARKS=len(Mark),
-        KINDS=sum(1 << kind for kind in set(kinds)),
+        OPS=sum({1 << op_of(phase) for phase in program.phases}),
+        EPILOGUES=sum({1 << phase.epilogue for phase in program.products()}),
         FLAGS=functools.reduce(operator.or_, (flags_of(p, shape) for p in program.phases)),
-        PHASES=len(kinds),
-        HEAD_PHASE=kinds.index(Kind.HEAD),
-        ARGUMENTS_BYTES=ctypes.sizeof(new_arguments(len(kinds))),
+        PHASES=len(program.phases),
+        STEP_ROWS=STEP_ROWS,
+        SEQUENCE_ROWS=SEQUENCE_ROWS,
         HIDDEN=model.hidden,
         HIDDEN_WIDTH=shape.hidden_width,
-        ENERGY_WIDTH=shape.energy_width,
+        SUM_SQUARES_WIDTH=shape.sum_squares_width,
         VOCABULARY=model.vocabulary,
         LAYERS=model.layers,
-        OWN_SIZE=model.layer_embedding,
-        OWN_WIDTH=shape.own_width,
+        LAYER_EMBEDDING_SIZE=model.layer_embedding,
+        LAYER_EMBEDDING_WIDTH=shape.layer_embedding_width,
         GELU=model.activation == "gelu",
         CAPS=model.logit_cap is not None,
         EXPERTS=experts.count if experts else 0,
         CHOSEN=experts.chosen if experts else 0,
         SUMS_CHOSEN=bool(experts and experts.normalised),
         EXPERT_TILES=layout.expert_rows(sparse) // TILE if sparse else 1,
-        VARIANTS=len(shape.variants),
-        TEAM_0=team_of(shape.variants[0], card.shared_bytes),
-        TEAM_1=team_of(shape.variants[-1], card.shared_bytes),
+        TEAM_SIZES=tuple(team_of(heads, card.shared_bytes) for heads in shape.variants),
         PORTABLE=card.is_portable,
         THREADS=THREADS,
         FETCHING_WARPS=3 if card.is_portable else 1,  # one warp's small copies reach only 2 TB/s
         AHEAD=2 if card.is_portable else 0,
         SHARED_BYTES=card.shared_bytes,
         SLOT_BYTES=WARPS * slot_units,
-        IN_FLIGHT=3 if card.is_portable else IN_FLIGHT[max(formats)],
+        IN_FLIGHT=3 if card.is_portable else copies_in_flight(held),
     )
+
+
+class PersistentKernel:
+    def __init__(self, program: Program, formats: Formats, card: Card) -> None:
+        self._program, self._shape, self._card = program, shape_of(program), card
+        self._formats = layout.kernel_formats(program, formats)
+        self._kernel = card.kernel(kernel_source(program, formats, card), "engine")
+        model = program.model
+        self.arguments = arguments_struct(len(program.phases))(
+            timeout_ns=TIMEOUT_SECONDS * 10**9,
+            epsilon=model.epsilon,
+            clip=model.stack[0].mixer.clip or 0,
+            cap=model.logit_cap or 0,
+        )
+
+    def bind(self, memory: Memory, mailbox: Mailbox, launch: Launch) -> None:
+        """It must be called again whenever anything has moved."""
+        self.blocks, self._per_phase = launch.blocks or self._card.multiprocessors, launch.per_phase
+        self.arguments.point_to(memory.step_buffers | mailbox.buffers)
+        self.arguments.end_tokens = sampler.end_tokens_of(memory.end_tokens)
+        numbers = range(len(self._program.phases))
+        self.arguments.program[:] = [self._encode(number, memory) for number in numbers]
+
+    def launch(self) -> None:
+        phases = len(self._program.phases)
+        # The step's token is appended by the ADVANCE that follows it.
+        ranges = [(p, p + 1) for p in (*range(phases), 0)] if self._per_phase else [(0, phases)]
+        for self.arguments.first, self.arguments.last in ranges:
+            self._kernel.launch(
+                self.blocks,
+                THREADS,
+                self.arguments,
+                shared=self._card.shared_bytes,
+                cooperative=True,
+            )
+
+    def explain(self, fault: int) -> str:
+        block, phase = (fault >> 16) - 1, fault & 0xFFFF
+        return (
+            f"the kernel gave up: {self.arguments.timeout_ns / 1e9:g} s into a step, block {block} "
+            f"was still waiting in phase {phase} ({self._program.phases[phase].label})"
+        )
+
+    def _encode(self, number: int, memory: Memory) -> Struct:
+        phase, shape, buffers = self._program.phases[number], self._shape, memory.step_buffers
+        encoded = PhaseArgument(
+            vector=address(memory.operands.vectors[number]),
+            gain=address(memory.operands.gains[number]),
+            op=op_of(phase),
+            flags=flags_of(phase, shape),
+            index=phase.round if isinstance(phase, Sample) else phase.layer or 0,
+            workers=self._workers(phase),
+        )
+        if isinstance(phase, layout.Reader):
+            encoded.matrix = memory.operands.matrices[phase.matrix.name].argument(self._formats)
+            encoded.scale = phase.scale
+        if isinstance(phase, Product):
+            encoded.epilogue = phase.epilogue
+            encoded.rows = buffers[shape.input_name(phase)].data_ptr()
+        elif isinstance(phase, Attend):
+            encoded.matrix.data = memory.pages_of(phase.layer or 0).data_ptr()
+            encoded.rows = buffers[shape.attended_name(phase.mixer)].data_ptr()
+            encoded.scale = score_scale(phase.mixer)
+        return encoded
+
+    def _workers(self, phase: Phase) -> int:
+        if isinstance(phase, Join):
+            return min(STEP_ROWS, self.blocks)
+        # Every block must route, which it does in the first product with experts.
+        if not isinstance(phase, Product) or (phase.experts and not phase.sums_experts):
+            return self.blocks
+        return workers_for(layout.expert_rows(phase) // TILE, self.blocks)

@@ -1,54 +1,75 @@
-// What the host and the kernel share. arguments.py mirrors these structures, and supplies the
-// constants: the model's sizes (see shape.py) and the numbers of the kinds of phase.
+// What the host and the persistent kernel share. kernel.py reads these structures, and supplies the constants.
 #pragma once
 #include "sampler/sequences.cuh"
 #include "weights/matrix.cuh"
 
 struct Phase {
   Matrix matrix;        // attention: its data are the layer's KV pages
-  u16* rows;            // [ROWS][columns]: a product's input, or attention's output
+  u16* rows;            // [STEP_ROWS][columns]: a product's input, or attention's output
   const float* vector;  // a product's bias or null, attention's rotary table, or the gain of the phase's own norm
   const float* gain;    // of the next norm; attention: of each query and key head, or null
-  u16 kind, flags;
+  u8 op, epilogue;
+  u16 flags;
   u16 index;            // the layer, or a filter's round
   u16 workers;          // blocks that share the work
   float scale;          // of a table's row, of a product without a norm, or of the scores, with log2(e)
 
   // What the model never has costs the kernel nothing.
   __device__ bool has(int flag) const { return flags & flag & FLAGS; }
-  __device__ bool is(int which) const { return KINDS >> which & 1 && kind == which; }
+  __device__ bool is(int which) const { return OPS >> which & 1 && op == which; }
+  __device__ bool is_product() const { return op == PRODUCT || op == HEAD; }
   __device__ bool is_sparse() const { return has(SPARSE); }
+  __device__ bool sums_experts() const { return has(SUMS_EXPERTS); }
   __device__ bool borrows() const { return has(BORROWS); }
   __device__ int variant() const { return has(SECOND_VARIANT); }
 };
 
-struct Arguments {
-  Control* control;
-  u32* arrivals;          // zero at launch
-  Step* step;
-  const int* end_tokens;
-  float* residual;        // [ROWS][HIDDEN_WIDTH]
-  u16* normed;            // [ROWS][HIDDEN_WIDTH]: residual times gain, still to be scaled
-  float* energy;          // [ROWS][ENERGY_WIDTH]: the residual's sum of squares, by tile
-  float* products;        // [ROWS][rows of the matrix]: projections, a router's logits, or a branch
-  u16* gated;             // [ROWS][columns of the next matrix]
-  float* own;             // [ROWS][LAYERS][OWN_WIDTH]: each layer's own embedding
-  float* span_parts;      // [attention items][TEAM][PART_WIDTH]
-  u32* span_tickets;      // [ROWS][TEAMS], zero between phases
-  float* logits;          // [ROWS][VOCABULARY]
-  Tally* tallies;         // [ROWS]
-  u64* journal;           // host memory, [ROWS][journal_width] by slot: log-prob << 32 | token
-  const u32* stop;        // host memory
-  u64* stamps;            // [steps][PHASES][MARKS][blocks], or null
-  u64 patience;           // nanoseconds that a step may take
-  float epsilon, clip, cap;
-  int journal_width, end_token_count;
-  int chunk;              // rows that one sequence may take in a step
-  int first, last;        // the phases [first, last) to run; the whole program repeats
-  Phase program[PHASES];  // in the constant bank, so that no phase starts with a trip to L2
+struct Row {
+  float* logits;          // where to store them, or null
+  const int* pages;
+  int sequence, position, token;
+  int first_fresh;        // the sequence's first position in this step; earlier ones are in the cache
+  int page[VARIANTS];     // that holds `position`
 };
 
-static_assert(sizeof(Arguments) == ARGUMENTS_BYTES);
+// The plan of one step. Block 0 writes it, and every block keeps a copy.
+struct Step {
+  int rows;
+  u32 ops;  // a bit for each that this step needs
+  int drawers;
+  int drawer[STEP_ROWS];  // the rows that need more than their largest logit
+  Row row[STEP_ROWS];
+};
+
+// Uploaded before a launch and read back after it.
+struct Control {
+  int steps_left;
+  u32 fault;  // see Signaller::report
+};
+
+struct Arguments {
+  Control* control;
+  u32* arrivals;             // zero at launch
+  Sequence* sequences;       // [STEP_ROWS], since each needs a row
+  Step* step;
+  float* residual;           // [STEP_ROWS][HIDDEN_WIDTH]
+  u16* normed;               // [STEP_ROWS][HIDDEN_WIDTH]: residual times gain, still to be scaled
+  float* sum_squares;        // [STEP_ROWS][SUM_SQUARES_WIDTH]: of the residual, by tile
+  float* products;           // [STEP_ROWS][rows of the matrix]: projections, a router's logits, or a branch
+  u16* gated;                // [STEP_ROWS][columns of the next matrix]
+  float* layer_embeddings;   // [STEP_ROWS][LAYERS][LAYER_EMBEDDING_WIDTH]
+  float* span_parts;         // [attention items][TEAM][PART_WIDTH]
+  u32* span_tickets;         // [STEP_ROWS][TEAMS], zero between phases
+  float* logits;             // [STEP_ROWS][VOCABULARY]
+  RowTotals* totals;         // [STEP_ROWS]
+  const u32* stop;           // host memory
+  u64* stamps;               // [steps][PHASES][MARKS][blocks], or null
+  u64 timeout_ns;            // of a step
+  EndTokens end_tokens;
+  float epsilon, clip, cap;
+  int first, last;           // the phases [first, last) to run; the whole program repeats
+  Phase program[PHASES];     // in the constant bank, so that no phase starts with a trip to L2
+};
 
 // A launch runs either the whole program, over and over, or one phase.
 __device__ inline bool repeats(const Arguments& args) { return args.last - args.first == PHASES; }

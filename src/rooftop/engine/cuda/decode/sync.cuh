@@ -13,7 +13,7 @@
 struct Deadline {
   u64 time;
 
-  __device__ static Deadline from_now(const Arguments& args) { return {ptx::nanoseconds() + args.patience}; }
+  __device__ static Deadline from_now(const Arguments& args) { return {ptx::nanoseconds() + args.timeout_ns}; }
 
   template <class Ready>
   __device__ bool wait(Ready ready) const {

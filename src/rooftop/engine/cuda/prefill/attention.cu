@@ -4,6 +4,7 @@
 // dimensions of the values. Each page is read once for all of them, and weighed and folded as decoding would.
 #include "common/fetch.cuh"
 #include "common/heads.cuh"
+#include "common/ordered.cuh"
 #include "prefill/tiles.cuh"
 
 using H = Heads<VARIANT>;
@@ -13,15 +14,13 @@ constexpr int PAGES_AHEAD = PAGE_SLOTS > 3 ? PAGE_SLOTS - 2 : PAGE_SLOTS - 1;  /
 
 // Some of a sequence's queries. Query q is head q % GROUP of the group, at position q / GROUP.
 struct QueryTile {
-  int first, end;
+  int first, end;    // equal, if the tile only fills the grid up to its size
   int row_of_start;  // the row that position 0 would have
-  int page_table;    // where the sequence's starts
 };
 
 struct Arguments {
   const PassRow* rows;
   const QueryTile* tiles;
-  const int* page_tables;
   const float* rotary;
   const float* gains;
   const float* products;  // the projections
@@ -39,21 +38,36 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && PAGES_AHEAD >= 1);
 
-// A warp to each query, key and value of each row.
+// A warp to each query of each row, and to each key with its value.
+//
+// A weight of zero would not cancel a value's NaN, which would so reach earlier queries. It moves to the key, where the mask does.
 extern "C" __global__ void __launch_bounds__(THREADS) place_heads(const __grid_constant__ Arguments args) {
   ptx::follow_previous();
   using Vector = HeadVector<H>;
-  const int heads = H::projected(args.borrows) / H::WIDTH;
+  const int heads = H::QUERIES + (args.borrows ? 0 : H::KV);
   const int number = blockIdx.x * (THREADS / 32) + warp_id(), row = number / heads, head = number % heads;
   if (row >= args.row_count) return;
   const PassRow plan = args.rows[row];
-  const bool is_query = head < H::QUERIES;
-  char* const target = is_query ? reinterpret_cast<char*>(args.queries + u64(row * H::QUERIES + head) * Vector::PAIRS + lane_id())
-                                : args.cache + H::page_offset(plan.page, head % H::KV) + H::entry_offset(plan.position % PAGE) + Vector::in_entry(head);
+  if (plan.position == NO_POSITION) return;
+  const float* const projections = args.products + u64(row) * H::projected(args.borrows);
   Vector vector;
   vector.fetch_constants(args.rotary, args.gains, plan.position, head);
-  vector.convert(args.products + u64(row) * heads * H::WIDTH, head, args.epsilon, args.clip,
-                 [&](int i, u32 pair) { *reinterpret_cast<u32*>(target + i * (is_query ? 128 : Vector::ENTRY_STRIDE)) = pair; });
+  if (head < H::QUERIES) {
+    u32* const query = args.queries + u64(row * H::QUERIES + head) * Vector::PAIRS + lane_id();
+    return vector.convert(projections, head, args.epsilon, args.clip, [&](int i, u32 pair) { query[i * 32] = pair; });
+  }
+  char* const entry = args.cache + H::page_offset(H::page_in(plan.pages, plan.position / PAGE), head % H::KV) + H::entry_offset(plan.position % PAGE);
+  const auto store = [&](int of_head, int i, u32 pair) { *reinterpret_cast<u32*>(entry + Vector::in_entry(of_head) + i * Vector::ENTRY_STRIDE) = pair; };
+  u32 keys[Vector::PER_LANE];
+  vector.convert(projections, head, args.epsilon, args.clip, [&](int i, u32 pair) { keys[i] = pair; });
+  bool has_nan = false;
+  vector.convert(projections, head + H::KV, args.epsilon, args.clip, [&](int i, u32 pair) {
+    const bool is_sound = is_finite(unpack_bf16(pair).x) && is_finite(unpack_bf16(pair).y);
+    store(head + H::KV, i, is_sound ? pair : 0), has_nan |= !is_sound;
+  });
+#pragma unroll
+  for (int i = 0; i < Vector::PER_LANE; ++i)
+    if (Vector::has_pair(i)) store(head, i, has_nan ? ~0u : keys[i]);
 }
 
 // Some positions' part for this lane's two queries, laid out as a product.
@@ -99,6 +113,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
   ptx::follow_previous();
   Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
   const QueryTile tile = args.tiles[blockIdx.x / (SLICES * H::KV)];
+  if (tile.first == tile.end) return;
+  const int* const pages = args.rows[tile.row_of_start + tile.first / H::GROUP].pages;
   const int head = blockIdx.x / SLICES % H::KV, slice = min(int(blockIdx.x % SLICES) * SLICE, H::WIDTH - SLICE);  // the last two may overlap
   const int last = (tile.end - 1) / H::GROUP, first_page = H::oldest_seen(tile.first / H::GROUP) / PAGE, end_page = last / PAGE + 1;
 
@@ -111,7 +127,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
     if (threadIdx.x >= FETCHING_LANES || page >= end_page) return;
     ptx::mbarrier_wait_or_trap(drained(page), lap(page) ^ 1);
     const u32 bytes = H::page_bytes(last + 1 - page * PAGE);
-    Fetch(filled(page), bytes).copy<H::PAGE_BYTES>(data(page), args.cache + H::page_offset(__ldg(args.page_tables + tile.page_table + page), head), bytes, false);
+    Fetch(filled(page), bytes).copy<H::PAGE_BYTES>(data(page), args.cache + H::page_offset(H::page_in(pages, page), head), bytes, false);
   };
   if (threadIdx.x == 0) {
     for (int i = 0; i < PAGE_SLOTS; ++i) ptx::mbarrier_init(filled(first_page + i), FETCHING_LANES), ptx::mbarrier_init(drained(first_page + i), THREADS);

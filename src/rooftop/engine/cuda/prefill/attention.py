@@ -1,76 +1,129 @@
-"""The host's side of prefill_attention.cu."""
+"""The host's side of attention.cu, for prompts, and of spans.cu, for decoding rows."""
 
-import ctypes
-from ctypes import c_float, c_int, c_void_p
+from collections.abc import Iterator
+
+from torch import Tensor
 
 from ....runtime.card import Card
+from ....runtime.compiler import Constant
+from ....runtime.graph import Call
 from ....runtime.integers import ceil_div
-from ..chunks import Chunk
-from ..config import WARPS, Shape, round_up, source
-from ..structures import fields
+from ....runtime.structs import read_struct
+from ... import models
+from ..config import ROOT, WARPS, Shape, round_up, score_scale, source
+from .steps import PassPlan
 
 FEWEST_QUERIES = 64  # of a block
 MOST_PAGE_SLOTS = 6
 WIDEST_SLICE = 128  # of the values, which the registers bound
+SPAN_PAGE_SLOTS = 2
+
+TILES, SPANS = source("prefill/attention.cu"), source("prefill/spans.cu")
+PassRow = read_struct(ROOT / "prefill/tiles.cuh", "PassRow")
+QueryTile = read_struct(TILES.path, "QueryTile")
+TileArguments, SpanArguments = (read_struct(each.path, "Arguments") for each in (TILES, SPANS))
 
 
-class Arguments(ctypes.Structure):
-    _fields_ = (
-        *fields(c_void_p, "rows tiles page_tables rotary gains products queries cache attended"),
-        *fields(c_float, "epsilon clip scale"),
-        *fields(c_int, "row_count capacity borrows"),
-    )
+def _constants(shape: Shape, variant: int, card: Card) -> dict[str, Constant]:
+    own = {"WARPS": WARPS, "FETCHING_WARPS": 1, "VARIANT": variant, "PORTABLE": card.is_portable}
+    return shape.attention_constants() | own
 
 
-class Plan:
-    """How a block works on one variant of attention."""
+class TilePlan:
+    """This says how a block works on a tile of a prompt's queries."""
 
     def __init__(self, shape: Shape, variant: int, card: Card) -> None:
         heads = self.heads = shape.variants[variant]
         self.slices = ceil_div(heads.width, WIDEST_SLICE)
-        width, page_bytes = (
-            round_up(ceil_div(heads.width, self.slices), 16),
-            4 * shape.page * heads.width,
-        )
-        room = card.shared_bytes - 128
+        width = round_up(ceil_div(heads.width, self.slices), 16)
+        page_bytes, room = 4 * shape.page * heads.width, card.shared_bytes - 128
         self.queries = 128 if 4 * 128 * width + 3 * page_bytes <= room else FEWEST_QUERIES
         slots = min(MOST_PAGE_SLOTS, (room - 4 * self.queries * width) // page_bytes)
         self.shared_bytes = slots * page_bytes + 4 * self.queries * width + 128
-        self.source = source("prefill/attention.cu").where(
-            **shape.attention_constants(),
-            WARPS=WARPS,
-            FETCHING_WARPS=1,
-            VARIANT=variant,
+        self.source = TILES.where(
+            **_constants(shape, variant, card),
             QUERIES=self.queries,
             SLICE=width,
             PAGE_SLOTS=slots,
-            PORTABLE=card.is_portable,
             SHARED_BYTES=self.shared_bytes,
         )
 
-    def tiles(self, chunks: list[Chunk], page_tables: list[int]) -> list[tuple[int, ...]]:
-        """Each is a `QueryTile`. The longest go first."""
+    def tiles(self, chunks: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+        """Cuts each (start, end, first row) into `QueryTile`s. The longest go first."""
         group, listed = self.heads.group, []
-        for (_, start, end, row), table in zip(chunks, page_tables, strict=False):
+        for start, end, row in chunks:
             for first in range(start * group, end * group, self.queries):
-                listed.append((first, min(first + self.queries, end * group), row - start, table))
+                listed.append((first, min(first + self.queries, end * group), row - start))
         return sorted(listed, reverse=True)
 
 
-class Attention(Plan):
-    def __init__(self, shape: Shape, variant: int, card: Card) -> None:
-        super().__init__(shape, variant, card)
-        self._place_heads = card.kernel(self.source, "place_heads")
-        self._attend = card.kernel(self.source, "attend")
-        self._early = not card.is_portable
-        self.tile_count = 0  # of the pass
+class SpanPlan:
+    """This says how a block works on a span of a decoding row."""
 
-    def launch(self, arguments: Arguments, rows: int) -> None:
-        heads, threads = self.heads, 2 * self.queries
-        vectors = rows * (heads.queries + (0 if arguments.borrows else 2 * heads.kv_heads))
-        arguments.row_count = rows
-        self._place_heads.launch(
-            ceil_div(32 * vectors, threads), threads, arguments, early=self._early
+    def __init__(self, shape: Shape, variant: int, card: Card) -> None:
+        heads = shape.variants[variant]
+        self.shared_bytes = SPAN_PAGE_SLOTS * 4 * shape.page * heads.width + 128
+        self.source = SPANS.where(
+            **_constants(shape, variant, card),
+            TEAM=heads.team(),
+            PAGE_SLOTS=SPAN_PAGE_SLOTS,
+            SHARED_BYTES=self.shared_bytes,
         )
-        blocks = self.tile_count * heads.kv_heads * self.slices
-        self._attend.launch(blocks, threads, arguments, shared=self.shared_bytes, early=self._early)
+
+
+class Attention:
+    """These are the launches of one variant of attention."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        variant: int,
+        buffers: dict[str, Tensor],
+        capacity: int,
+        card: Card,
+        blocks: int,
+    ) -> None:
+        self._card, self._blocks = card, blocks
+        self._tiles, self._spans = TilePlan(shape, variant, card), SpanPlan(shape, variant, card)
+        self._for_tiles = TileArguments(epsilon=shape.model.epsilon, capacity=capacity)
+        decoders = buffers["plan"].data_ptr() + PassPlan.decoders.offset
+        self._for_spans = SpanArguments(decoders=decoders, capacity=capacity)
+        own = {n: buffers[f"{n} {variant}"] for n in ("tiles", "spans", "span_count", "attended")}
+        self._for_tiles.point_to(buffers | own)
+        self._for_spans.point_to(buffers | own)
+
+    def list_spans(self) -> Call:
+        kernel = self._card.kernel(self._spans.source, "list_spans")
+        return Call(kernel, 1, 32 * WARPS, bytes(self._for_spans), 4 * WARPS)
+
+    def calls(
+        self,
+        mixer: models.Attention,
+        pages: Tensor,
+        rotary: int | None,
+        gains: int | None,
+        rows: int,
+        tiles: int,
+        has_decoders: bool,
+    ) -> Iterator[Call]:
+        plan, heads, kernel = self._tiles, self._tiles.heads, self._card.kernel
+        layer = {"cache": pages.data_ptr(), "scale": score_scale(mixer)}
+        borrows, threads = mixer.borrows is not None, 2 * plan.queries
+        arguments = self._for_tiles.bytes_with(
+            **layer,
+            rotary=rotary,
+            gains=gains,
+            clip=mixer.clip or 0,
+            row_count=rows,
+            borrows=borrows,
+        )
+        warps = rows * (heads.queries + (0 if borrows else heads.kv_heads))
+        blocks = ceil_div(32 * warps, threads)
+        yield Call(kernel(plan.source, "place_heads"), blocks, threads, arguments)
+        if tiles:
+            blocks = tiles * heads.kv_heads * plan.slices
+            yield Call(kernel(plan.source, "attend"), blocks, threads, arguments, plan.shared_bytes)
+        if has_decoders:
+            attend, shared = kernel(self._spans.source, "attend_spans"), self._spans.shared_bytes
+            blocks = self._blocks * attend.resident_blocks(32, shared)
+            yield Call(attend, blocks, 32, self._for_spans.bytes_with(**layer), shared)

@@ -8,9 +8,11 @@
 #include "common/fetch.cuh"
 #include "prefill/gemm_outputs.cuh"
 
+using F = Format<0>;
+constexpr int UNIT_BYTES = F::UNIT_BYTES;
 constexpr int BLOCKS = PORTABLE ? 1 : 2;  // of a cluster
 constexpr int TILES = 8 * WARPGROUPS, CONSUMERS = 128 * WARPGROUPS;
-constexpr int UNIT_STRIDE = FORMAT == BF16 ? UNIT_BYTES + 16 : UNIT_BYTES;  // two tiles' even rows together fill the banks
+constexpr int UNIT_STRIDE = F::CODE == BF16 ? UNIT_BYTES + 16 : UNIT_BYTES;  // two tiles' even rows together fill the banks
 constexpr int HALF_BYTES = TOKENS * 128;
 constexpr int STAGES = SHARED_BYTES / (2 * HALF_BYTES + TILES * UNIT_STRIDE + 16);
 static_assert(STAGES >= 2);
@@ -79,16 +81,16 @@ __device__ inline void load(const Arguments& args, int share) {
 }
 
 // The operand's rows r and r + 8 are the rows 2r and 2r + 1 of this warp's two tiles.
-__device__ inline void take_weights(const LevelsInLanes& levels, Stage stage, Operand& weights) {
+__device__ inline void take_weights(const Matrix& matrix, const LevelsInLanes& levels, Stage stage, Operand& weights) {
   const auto& units = shared().units[stage.index];
-  if constexpr (FORMAT == BF16) {
+  if constexpr (F::CODE == BF16) {
     const int row = lane_id() % 4 * 2 + lane_id() / 8 % 2;
     const u32 first = ptx::shared_address(units[2 * warp_id() + lane_id() / 4 % 2]) + lane_id() / 16 * 128 + row * 16;
 #pragma unroll
     for (int i = 0; i < STRIP / 16; ++i) weights[i] = ptx::load_matrices(first + i * 256);
   } else {
     const char* const unit = units[2 * warp_id() + lane_id() / 16];
-    unpack<FORMAT>({unit, unit}, {lane_id() / 4 % 4 * 2, lane_id() / 4 % 4 * 2 + 1}, levels, nullptr, weights);
+    unpack<F>({unit, unit}, {lane_id() / 4 % 4 * 2, lane_id() / 4 % 4 * 2 + 1}, levels, [&] { return matrix.spills(); }, weights);
 #pragma unroll
     for (uint4& w : weights) w = make_uint4(ptx::settled(w.x), ptx::settled(w.y), ptx::settled(w.z), ptx::settled(w.w));  // not between the products
   }
@@ -127,7 +129,7 @@ __device__ inline void consume(const Arguments& args) {
         ptx::mbarrier_wait_or_trap(stage.filled(), stage.lap);
         __syncwarp();
         Operand weights;
-        take_weights(levels, stage, weights);
+        take_weights(args.matrix, levels, stage, weights);
         multiply_strip(stage, weights, strip > segment, sums);
         stage.release();
       }
@@ -135,7 +137,8 @@ __device__ inline void consume(const Arguments& args) {
       for (int i = 0; i < SUMS; ++i) total[i] += sums[i];
     }
     const int column = (first_tile + 2 * warp_id()) * TILE + lane_id() / 4 * 2;
-    if (column < args.expert_tiles * TILE) store_outputs(args, column, group, total);
+    if (column < args.expert_tiles * TILE)
+      with_epilogue<EPILOGUES>(args.epilogue, [&](auto epilogue) { store_outputs<decltype(epilogue)>(args, column, group, total); });
   });
 }
 

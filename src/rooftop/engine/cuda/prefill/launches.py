@@ -1,206 +1,188 @@
-"""The program's phases as the launches of one pass of prefill, with their arguments made ahead."""
+"""The program's phases as the launches of a pass."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
+from typing import NamedTuple, assert_never
 
 from torch import Tensor
 
 from ....runtime.card import Card
-from ....runtime.integers import ceil_div
-from ...program import Kind, Phase, Program
-from ..config import MAX_EXPERTS, TILE, WARPS, Shape, round_up
-from ..decode.kernel import scale_of
-from ..memory import grouped_rows, stores_products
-from ..structures import address, pointers
+from ....runtime.graph import Call
+from ....runtime.structs import Struct, address
+from ...program import (
+    Advance,
+    Attend,
+    Buffer,
+    Embed,
+    EmbedLayers,
+    Epilogue,
+    Join,
+    Product,
+    Program,
+    Route,
+    Sample,
+    Stage,
+)
+from ...weights.formats import Format
+from ..config import TILE, round_up, shape_of
+from ..memory import Memory, grouped_rows
 from ..weights import layout
-from ..weights.operands import Operands, writes_residual
-from . import attention as prefill_attention
 from . import gemm
-from . import rows as prefill_rows
-from .gemm import Ending
+from .attention import Attention
+from .rows import TABLE_FORMATS, RowKernels
+from .steps import Steps
 
-Launch = Callable[[int], None]  # takes the number of rows
+
+class Size(NamedTuple):
+    """A pass's launches depend on these alone. All else is read on the card."""
+
+    rows: int
+    has_decoders: bool
+    tiles: tuple[int, ...]  # of prompts' queries, for each variant of attention
 
 
-class Pass:
+class Launches:
     def __init__(
-        self,
-        program: Program,
-        shape: Shape,
-        operands: list[Operands],
-        caches: list[Tensor],
-        buffers: dict[str, Tensor],
-        attentions: list[prefill_attention.Attention],
-        card: Card,
-        blocks: int,
+        self, program: Program, memory: Memory, buffers: dict[str, Tensor], card: Card, blocks: int
     ) -> None:
-        self._shape, self._caches, self._buffers = shape, caches, buffers
-        self._attentions, self._card = attentions, card
-        self._capacity = len(buffers["scales"]) // 4
-        self._gemm = gemm.Gemm(card, {o.matrix.format for o in operands if o.matrix}, blocks)
-        self._launches: list[Launch] = []
-        gain = None  # of the norm that the residual still awaits
-        for phase, own in zip(program.phases, operands, strict=True):
-            if phase.kind is Kind.HEAD:
-                self._final_norm = self._row_arguments(gain=address(gain))
-                self._head = self._product(phase, own)
-                break
-            if gain is not None:
-                self._launches.append(
-                    self._by_row("normalise", self._row_arguments(gain=address(gain)))
-                )
-            self._launches += self._launches_of(phase, own)
-            gain = own.gain if writes_residual(phase) else None
-        self._normalise = self._by_row("normalise", self._final_norm)
+        shape = self._shape = shape_of(program)
+        self._program, self._memory, self._operands = program, memory, memory.operands
+        self._buffers, self._capacity = buffers, len(buffers["scales"]) // 4
+        formats = {matrix.format for matrix in memory.operands.matrices.values()}
+        self._gemm = gemm.Gemm(card, formats, blocks)
+        self._rows = RowKernels(shape, buffers, self._capacity, card)
+        self._steps = Steps(program, buffers, memory.end_tokens, card, blocks)
+        self._attentions = [
+            Attention(shape, variant, buffers, self._capacity, card, blocks)
+            for variant in range(len(shape.variants))
+        ]
+        self._head = program.phases.index(program.products()[-1])
 
-    def run(self, rows: int) -> None:
-        """Up to the output layer."""
-        for launch in self._launches:
-            launch(rows)
+    def body(self, size: Size) -> list[Call]:
+        """Lists the launches up to the output layer."""
+        calls = [self._steps.begin(size.rows)]
+        if size.has_decoders:
+            calls += [attention.list_spans() for attention in self._attentions]
+        for number in range(self._head):
+            calls += self._phase(number, size)
+        return calls
 
-    def write_logits(self, residual: Tensor, logits: Tensor) -> None:
-        self._final_norm.residual, self._head.output = residual.data_ptr(), logits.data_ptr()
-        self._normalise(len(logits))
-        self._gemm.launch(self._head, len(logits))
+    def head(self, rows: int, stages: frozenset[Stage]) -> list[Call]:
+        """Lists those that take each sequence's last row to its next token."""
+        norm = self._final_norm(rows, sources=self._buffers["last_rows"].data_ptr())
+        product = self._gemm.call(*self._product(self._head), rows)
+        return [norm, product, *self._steps.sample(rows, stages)]
 
-    def sum_softmax(self, logits: Tensor) -> Tensor:
-        """Each row's largest logit, and the log of its mass."""
-        softmax = logits.new_empty(len(logits), 2)
+    def logits(self, residual: Tensor, logits: Tensor) -> list[Call]:
+        """Lists those that fill `logits`, from this row of the residual on."""
+        arguments, format = self._product(self._head)
+        arguments.output = logits.data_ptr()
+        norm = self._final_norm(len(logits), residual=residual.data_ptr())
+        return [norm, self._gemm.call(arguments, format, len(logits))]
+
+    def softmax(self, logits: Tensor, softmax: Tensor) -> Call:
+        """The launch finds each row's largest logit, and the log of its mass."""
         given = {"products": logits.data_ptr(), "softmax": softmax.data_ptr()}
-        self._by_row("sum_softmax", self._row_arguments(width=logits.shape[1], **given))(
-            len(logits)
+        return self._rows.call("sum_softmax", len(logits), width=logits.shape[1], **given)
+
+    def _final_norm(self, rows: int, **given: int) -> Call:
+        gain = address(self._operands.gains[self._head - 1])
+        return self._rows.call("normalise", rows, gain=gain, **given)
+
+    def _phase(self, number: int, size: Size) -> Iterator[Call]:
+        phase, rows, model = self._program.phases[number], size.rows, self._shape.model
+        vector, gain = (
+            address(self._operands.vectors[number]),
+            address(self._operands.gains[number]),
         )
-        return softmax
+        match phase:
+            case Embed() | EmbedLayers():
+                yield self._rows.call(
+                    "embed" if isinstance(phase, Embed) else "embed_for_layers",
+                    rows,
+                    table=self._operands.matrices[phase.matrix.name].argument(TABLE_FORMATS),
+                    gain=vector,
+                    scale=phase.scale,
+                    width=round_up(model.layers * model.layer_embedding, TILE),
+                )
+            case Product() if phase.experts or isinstance(phase, Route):
+                yield from self._sparse(phase, *self._product(number), rows)
+            case Product():
+                yield self._gemm.call(*self._product(number), rows)
+            case Attend():
+                variant = self._shape.variant_of(phase.mixer)
+                pages, tiles = self._memory.pages_of(phase.layer or 0), size.tiles[variant]
+                yield from self._attentions[variant].calls(
+                    phase.mixer, pages, vector, gain, rows, tiles, size.has_decoders
+                )
+            case Join():
+                yield self._rows.call("join", rows, gain=vector)
+            case Advance() | Sample():
+                pass  # `Steps` has these
+            case _:
+                assert_never(phase)
+        if phase.writes is Buffer.RESIDUAL and number + 1 < self._head:
+            yield self._rows.call("normalise", rows, gain=gain)
 
-    def _launches_of(self, phase: Phase, own: Operands) -> Iterator[Launch]:
-        model = self._shape.model
-        if phase.kind in (Kind.EMBED, Kind.LAYER_EMBED) and own.matrix:
-            arguments = self._row_arguments(
-                table=own.matrix.argument(),
-                gain=address(own.vector),
-                scale=phase.scale,
-                width=round_up(model.layers * model.layer_embedding, TILE),
-            )
-            yield self._by_row(
-                "embed" if phase.kind is Kind.EMBED else "embed_for_layers", arguments
-            )
-        elif phase.kind is Kind.JOIN:
-            yield self._by_row("join", self._row_arguments(gain=address(own.vector)))
-        elif phase.kind is Kind.ATTENTION:
-            yield self._attend(phase, own)
-        elif phase.experts:
-            yield from self._sparse(phase, own)
-        elif own.matrix:
-            yield partial(self._gemm.launch, self._product(phase, own))
-
-    def _sparse(self, phase: Phase, own: Operands) -> Iterator[Launch]:
-        experts, product = phase.experts, self._product(phase, own)
+    def _sparse(self, phase: Product, product: Struct, format: Format, rows: int) -> Iterator[Call]:
+        experts = phase.among if isinstance(phase, Route) else phase.experts
         assert experts
-        arguments = self._row_arguments(
-            width=layout.expert_rows(phase),
-            experts=experts.count,
-            chosen=experts.chosen,
-            sums_chosen=experts.normalised,
-            grouped_capacity=product.capacity,
-        )
-        if phase.kind is Kind.ROUTE:
-            yield partial(self._gemm.launch, product)
-            yield self._by_row("route", arguments, rows_a_block=WARPS)
-            return
-        share, gather = experts.chosen / experts.count, self._by_row("gather", arguments)
-
-        def group(rows: int) -> None:
-            arguments.group_rows = self._gemm.tiling_of_groups(rows * share).tokens
-            gather(rows)
-
-        if phase.kind is Kind.GATE_UP:
-            yield group
-        yield lambda rows: self._gemm.launch_groups(product, rows, rows * share)
-        if phase.kind is Kind.DOWN:
-            yield self._by_row("combine", arguments)
-
-    def _product(self, phase: Phase, own: Operands) -> gemm.Arguments:
-        assert own.matrix
-        shape, buffers, rows = self._shape, self._buffers, layout.expert_rows(phase)
-        is_sparse = phase.stacked is not None
-        attended = f"attended {shape.variant_of(phase.attention)}"
-        normed, scales = ("grouped", "grouped_scales") if is_sparse else ("normed", "scales")
-        source = {Kind.ATTENTION_OUT: attended, Kind.DOWN: "gated"}.get(phase.kind, normed)
-        if phase.kind is Kind.HEAD:
-            ending, target, width = Ending.LOGITS, "products", shape.model.vocabulary
-        elif phase.kind is Kind.GATE_UP:
-            ending, target, width = Ending.GATED, "gated", 0
-        elif phase.kind is Kind.LAYER_GATE:
-            ending, target, width = Ending.OWN_GATED, "gated", shape.model.layers * shape.own_width
-        elif is_sparse or stores_products(phase):
-            ending, target, width = Ending.STORED, "products", rows
+        tiling = self._gemm.tiling_of_groups(rows * experts.chosen / experts.count)
+        given = {
+            "width": layout.expert_rows(phase),
+            "experts": experts.count,
+            "chosen": experts.chosen,
+            "sums_chosen": experts.normalised,
+            "grouped_capacity": product.capacity,
+            "group_rows": tiling.tokens,
+        }
+        if isinstance(phase, Route):
+            yield self._gemm.call(product, format, rows)
+            yield self._rows.call("route", rows, **given)
+        elif phase.sums_experts:
+            yield self._gemm.call(product, format, rows, tiling)
+            yield self._rows.call("combine", rows, **given)
         else:
-            ending, target, width = Ending.ADDED, "residual", shape.hidden_width
-        return gemm.Arguments(
-            matrix=own.matrix.argument(),
+            yield self._rows.call("gather", rows, **given)
+            yield self._gemm.call(product, format, rows, tiling)
+
+    def _product(self, number: int) -> tuple[Struct, Format]:
+        phase, shape, buffers = self._program.phases[number], self._shape, self._buffers
+        assert isinstance(phase, Product)
+        matrix = self._operands.matrices[phase.matrix.name]
+        source, scales = shape.input_name(phase), "scales"
+        if phase.experts and not phase.sums_experts:
+            source, scales = "grouped", "grouped_scales"
+        # Each expert's product is kept, and `combine` adds them to the residual.
+        epilogue = Epilogue.STORE if phase.sums_experts else phase.epilogue
+        layer_width, operand = shape.layer_embedding_width, None
+        match Buffer.PRODUCTS if phase.sums_experts else phase.writes:
+            case Buffer.RESIDUAL:
+                target, width = "residual", shape.hidden_width
+                operand = buffers[target].data_ptr()
+            case Buffer.GATED:
+                target, width = "gated", shape.model.layers * layer_width
+                operand = (
+                    buffers["layer_embeddings"].data_ptr() + 4 * (phase.layer or 0) * layer_width
+                )
+            case Buffer.LOGITS:
+                target, width = "products", shape.model.vocabulary
+            case _:
+                target, width = "products", layout.expert_rows(phase)
+        arguments = gemm.Arguments(
+            matrix=matrix.argument([matrix.format]),
             input=buffers[source].data_ptr(),
             output=buffers[target].data_ptr(),
-            scales=buffers[scales].data_ptr() if phase.norms else None,
-            bias=address(own.vector),
-            own=buffers["own"].data_ptr() + 4 * phase.index * shape.own_width,
-            groups=buffers["groups"].data_ptr() if is_sparse else None,
+            scales=buffers[scales].data_ptr() if phase.norm else None,
+            bias=address(self._operands.vectors[number]),
+            operand=operand,
+            groups=buffers["groups"].data_ptr() if phase.experts else None,
             group_count=address(buffers.get("group_count")),
-            ending=ending,
+            epilogue=epilogue,
             capacity=grouped_rows(phase, self._capacity),
             width=width,
-            expert_tiles=rows // TILE,
+            expert_tiles=layout.expert_rows(phase) // TILE,
             is_gelu=phase.activation == "gelu",
             scale=phase.scale,
             cap=phase.cap or 0,
         )
-
-    def _attend(self, phase: Phase, own: Operands) -> Launch:
-        attention, variant = phase.attention, self._shape.variant_of(phase.attention)
-        assert attention
-        arguments = prefill_attention.Arguments(
-            **pointers(prefill_attention.Arguments, self._buffers),
-            tiles=self._buffers[f"tiles {variant}"].data_ptr(),
-            attended=self._buffers[f"attended {variant}"].data_ptr(),
-            rotary=address(own.vector),
-            gains=address(own.gain),
-            cache=self._caches[phase.index].data_ptr(),
-            epsilon=self._shape.model.epsilon,
-            clip=attention.clip or 0,
-            scale=scale_of(phase),
-            capacity=self._capacity,
-            borrows=attention.borrows is not None,
-        )
-        return partial(self._attentions[variant].launch, arguments)
-
-    def _row_arguments(self, **given: object) -> prefill_rows.Arguments:
-        model = self._shape.model
-        common: dict[str, object] = {
-            **pointers(prefill_rows.Arguments, self._buffers),
-            "epsilon": model.epsilon,
-            "capacity": self._capacity,
-            "hidden": model.hidden,
-            "hidden_width": self._shape.hidden_width,
-            "width": round_up(model.hidden, TILE),
-            "layers": model.layers,
-            "own_size": model.layer_embedding,
-        }
-        return prefill_rows.Arguments(**common | given)
-
-    def _by_row(
-        self, name: str, arguments: prefill_rows.Arguments, rows_a_block: int = 1
-    ) -> Launch:
-        kernel = self._card.kernel(prefill_rows.SOURCE, name)
-        shared = 4 * max(self._shape.energy_width, 2 * MAX_EXPERTS)
-        early = not self._card.is_portable
-
-        def launch(rows: int) -> None:
-            arguments.row_count = rows
-            kernel.launch(
-                ceil_div(rows, rows_a_block),
-                prefill_rows.THREADS,
-                arguments,
-                shared=shared,
-                early=early,
-            )
-
-        return launch
+        return arguments, matrix.format

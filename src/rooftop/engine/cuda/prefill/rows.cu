@@ -1,4 +1,4 @@
-// What prefill does to whole rows between its products. A block takes a row, unless it says otherwise.
+// What a pass does to whole rows between its products. A block takes a row, unless it says otherwise.
 #include "common/join.cuh"
 #include "common/router.cuh"
 #include "prefill/tiles.cuh"
@@ -8,12 +8,13 @@ constexpr int THREADS = JOINING_THREADS;
 struct Arguments {
   Matrix table;
   const PassRow* rows;
+  const int* sources;     // if set: the row of the residual from which `normalise` makes each
   const float* gain;
   float* residual;        // [rows][hidden_width]
   char* normed;           // swizzled: residual times gain
   float* scales;          // of each row's norm
   const float* products;  // [rows][width]
-  float* own;             // [rows][layers][own_size, padded]
+  float* layer_embeddings;  // [rows][layers][layer_embedding_size, padded]
   float2* softmax;        // of each row of logits: the largest, and the log of the mass
 
   int* counts;            // rows that chose each expert
@@ -25,11 +26,14 @@ struct Arguments {
   int* group_count;
 
   float epsilon, scale;
-  int row_count, capacity, hidden, hidden_width, width, layers, own_size;
+  int row_count, capacity, hidden, hidden_width, width, layers, layer_embedding_size;
   int experts, chosen, sums_chosen, grouped_capacity, group_rows;
 };
 
 __device__ inline float2* residual_of(const Arguments& args) { return reinterpret_cast<float2*>(args.residual + u64(blockIdx.x) * args.hidden_width); }
+
+// Such a row chooses no experts.
+__device__ inline bool is_unused(const Arguments& args, int row) { return args.rows[row].position == NO_POSITION; }
 
 extern "C" __global__ void __launch_bounds__(THREADS) embed(const __grid_constant__ Arguments args) {
   ptx::follow_previous();
@@ -40,28 +44,29 @@ extern "C" __global__ void __launch_bounds__(THREADS) embed(const __grid_constan
 // A thread to a tile.
 extern "C" __global__ void __launch_bounds__(THREADS) normalise(const __grid_constant__ Arguments args) {
   ptx::follow_previous();
-  float* const energy = reinterpret_cast<float*>(ptx::dynamic_shared());
-  const int row = blockIdx.x, tiles = args.hidden_width / TILE, energy_width = ceil_div(tiles, 128) * 128;
+  float* const sum_squares = reinterpret_cast<float*>(ptx::dynamic_shared());
+  const int row = blockIdx.x, tiles = args.hidden_width / TILE, sum_squares_width = ceil_div(tiles, 128) * 128;
+  const float4* const residual = reinterpret_cast<const float4*>(args.residual + u64(args.sources ? args.sources[row] : row) * args.hidden_width);
   static_assert(MAX_EXPERTS == THREADS);
   if (row == 0 && args.counts) args.counts[threadIdx.x] = 0;  // a router may follow
-  for (int tile = threadIdx.x; tile < energy_width; tile += THREADS) {
+  for (int tile = threadIdx.x; tile < sum_squares_width; tile += THREADS) {
     u32 normed[4];
     float halves[2] = {};
     if (tile < tiles) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const float4 x = reinterpret_cast<const float4*>(residual_of(args))[2 * tile + i], gain = __ldg(reinterpret_cast<const float4*>(args.gain) + 2 * tile + i);
+        const float4 x = residual[2 * tile + i], gain = __ldg(reinterpret_cast<const float4*>(args.gain) + 2 * tile + i);
         const float2 first = make_float2(x.x, x.y), second = make_float2(x.z, x.w);
         normed[2 * i] = times_gain(first, make_float2(gain.x, gain.y)), normed[2 * i + 1] = times_gain(second, make_float2(gain.z, gain.w));
         halves[i] = squares(first) + squares(second);
       }
       *reinterpret_cast<uint4*>(args.normed + swizzled_offset(row, tile * TILE, args.capacity)) = make_uint4(normed[0], normed[1], normed[2], normed[3]);
     }
-    energy[tile] = halves[0] + halves[1];
+    sum_squares[tile] = halves[0] + halves[1];
   }
   __syncthreads();
   if (warp_id() > 0) return;
-  const float scale = rms_scale(lane_energy(energy_width, [&](int i) { return reinterpret_cast<const float4*>(energy)[i]; }), args.hidden, args.epsilon);
+  const float scale = rms_scale(lane_sum_squares(sum_squares_width, [&](int i) { return reinterpret_cast<const float4*>(sum_squares)[i]; }), args.hidden, args.epsilon);
   if (lane_id() == 0) args.scales[row] = scale;
 }
 
@@ -75,15 +80,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) join(const __grid_constant
 extern "C" __global__ void __launch_bounds__(THREADS) embed_for_layers(const __grid_constant__ Arguments args) {
   ptx::follow_previous();
   for (int layer = warp_id(); layer < args.layers; layer += WARPS)
-    embed_for_layer(args.own + u64(blockIdx.x * args.layers + layer) * (ceil_div(args.own_size, STRIP) * STRIP), args.products + u64(blockIdx.x) * args.width,
-                    args.gain, args.table, args.scale, args.rows[blockIdx.x].token, layer, args.own_size, args.epsilon);
+    embed_for_layer(args.layer_embeddings + u64(blockIdx.x * args.layers + layer) * (ceil_div(args.layer_embedding_size, STRIP) * STRIP), args.products + u64(blockIdx.x) * args.width,
+                    args.gain, args.table, args.scale, args.rows[blockIdx.x].token, layer, args.layer_embedding_size, args.epsilon);
 }
 
 // A warp to a row. The order of an expert's rows is left to chance, since no result depends on it.
 extern "C" __global__ void __launch_bounds__(THREADS) route(const __grid_constant__ Arguments args) {
   ptx::follow_previous();
   const int row = blockIdx.x * WARPS + warp_id();
-  if (row >= args.row_count) return;
+  if (row >= args.row_count || is_unused(args, row)) return;
   Choice<MAX_EXPERTS / 32>(args.products + u64(row) * args.width, args.experts, args.chosen, args.sums_chosen).for_each([&](int k, int expert, float weight) {
     const int at = row * args.chosen + k;
     args.choices[2 * at] = expert, args.choices[2 * at + 1] = atomicAdd(args.counts + expert, 1), args.weights[at] = weight;
@@ -95,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gather(const __grid_consta
   ptx::follow_previous();
   int* const starts = reinterpret_cast<int*>(ptx::dynamic_shared());
   int* const places = starts + MAX_EXPERTS;
-  const int row = blockIdx.x;
+  const int row = blockIdx.x, chosen = is_unused(args, row) ? 0 : args.chosen;
   if (warp_id() == 0) {
     int rows_before = 0, groups_before = 0;
     for (int expert = lane_id(); expert < ceil_div(args.experts, 32) * 32; expert += 32) {
@@ -107,7 +112,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gather(const __grid_consta
     }
     if (row == 0 && lane_id() == 0) *args.group_count = groups_before;
     __syncwarp();
-    for (int k = lane_id(); k < args.chosen; k += 32) {
+    for (int k = lane_id(); k < chosen; k += 32) {
       int* const choice = args.choices + 2 * (row * args.chosen + k);
       places[k] = choice[1] += starts[choice[0]];
       args.grouped_scales[places[k]] = args.scales[row];
@@ -116,13 +121,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) gather(const __grid_consta
   __syncthreads();
   for (int column = threadIdx.x * TILE; column < args.hidden_width; column += THREADS * TILE) {
     const uint4 tile = *reinterpret_cast<const uint4*>(args.normed + swizzled_offset(row, column, args.capacity));
-    for (int k = 0; k < args.chosen; ++k) *reinterpret_cast<uint4*>(args.grouped + swizzled_offset(places[k], column, args.grouped_capacity)) = tile;
+    for (int k = 0; k < chosen; ++k) *reinterpret_cast<uint4*>(args.grouped + swizzled_offset(places[k], column, args.grouped_capacity)) = tile;
   }
 }
 
 // Adds the experts' weighted products to the residual.
 extern "C" __global__ void __launch_bounds__(THREADS) combine(const __grid_constant__ Arguments args) {
   ptx::follow_previous();
+  if (is_unused(args, blockIdx.x)) return;
   for (int pair = threadIdx.x; pair < args.width / 2; pair += THREADS) {
     float2 sum = make_float2(0, 0);
 #pragma unroll 8
@@ -144,7 +150,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sum_softmax(const __grid_c
   };
   u64 best = 0, mass = 0;
 #pragma unroll 16
-  for (int token = threadIdx.x; token < args.width; token += THREADS) best = max(best, ballot_of(__ldcg(logits + token), token));
+  for (int token = threadIdx.x; token < args.width; token += THREADS) best = max(best, argmax_key(__ldcg(logits + token), token));
   const float top = value_of(lanes_max(collect(0, lanes_max(best))));
 #pragma unroll 16
   for (int token = threadIdx.x; token < args.width; token += THREADS) mass += mass_of(__ldcg(logits + token) - top);

@@ -1,24 +1,38 @@
-"""The host's side of prefill_rows.cu."""
+"""The host's side of rows.cu."""
 
-import ctypes
-from ctypes import c_float, c_int, c_void_p
+from torch import Tensor
 
-from ..config import MAX_EXPERTS, WARPS, source
-from ..structures import fields
-from ..weights.matrix import Format, MatrixArgument, layout_constants
+from ....runtime.card import Card
+from ....runtime.graph import Call
+from ....runtime.integers import ceil_div
+from ....runtime.structs import read_struct
+from ...weights.formats import BF16, PACKED
+from ..config import MAX_EXPERTS, TILE, WARPS, Shape, round_up, source
+from ..weights.matrix import MatrixArgument, layout_constants
 
 THREADS = 32 * WARPS
-SOURCE = source("prefill/rows.cu").where(
-    **layout_constants([Format.BF16, Format.PACKED]), MAX_EXPERTS=MAX_EXPERTS
-)
+TABLE_FORMATS = BF16, PACKED
+SOURCE = source("prefill/rows.cu").where(**layout_constants(TABLE_FORMATS), MAX_EXPERTS=MAX_EXPERTS)
+ROWS_A_BLOCK = {"route": WARPS}
+
+Arguments = read_struct(SOURCE.path, "Arguments", MatrixArgument)
 
 
-class Arguments(ctypes.Structure):
-    _fields_ = (
-        ("table", MatrixArgument),
-        *fields(c_void_p, "rows gain residual normed scales products own softmax"),
-        *fields(c_void_p, "counts choices weights grouped grouped_scales groups group_count"),
-        *fields(c_float, "epsilon scale"),
-        *fields(c_int, "row_count capacity hidden hidden_width width layers own_size"),
-        *fields(c_int, "experts chosen sums_chosen grouped_capacity group_rows"),
-    )
+class RowKernels:
+    def __init__(self, shape: Shape, buffers: dict[str, Tensor], capacity: int, card: Card) -> None:
+        self._card, self._shared = card, 4 * max(shape.sum_squares_width, 2 * MAX_EXPERTS)
+        self._common = Arguments(
+            epsilon=shape.model.epsilon,
+            capacity=capacity,
+            hidden=shape.model.hidden,
+            hidden_width=shape.hidden_width,
+            width=round_up(shape.model.hidden, TILE),
+            layers=shape.model.layers,
+            layer_embedding_size=shape.model.layer_embedding,
+        )
+        self._common.point_to(buffers)
+
+    def call(self, name: str, rows: int, **given: object) -> Call:
+        blocks = ceil_div(rows, ROWS_A_BLOCK.get(name, 1))
+        arguments = self._common.bytes_with(row_count=rows, **given)
+        return Call(self._card.kernel(SOURCE, name), blocks, THREADS, arguments, self._shared)

@@ -1,82 +1,127 @@
-"""Prompts, a pass of many rows at a time.
+"""Passes: steps of many rows, which may be prompts' tokens and decoding rows together.
 
-A pass reads decoding's own matrices and repeats the order of its sums, so it gives the same bits.
-Its scratch memory is that of one pass, however long the prompt.
+A pass reads the persistent kernel's matrices and repeats the order of its sums, so it gives the
+same bits. Its rows are rounded up to one of a few sizes, and each size is a CUDA graph.
 """
 
+import ctypes
+import functools
+from collections.abc import Iterator
+
 import numpy as np
+import numpy.typing as npt
 import torch
-from torch import Tensor
 
 from ....runtime.card import Card
-from ....runtime.integers import ceil_div
-from ...options import ROWS
-from ...program import Program
-from ...scheduler.pages import Capacity
-from .. import memory
-from ..chunks import Chunk
-from ..config import Shape
-from ..weights.operands import Operands
-from .attention import Attention
-from .launches import Pass
+from ...capacity import Capacity
+from ...executor import Progress, Sampled, Work
+from ...program import Program, Stage
+from ...reference.sampling import score
+from ..config import round_up, shape_of
+from ..mailbox import Mailbox
+from ..memory import Memory, logit_rows, pass_rows
+from .attention import PassRow, QueryTile, TilePlan
+from .launches import Launches, Size
+from .steps import PassPlan, stages_of
+
+KEPT_GRAPHS = 128
+TILE_MULTIPLE = 8
 
 
-class Prefill:
-    def __init__(self, program: Program, shape: Shape, capacity: Capacity, card: Card) -> None:
-        self._program, self._shape, self._card = program, shape, card
-        self._attentions = [Attention(shape, n, card) for n in range(len(shape.variants))]
-        rows = memory.pass_rows(capacity)
-        self.buffers = memory.zeroed(memory.pass_bytes(program, shape, rows), card.device)
-        self._residual = self.buffers["residual"].view(torch.float32).view(rows, -1)
+def body_rows(rows: int) -> int:
+    """The products' tiles have 64 rows or more, so rounding up costs little."""
+    return 32 if rows <= 32 else round_up(rows, 64)
 
-        words = {"rows": 3 * rows}
-        for number, attention in enumerate(self._attentions):
-            words[f"tiles {number}"] = 4 * (
-                rows * attention.heads.group // attention.queries + ROWS
-            )
-        words["page_tables"] = ROWS * ceil_div(capacity.context, shape.page)
-        self._staged = card.host_memory(4 * sum(words.values())).view(torch.int32)
+
+class Passes:
+    def __init__(
+        self,
+        program: Program,
+        capacity: Capacity,
+        memory: Memory,
+        mailbox: Mailbox,
+        card: Card,
+        blocks: int,
+    ) -> None:
+        shape, rows = shape_of(program), pass_rows(capacity)
+        self._model, self._card = program.model, card
+        self._plans = [TilePlan(shape, variant, card) for variant in range(len(shape.variants))]
+        lists = {"plan": (PassPlan, 1)}
+        for variant, plan in enumerate(self._plans):
+            most = rows * plan.heads.group // plan.queries + capacity.sequences + TILE_MULTIPLE
+            lists[f"tiles {variant}"] = QueryTile, most
+        lists["rows"] = PassRow, rows
+        sizes = [round_up(ctypes.sizeof(kind) * count, 16) for kind, count in lists.values()]
+        self._staged = card.host_memory(sum(sizes))
         self._uploaded = torch.zeros_like(self._staged, device=card.device)
-        self._lists = [part.numpy() for part in self._staged.split([*words.values()])]
-        self.buffers |= zip(words, self._uploaded.split([*words.values()]), strict=True)
+        self._plan, *self._tiles, self._rows = (
+            np.frombuffer(part.numpy(), np.dtype(kind), count)
+            for part, (kind, count) in zip(self._staged.split(sizes), lists.values(), strict=True)
+        )
+        uploaded = dict(zip(lists, self._uploaded.split(sizes), strict=True))
+        buffers = memory.pass_buffers | mailbox.buffers | uploaded
+        self._residual = buffers["residual"].view(torch.float32).view(rows, -1)
+        launches = self._launches = Launches(program, memory, buffers, card, blocks)
+        kept = functools.lru_cache(KEPT_GRAPHS)
+        self._body = kept(lambda size: card.graph(launches.body(size)))
+        self._head = kept(lambda rows, stages: card.graph(launches.head(rows, stages)))
 
-    def bind(self, operands: list[Operands], caches: list[Tensor], blocks: int) -> None:
-        """To be called again whenever a matrix has moved."""
-        own = self.buffers, self._attentions, self._card
-        self._pass = Pass(self._program, self._shape, operands, caches, *own, blocks)
+    def start(self, work: list[Work], pages: npt.NDArray[np.uintp]) -> Iterator[Progress]:
+        """Queues a run's first pass, and yields its scores. Single tokens must come first."""
+        self._sequences = len(work)
+        self._stages: frozenset[Stage] = frozenset().union(
+            *(stages_of(each.setup.sampling, self._model) for each in work if each.samples)
+        )
+        self._body(self._upload(work, pages)).launch()
+        row = 0
+        for each in work:
+            if each.setup.logits is not None:
+                self._write_logits(row, each.setup.logits[each.position : each.end])
+            if each.scored:
+                yield Progress(each.slot, each.scored.stop, scores=self._scores(each, row))
+            row += len(each.tokens)
+        if any(each.samples for each in work):
+            self._head(logit_rows(len(work)), self._stages).launch()
 
-    def run(self, chunks: list[Chunk]) -> None:
-        """Queues a pass. The one before must have ended."""
-        self._upload(chunks)
-        self._pass.run(sum(chunk.end - chunk.start for chunk in chunks))
-        for chunk in chunks:
-            self._read_out(chunk)
+    def repeat(self) -> None:
+        """Queues a pass in which each sequence of the one before takes its next token."""
+        self._body(Size(body_rows(self._sequences), True, (0,) * len(self._plans))).launch()
+        self._head(logit_rows(self._sequences), self._stages).launch()
 
-    def last_residual(self, chunk: Chunk) -> Tensor:
-        return self._residual[chunk.row + chunk.end - chunk.start - 1]
+    def _upload(self, work: list[Work], pages: npt.NDArray[np.uintp]) -> Size:
+        row = decoders = sum(len(each.tokens) == 1 for each in work)
+        chunks = []
+        for each, table in zip(work[decoders:], pages[decoders:], strict=True):
+            own = self._rows[row : row + len(each.tokens)]
+            own["pages"], own["token"] = table, each.tokens
+            own["position"] = np.arange(each.position, each.end)
+            chunks.append((each.position, each.end, row))
+            row += len(each.tokens)
+        self._plan["decoders"], self._plan["sequences"] = decoders, len(work)
+        self._plan["first_unused_row"] = row
+        counts = []
+        for plan, tiles in zip(self._plans, self._tiles, strict=True):
+            listed = plan.tiles(chunks)
+            listed += [(0, 0, 0)] * (-len(listed) % TILE_MULTIPLE)
+            tiles[: len(listed)] = listed
+            counts.append(len(listed))
+        self._uploaded.copy_(self._staged, non_blocking=True)
+        return Size(body_rows(row), decoders > 0, tuple(counts))
 
-    def _upload(self, chunks: list[Chunk]) -> None:
-        (rows, *tiles, tables), page, starts = self._lists, self._shape.page, [0]
-        for request, start, end, row in chunks:
-            starts.append(starts[-1] + ceil_div(end, page))
-            table = tables[starts[-2] : starts[-1]]
-            table[:] = request.pages[: len(table)]
-            own, positions = rows.reshape(-1, 3)[row : row + end - start], np.arange(start, end)
-            own[:, 0], own[:, 1] = request.tokens[start:end], positions
-            own[:, 2] = table[positions // page]
-        for attention, words in zip(self._attentions, tiles, strict=True):
-            listed = attention.tiles(chunks, starts)
-            words.reshape(-1, 4)[: len(listed)], attention.tile_count = listed, len(listed)
-        size = len(self._staged) - len(tables) + starts[-1]
-        self._uploaded[:size].copy_(self._staged[:size], non_blocking=True)
+    def _write_logits(self, row: int, logits: torch.Tensor) -> None:
+        for call in self._launches.logits(self._residual[row], logits):
+            call.launch()
 
-    def _read_out(self, chunk: Chunk) -> None:
-        request, start, end, row = chunk
-        if request.logits is not None:
-            self._pass.write_logits(self._residual[row], request.logits[start:end])
-        if request.scores is not None:
-            for positions in request.scores.wanted(start, end):
-                logits = self._residual.new_empty(len(positions), self._shape.model.vocabulary)
-                self._pass.write_logits(self._residual[row + positions.start - start], logits)
-                request.scores.take(logits, *self._pass.sum_softmax(logits).unbind(1))
-                del logits  # before the next are made
+    def _scores(self, work: Work, row: int) -> list[Sampled]:
+        scores, setup = [], work.setup
+        for positions in work.scored_pieces():
+            logits = self._residual.new_empty(len(positions), self._model.vocabulary)
+            softmax = logits.new_empty(len(positions), 2)
+            self._write_logits(row + positions.start - work.position, logits)
+            self._launches.softmax(logits, softmax).launch()
+            tokens = setup.prompt[positions.start + 1 : positions.stop + 1]
+            scores += score(
+                logits, softmax[:, 0], softmax[:, 1], tokens, setup.sampling.top_logprobs
+            )
+            del logits  # before the next are made
+        return scores

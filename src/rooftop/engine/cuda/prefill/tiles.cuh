@@ -1,4 +1,4 @@
-// The rows that prefill multiplies.
+// The rows that a pass multiplies.
 #pragma once
 #include <ptx.cuh>
 
@@ -13,6 +13,9 @@ struct Group {
   int expert, first_row, end_row;
 };
 
+constexpr int NO_POSITION = -1;  // of a row that only fills a pass up to its size
+
 struct PassRow {
-  int token, position, page;
+  const int* pages;
+  int token, position;
 };

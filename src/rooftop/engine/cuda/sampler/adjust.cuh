@@ -7,69 +7,70 @@
 
 static_assert(MAX_TOP_LOGPROBS <= PEAKS && PEAKS == 32);
 
-__device__ inline bool adjusts(const Sequence& sequence) { return sequence.survey && sequence.survey->adjusted; }
+__device__ inline bool adjusts(const Sequence& sequence) { return sequence.adjustments && sequence.adjustments->adjusted; }
 
 // Stores the logits that the filters and the draw will read. Log-probs stay raw, so their mass is summed here.
-__device__ inline void adjust(const Share& share, float top) {
-  Survey& survey = *share.sequence.survey;
-  const Penalties penalties = survey.penalties;
-  const float *const raw = share.row.logits, *const bias = survey.bias;
-  const u32* const uses = survey.uses;
-  float* const adjusted = survey.adjusted;
+__device__ inline void adjust(const LogitSlice& slice, float top) {
+  Adjustments& adjustments = *slice.sequence.adjustments;
+  const Penalties penalties = adjustments.penalties;
+  const float *const raw = slice.logits, *const bias = adjustments.bias;
+  const u32* const uses = adjustments.uses;
+  float* const adjusted = adjustments.adjusted;
 
   struct Token { float logit, bias; u32 uses; };
   u64 favourite = 0, mass = 0;
-  share.for_each([=](int id) { return Token{__ldcg(raw + id), __ldcg(bias + id), __ldcg(uses + id)}; }, [&](int id, Token token) {
+  slice.for_each([=](int id) { return Token{__ldcg(raw + id), __ldcg(bias + id), __ldcg(uses + id)}; }, [&](int id, Token token) {
     mass += mass_of(token.logit - top);
     float logit = token.logit + token.bias;
     if (token.uses) logit *= logit > 0 ? penalties.inverse_repetition : penalties.repetition;
     if (const u32 count = token.uses / USE_AS_OUTPUT) logit -= float(count) * penalties.frequency + penalties.presence;
     adjusted[id] = logit;
-    favourite = max(favourite, ballot_of(logit, id));
+    favourite = max(favourite, argmax_key(logit, id));
   });
   favourite = lanes_max(favourite), mass = lanes_sum(mass);
-  if (lane_id() == 0) atomicMax(&survey.favourite, favourite), atomicAdd(&share.tally.mass, mass);
+  if (lane_id() == 0) atomicMax(&adjustments.favourite, favourite), atomicAdd(&slice.totals.mass, mass);
 }
 
 // The lanes of all warps part the tokens into 32 sets. The n-th best of the sets' peaks is no better than the n-th best token.
-__device__ inline void find_peaks(const Share& share) {
+__device__ inline void find_peaks(const LogitSlice& slice) {
   u64 peak = 0;
-  share.for_each_logit(share.row.logits, [&](int token, float logit) { peak = max(peak, ballot_of(logit, token)); });
-  atomicMax(&share.sequence.survey->peaks[lane_id()], peak);
+  slice.for_each_logit(slice.logits, [&](int token, float logit) { peak = max(peak, argmax_key(logit, token)); });
+  atomicMax(&slice.sequence.adjustments->peaks[lane_id()], peak);
 }
 
 // A phase later, the few dozen tokens above that bound sort themselves. Each goes down the list, and at every
 // place leaves the better of itself and what it finds there.
-__device__ inline void rank_tokens(const Share& share) {
-  Survey& survey = *share.sequence.survey;
-  const int count = survey.top_count;
-  const u64 peak = __ldcg(&survey.peaks[lane_id()]);
+__device__ inline void rank_tokens(const LogitSlice& slice) {
+  Adjustments& adjustments = *slice.sequence.adjustments;
+  const int count = adjustments.top_count;
+  const u64 peak = __ldcg(&adjustments.peaks[lane_id()]);
   int above = 0;
 #pragma unroll 4
   for (int other = 0; other < PEAKS; ++other) above += __shfl_sync(ALL_LANES, peak, other) > peak;
   const u64 bound = lanes_max(above + 1 >= count ? peak : 0);
 
-  share.for_each_logit(share.row.logits, [&](int token, float logit) {
-    u64 ballot = ballot_of(logit, token);
+  slice.for_each_logit(slice.logits, [&](int token, float logit) {
+    u64 key = argmax_key(logit, token);
 #pragma unroll 1
-    for (int place = 0; place < count && ballot && ballot >= bound; ++place) ballot = min(ballot, atomicMax(&survey.ranked[place], ballot));
+    for (int place = 0; place < count && key && key >= bound; ++place) key = min(key, atomicMax(&adjustments.ranked[place], key));
   });
 }
 
 __device__ inline u64 journal_entry(int token, float logprob) { return u64(__float_as_uint(logprob)) << 32 | u32(token); }
 
-// Once `token` is chosen: counts it, reports the ranking, and clears the survey for the next step. One thread.
-__device__ inline void close_survey(Survey& survey, int token, int sampled, float top, float log_mass) {
-  if (survey.adjusted) atomicAdd(survey.uses + token, u32(USE_AS_OUTPUT)), survey.favourite = 0;
-  const int count = survey.top_count;
+// Once `token` is chosen: counts it, reports the ranking, and clears the adjustments for the next step. One thread.
+__device__ inline void close_adjustments(const Sequence& sequence, int token, float top, float log_mass) {
+  Adjustments& adjustments = *sequence.adjustments;
+  if (adjustments.adjusted) atomicAdd(adjustments.uses + token, u32(USE_AS_OUTPUT)), adjustments.favourite = 0;
+  const int count = adjustments.top_count;
   if (!count) return;
-  u64* const entries = survey.rankings + sampled * MAX_TOP_LOGPROBS;
+  u64* const entries = sequence.rankings + sequence.sampled * MAX_TOP_LOGPROBS;
 #pragma unroll 1
   for (int place = 0; place < count; ++place) {
-    const u64 ballot = __ldcg(&survey.ranked[place]);
-    ptx::store_to_host(entries + place, journal_entry(token_of(ballot), (value_of(ballot) - top) - log_mass));
-    survey.ranked[place] = 0;
+    const u64 key = __ldcg(&adjustments.ranked[place]);
+    ptx::store_to_host(entries + place, journal_entry(token_of(key), (value_of(key) - top) - log_mass));
+    adjustments.ranked[place] = 0;
   }
 #pragma unroll 1
-  for (int set = 0; set < PEAKS; ++set) survey.peaks[set] = 0;
+  for (int set = 0; set < PEAKS; ++set) adjustments.peaks[set] = 0;
 }

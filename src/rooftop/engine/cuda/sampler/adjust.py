@@ -1,67 +1,40 @@
-"""The host's side of survey.cuh: the tables of the penalties, and the rankings that come back."""
+"""The host's side of adjust.cuh: a sequence's bias and penalties, as a table for the card."""
 
-import functools
+import ctypes
 
 import numpy as np
-import numpy.typing as npt
 import torch
 
-from ....runtime.card import Card
-from ...options import MAX_TOP_LOGPROBS, ROWS
+from ...executor import Setup
+from ...models import Model
 from ...reference.sampling import adjusts_logits, history_of
-from ...scheduler.request import Request
-from ..sequences import UNWRITTEN, USE_AS_OUTPUT, Penalties, Survey
+from .structs import USE_AS_OUTPUT, Adjustments, Penalties
 
-ENTRY = np.dtype([("token", "<i4"), ("logprob", "<f4")])
+HEAD_BYTES = ctypes.sizeof(Adjustments)
 
 
-class Surveys:
-    def __init__(self, card: Card, steps: int, vocabulary: int) -> None:
-        self._card, self._steps, self._vocabulary = card, steps, vocabulary
-        # Made from a request's tokens. The kernel keeps it up to date while it is in every launch.
-        self._tables: dict[Request, torch.Tensor] = {}
+def table_bytes(setup: Setup, model: Model) -> int:
+    """The structure is followed by its `bias`, `uses` and `adjusted`. Most sequences need none."""
+    if adjusts_logits(setup.sampling, model.suppressed_tokens):
+        return HEAD_BYTES + 3 * 4 * model.vocabulary
+    return HEAD_BYTES if setup.sampling.top_logprobs else 0
 
-    def prepare(self, requests: list[Request]) -> list[Survey | None]:
-        """For each slot of a launch. The kernel must not be running."""
-        kept, self._tables = self._tables, {}
-        for request in requests:
-            if adjusts_logits(request.sampling):
-                self._tables[request] = kept[request] if request in kept else self._table(request)
-        return [self._survey(slot, request) for slot, request in enumerate(requests)]
 
-    def ranking(self, slot: int, step: int, count: int) -> dict[int, float] | None:
-        """None while some of its entries are still on their way."""
-        found = dict(self._rankings[slot, step, : min(count, self._vocabulary)].tolist())
-        return None if UNWRITTEN in found else found
-
-    @functools.cached_property
-    def _rankings(self) -> npt.NDArray[np.void]:
-        memory = self._card.host_memory(ROWS * self._steps * MAX_TOP_LOGPROBS * ENTRY.itemsize)
-        return memory.numpy().view(ENTRY).reshape(ROWS, self._steps, MAX_TOP_LOGPROBS)
-
-    def _table(self, request: Request) -> torch.Tensor:
-        """Rows for `bias`, `uses` and `adjusted`."""
-        history = history_of(request.sampling, *request.split_tokens(), self._vocabulary)
-        uses = history.generated * USE_AS_OUTPUT + history.prompted
-        table = torch.empty((3, self._vocabulary), dtype=torch.int32, device=self._card.device)
-        table[:2] = torch.from_numpy(np.stack([history.bias.view(np.int32), uses]))
-        return table
-
-    def _survey(self, slot: int, request: Request) -> Survey | None:
-        sampling, table = request.sampling, self._tables.get(request)
-        if table is None and not sampling.top_logprobs:
-            return None
-        survey = Survey(top_count=min(sampling.top_logprobs, self._vocabulary))
-        if table is not None:
-            survey.bias, survey.uses, survey.adjusted = (row.data_ptr() for row in table)
-            survey.penalties = Penalties(
-                repetition=sampling.repetition_penalty,
-                inverse_repetition=1 / sampling.repetition_penalty,
-                presence=sampling.presence_penalty,
-                frequency=sampling.frequency_penalty,
-            )
-        if survey.top_count:
-            rankings = self._rankings[slot, : request.limit - len(request.tokens)]
-            rankings.view(np.int64).fill(UNWRITTEN)
-            survey.rankings = rankings.ctypes.data
-        return survey
+def fill_table(table: torch.Tensor, setup: Setup, model: Model) -> None:
+    """From then on the kernels keep it up to date."""
+    sampling, size, rows = setup.sampling, model.vocabulary, []
+    head = Adjustments(top_count=min(sampling.top_logprobs, size))
+    if len(table) > HEAD_BYTES:
+        history = history_of(sampling, setup.prompt, setup.generated, size, model.suppressed_tokens)
+        rows = [history.bias, history.generated * USE_AS_OUTPUT + history.prompted]
+        head.bias, head.uses, head.adjusted = (r.data_ptr() for r in table[HEAD_BYTES:].view(3, -1))
+        head.penalties = Penalties(
+            repetition=sampling.repetition_penalty,
+            inverse_repetition=1 / sampling.repetition_penalty,
+            presence=sampling.presence_penalty,
+            frequency=sampling.frequency_penalty,
+        )
+    content = np.concatenate(
+        [np.frombuffer(bytes(head), np.uint8), *(r.view(np.uint8) for r in rows)]
+    )
+    table[: len(content)] = torch.from_numpy(content)

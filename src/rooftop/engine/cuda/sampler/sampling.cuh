@@ -1,4 +1,4 @@
-// Sampling over the whole vocabulary, spread over the grid. sampling.py states the rule.
+// Sampling over the whole vocabulary, spread over the grid. reference/sampling.py states the rule.
 //
 // Top-k and top-p each find their threshold by a radix selection, a digit of the logit's key to a
 // phase. Probabilities are summed as fixed-point integers, so how the blocks divide a row changes no bit.
@@ -8,10 +8,19 @@
 #include "sampler/adjust.cuh"
 
 constexpr int DIGIT_BITS = 32 / ROUNDS;
-static_assert(DIGITS == 1 << DIGIT_BITS && DIGITS == COMPUTE_THREADS && VOCABULARY < 1 << 23);
+static_assert(DIGITS == 1 << DIGIT_BITS && VOCABULARY < 1 << 23);
 
-__device__ inline bool filters_by(const Sequence& sequence, int kind) {
-  return sequence.inverse_temperature > 0 && (kind == TOP_K ? sequence.top_k > 0 : sequence.top_p < 1);
+struct SamplingScratch {
+  u32 low[DIGITS], high[DIGITS];  // halves of a histogram; shared memory has no native 64-bit add
+  u32 threshold[2];
+};
+
+__device__ inline bool needs_draw(const Sequence& sequence) {
+  return sequence.inverse_temperature > 0 || sequence.wants_logprobs || sequence.adjustments;
+}
+
+__device__ inline bool filters_by(const Sequence& sequence, int stage) {
+  return sequence.inverse_temperature > 0 && (stage == TOP_K ? sequence.top_k > 0 : sequence.top_p < 1);
 }
 
 // The finaliser of SplitMix64.
@@ -30,7 +39,7 @@ __device__ inline float gumbel_noise(u64 key, int token) {
 }
 
 // The leading digits of the largest key at which the weight from the top reaches the filter's target. One warp.
-__device__ inline u32 find_threshold(const Tally& tally, const Sequence& sequence, int kind, int rounds) {
+__device__ inline u32 find_threshold(const RowTotals& totals, const Sequence& sequence, int stage, int rounds) {
   constexpr int PER_LANE = DIGITS / 32;
   u32 digits = 0;
   u64 target = sequence.top_k;
@@ -39,9 +48,9 @@ __device__ inline u32 find_threshold(const Tally& tally, const Sequence& sequenc
     const int highest = DIGITS - 1 - lane_id() * PER_LANE;
     u64 weights[PER_LANE], mine = 0;
 #pragma unroll
-    for (int i = 0; i < PER_LANE; ++i) mine += weights[i] = __ldcg(&tally.histograms[kind == TOP_P][round][highest - i]);
+    for (int i = 0; i < PER_LANE; ++i) mine += weights[i] = __ldcg(&totals.histograms[stage == TOP_P][round][highest - i]);
     const u64 through_mine = lanes_running_sum(mine), total = __shfl_sync(ALL_LANES, through_mine, 31);
-    if (kind == TOP_P && round == 0) target = max(1ull, min(total, __double2ull_ru(double(total) * sequence.top_p)));
+    if (stage == TOP_P && round == 0) target = max(1ull, min(total, __double2ull_ru(double(total) * sequence.top_p)));
 
     u64 above = through_mine - mine;
     int digit = highest;
@@ -55,74 +64,68 @@ __device__ inline u32 find_threshold(const Tally& tally, const Sequence& sequenc
   return digits;
 }
 
-__device__ inline void count_digits(const Share& share, const float* logits, int kind, int round, float top) {
-  SamplingScratch& scratch = shared().sampling;
-  const u32 digits = scratch.threshold[kind == TOP_P], floor = kind == TOP_P ? scratch.threshold[0] : 0;
-  const float inverse_temperature = share.sequence.inverse_temperature;
-  share.for_each_logit(logits, [&](int, float logit) {
+template <class Sync>
+__device__ inline void count_digits(const LogitSlice& slice, const float* logits, int stage, int round, float top, SamplingScratch& scratch, Sync sync) {
+  const u32 digits = scratch.threshold[stage == TOP_P], floor = stage == TOP_P ? scratch.threshold[0] : 0;
+  const float inverse_temperature = slice.sequence.inverse_temperature;
+  slice.for_each_logit(logits, [&](int, float logit) {
     const u32 key = key_of(logit), leading = key >> (32 - DIGIT_BITS * (round + 1));
     if (key < floor || leading / DIGITS != digits) return;
-    const u64 weight = kind == TOP_P ? mass_of((logit - top) * inverse_temperature) : 1;
+    const u64 weight = stage == TOP_P ? mass_of((logit - top) * inverse_temperature) : 1;
     if (!weight) return;
     const u32 carry = atomicAdd(&scratch.low[leading % DIGITS], u32(weight)) > ~u32(weight);
     if (const u32 high = u32(weight >> 32) + carry) atomicAdd(&scratch.high[leading % DIGITS], high);
   });
-  compute_sync();
+  sync();
   if (const u64 weight = u64(scratch.high[threadIdx.x]) << 32 | scratch.low[threadIdx.x])
-    atomicAdd(&share.tally.histograms[kind == TOP_P][round][threadIdx.x], weight);
+    atomicAdd(&slice.totals.histograms[stage == TOP_P][round][threadIdx.x], weight);
 }
 
-__device__ inline void draw(const Share& share, const float* logits, float top) {
-  const Sequence sequence = share.sequence;
-  const u32 floor = max(shared().sampling.threshold[0], shared().sampling.threshold[1]);
-  const u64 key = branch(branch(sequence.seed, 0), share.row.position);
+__device__ inline void draw(const LogitSlice& slice, const float* logits, float top, const SamplingScratch& scratch) {
+  const Sequence sequence = slice.sequence;
+  const u32 floor = max(scratch.threshold[0], scratch.threshold[1]);
+  const u64 key = branch(branch(sequence.seed, 0), slice.position);
   u64 drawn = 0, mass = 0;
-  share.for_each_logit(logits, [&](int token, float logit) {
+  slice.for_each_logit(logits, [&](int token, float logit) {
     mass += mass_of(logit - top);
     const float log_ratio = (logit - top) * sequence.inverse_temperature;
     if (sequence.inverse_temperature > 0 && key_of(logit) >= floor && log_ratio >= sequence.log_min_p)
-      drawn = max(drawn, ballot_of(log_ratio + gumbel_noise(key, token), token));
+      drawn = max(drawn, argmax_key(log_ratio + gumbel_noise(key, token), token));
   });
   drawn = lanes_max(drawn), mass = lanes_sum(mass);
-  if (lane_id() == 0 && drawn) atomicMax(&share.tally.drawn, drawn);
-  if (lane_id() == 0 && sequence.wants_logprobs && logits == share.row.logits) atomicAdd(&share.tally.mass, mass);
+  if (lane_id() == 0 && drawn) atomicMax(&slice.totals.drawn, drawn);
+  if (lane_id() == 0 && sequence.wants_logprobs && logits == slice.logits) atomicAdd(&slice.totals.mass, mass);
 }
 
-// The SURVEY, a round of TOP_K or TOP_P, or the DRAW.
-__device__ inline void sample(const Arguments& args, const Phase& phase) {
-  SamplingScratch& scratch = shared().sampling;
-  const Step& step = shared().step;
-  const int shares = max(1, int(gridDim.x) / step.drawers), width = ceil_div(VOCABULARY, shares);
-  for (int number = blockIdx.x; number < step.drawers * shares; number += gridDim.x) {
-    const int row = step.drawer[number / shares], first = number % shares * width;
-    const Share share = {step.row[row], args.control->sequences[step.row[row].slot], args.tallies[row], first, min(first + width, VOCABULARY)};
-    const float* logits = share.row.logits;
-    float top = value_of(__ldcg(&share.tally.best));
-    if (!is_finite(top)) continue;
-    if (const Survey* survey = share.sequence.survey) {
-      if (phase.kind == SURVEY && survey->adjusted) adjust(share, top);
-      if (phase.kind == SURVEY && survey->top_count) find_peaks(share);
-      if (phase.kind == DRAW && survey->top_count) rank_tokens(share);
-      if (survey->adjusted) logits = survey->adjusted, top = value_of(__ldcg(&survey->favourite));
-    }
-    if (phase.kind == SURVEY || !is_finite(top) || (phase.kind != DRAW && !filters_by(share.sequence, phase.kind))) continue;
-
-    if (warp_id() < 2) {
-      const int filter = TOP_K + warp_id(), rounds = filter < phase.kind ? ROUNDS : filter == phase.kind ? phase.index : 0;
-      static_assert(TOP_P == TOP_K + 1 && DRAW > TOP_P);
-      const u32 digits = find_threshold(share.tally, share.sequence, filter, filters_by(share.sequence, filter) ? rounds : 0);
-      if (lane_id() == 0) scratch.threshold[warp_id()] = digits;
-    }
-    scratch.low[threadIdx.x] = scratch.high[threadIdx.x] = 0;
-    compute_sync();
-    if (phase.kind == DRAW) draw(share, logits, top);
-    else count_digits(share, logits, phase.kind, phase.index, top);
-    compute_sync();
+// Runs ADJUST, a round of TOP_K or TOP_P, or the DRAW on a slice, by SAMPLING_THREADS threads that `sync` joins.
+template <class Sync>
+__device__ inline void sample(const LogitSlice& slice, int stage, int round, SamplingScratch& scratch, Sync sync) {
+  const float* logits = slice.logits;
+  float top = value_of(__ldcg(&slice.totals.best));
+  if (!is_finite(top)) return;
+  if (const Adjustments* adjustments = slice.sequence.adjustments) {
+    if (stage == ADJUST && adjustments->adjusted) adjust(slice, top);
+    if (stage == ADJUST && adjustments->top_count) find_peaks(slice);
+    if (stage == DRAW && adjustments->top_count) rank_tokens(slice);
+    if (adjustments->adjusted) logits = adjustments->adjusted, top = value_of(__ldcg(&adjustments->favourite));
   }
+  if (stage == ADJUST || !is_finite(top) || (stage != DRAW && !filters_by(slice.sequence, stage))) return;
+
+  if (warp_id() < 2) {
+    const int filter = TOP_K + warp_id(), rounds = filter < stage ? ROUNDS : filter == stage ? round : 0;
+    static_assert(TOP_P == TOP_K + 1 && DRAW > TOP_P);
+    const u32 digits = find_threshold(slice.totals, slice.sequence, filter, filters_by(slice.sequence, filter) ? rounds : 0);
+    if (lane_id() == 0) scratch.threshold[warp_id()] = digits;
+  }
+  scratch.low[threadIdx.x] = scratch.high[threadIdx.x] = 0;
+  sync();
+  if (stage == DRAW) draw(slice, logits, top, scratch);
+  else count_digits(slice, logits, stage, round, top, scratch, sync);
+  sync();
 }
 
-__device__ inline void clear_histograms(const Arguments& args) {
-  const Step& step = shared().step;
-  for (int i = blockIdx.x; i < step.drawers * 2 * ROUNDS; i += gridDim.x)
-    args.tallies[step.drawer[i / (2 * ROUNDS)]].histograms[i / ROUNDS % 2][i % ROUNDS][threadIdx.x] = 0;
+// Spreads the work over the grid. totals_of(i) gives a row's.
+template <class TotalsOf>
+__device__ inline void clear_histograms(int rows, TotalsOf totals_of) {
+  for (int i = blockIdx.x; i < rows * 2 * ROUNDS; i += gridDim.x) totals_of(i / (2 * ROUNDS)).histograms[i / ROUNDS % 2][i % ROUNDS][threadIdx.x] = 0;
 }

@@ -1,102 +1,99 @@
-"""Which of the checkpoint's rows and columns go where in a phase's matrix, and in which format."""
+"""Which of the checkpoint's rows and columns go where in a phase's matrix."""
 
 import numpy as np
 import numpy.typing as npt
 
-from ...options import WeightFormat
-from ...program import Kind, Phase, Program
+from ...models import Attention
+from ...program import Buffer, Embed, EmbedLayers, Epilogue, Product, Program
+from ...weights.formats import BF16, Format, Formats
 from ..config import STRIP, TILE, Heads, round_up
-from .matrix import Format, matrix_bytes
 
 Places = npt.NDArray[np.int64]
-
-PACKS_ABOVE_HIDDEN = 1024
-
-
-def choose_format(program: Program, asked: WeightFormat) -> Format:
-    """For the matrices that are not quantised. Packing pays where a step is bound by its bytes."""
-    is_large = program.model.hidden > PACKS_ABOVE_HIDDEN
-    return Format.PACKED if asked == "packed" or (asked != "bf16" and is_large) else Format.BF16
+Reader = Embed | EmbedLayers | Product  # of a matrix
 
 
-def format_of(phase: Phase, plain: Format) -> Format:
-    """Padded heads would move weights out of their blocks, so those are held dequantised."""
-    if phase.format == "bf16" or not isinstance(column_places(phase), slice):
-        return plain
-    return Format[phase.format.upper()]
+def held_format(phase: Reader, formats: Formats) -> Format:
+    """Padded heads would move weights out of their groups, so those are held dequantised."""
+    format = formats[phase.matrix.name]
+    return BF16 if format.is_quantised and not isinstance(column_places(phase), slice) else format
 
 
-def formats_in(program: Program, plain: Format) -> set[Format]:
-    """A packed matrix may turn to bf16 at any update."""
-    return {Format.BF16} | {format_of(phase, plain) for phase in matrix_phases(program)}
+def kernel_formats(program: Program, formats: Formats) -> list[Format]:
+    """Lists the formats to compile for. A packed matrix may turn to bf16 at any update."""
+    return sorted({BF16, *(held_format(phase, formats) for phase in program.matrices().values())})
 
 
-def matrix_phases(program: Program) -> list[Phase]:
-    """One for each matrix: a tied output layer counts once."""
-    return list({phase.weights: phase for phase in program.phases if phase.weights}.values())
+def weight_bytes(program: Program, formats: Formats) -> int:
+    return sum(held_format(p, formats).nbytes(*padded_size(p)) for p in program.matrices().values())
 
 
-def weight_bytes(program: Program, plain: Format) -> int:
-    return sum(matrix_bytes(*padded_size(p), format_of(p, plain)) for p in matrix_phases(program))
+def experts_in(phase: Reader) -> int:
+    return phase.experts.count if isinstance(phase, Product) and phase.experts else 1
 
 
-def experts_in(phase: Phase) -> int:
-    """That are stacked in its matrix."""
-    return phase.stacked.count if phase.stacked else 1
+def parts_a_column(phase: Product) -> int:
+    """This many of the product's outputs make one column of what it writes."""
+    return 2 if phase.epilogue is Epilogue.GATE else 1
 
 
-def expert_rows(phase: Phase) -> int:
+def expert_rows(phase: Reader) -> int:
     """What feeds another product is padded to its strips, so that it writes their zeros itself."""
-    rows = sum(
-        weight.shape[0] for weight in phase.weights[: len(phase.weights) // experts_in(phase)]
-    )
-    if phase.kind is Kind.QKV:
-        return rows // _heads(phase).head_size * _heads(phase).width
-    return round_up(rows, {Kind.GATE_UP: 2 * STRIP, Kind.LAYER_GATE: STRIP}.get(phase.kind, TILE))
+    rows = phase.matrix.shape[0] // experts_in(phase)
+    if mixer := _written_heads(phase):
+        return rows // mixer.head_size * Heads.of(mixer).width
+    if isinstance(phase, Product) and phase.writes is Buffer.GATED:
+        return round_up(rows, parts_a_column(phase) * STRIP)
+    return round_up(rows, TILE)
 
 
-def padded_size(phase: Phase) -> tuple[int, int]:
-    """Rows and columns."""
-    is_attended = phase.kind is Kind.ATTENTION_OUT
-    columns = _heads(phase).attended_width if is_attended else phase.weights[0].shape[1]
+def written_columns(phase: Product) -> int:
+    """The product writes this many for each row and expert."""
+    return expert_rows(phase) // parts_a_column(phase)
+
+
+def padded_size(phase: Reader) -> tuple[int, int]:
+    mixer = _read_heads(phase)
+    columns = Heads.of(mixer).attended_width if mixer else phase.matrix.shape[1]
     return experts_in(phase) * expert_rows(phase), round_up(columns, STRIP)
 
 
-def row_multiple(phase: Phase) -> int:
+def row_multiple(phase: Reader) -> int:
     """Rows change their order only within groups of this many."""
-    return _heads(phase).width if phase.kind is Kind.QKV else TILE
+    return Heads.of(mixer).width if (mixer := _written_heads(phase)) else TILE
 
 
-def row_places(phase: Phase) -> list[Places]:
-    """For each of its weights."""
-    sizes = [weight.shape[0] for weight in phase.weights]
-    if phase.kind is Kind.QKV:
+def row_places(phase: Reader) -> list[Places]:
+    """Returns the places of the rows of each part of the matrix."""
+    sizes = [part.shape[0] for part in phase.matrix.parts]
+    if mixer := _written_heads(phase):
         edges = np.cumsum(sizes)[:-1]
-        paired, plain = (np.split(head_places(phase, sum(sizes), p), edges) for p in (True, False))
+        paired, plain = (np.split(head_places(mixer, sum(sizes), p), edges) for p in (True, False))
         return paired[:2] + plain[2:]
     # Rows of an expert's parts alternate, which puts each gate beside its up.
     parts, rows = len(sizes) // experts_in(phase), expert_rows(phase)
     return [np.arange(size) * parts + i % parts + i // parts * rows for i, size in enumerate(sizes)]
 
 
-def column_places(phase: Phase) -> Places | slice:
-    columns = phase.weights[0].shape[1]
-    if phase.kind is Kind.ATTENTION_OUT and _heads(phase).head_size < _heads(phase).width:
-        return head_places(phase, columns, paired=False)
+def column_places(phase: Reader) -> Places | slice:
+    columns, mixer = phase.matrix.shape[1], _read_heads(phase)
+    if mixer and mixer.head_size < Heads.of(mixer).width:
+        return head_places(mixer, columns, paired=False)
     return slice(columns)
 
 
-def head_places(phase: Phase, size: int, paired: bool) -> Places:
+def head_places(mixer: Attention, size: int, paired: bool) -> Places:
     """Pads each head. Pairing makes the dimensions that RoPE turns together neighbours."""
-    heads, rope = _heads(phase), phase.attention and phase.attention.rope
-    head, within = np.divmod(np.arange(size), heads.head_size)
-    if paired and rope:
+    head, within = np.divmod(np.arange(size), mixer.head_size)
+    if paired and (rope := mixer.rope):
         half = rope.size // 2
         within = np.where(within < rope.size, within % half * 2 + within // half, within)
-    places: Places = head * heads.width + within
+    places: Places = head * Heads.of(mixer).width + within
     return places
 
 
-def _heads(phase: Phase) -> Heads:
-    assert phase.attention
-    return Heads.of(phase.attention)
+def _written_heads(phase: Reader) -> Attention | None:
+    return phase.mixer if isinstance(phase, Product) and phase.reads is Buffer.RESIDUAL else None
+
+
+def _read_heads(phase: Reader) -> Attention | None:
+    return phase.mixer if isinstance(phase, Product) and phase.reads is Buffer.ATTENDED else None

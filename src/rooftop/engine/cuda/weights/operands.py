@@ -1,7 +1,8 @@
-"""Each phase's matrix and vectors on the card, and how they are filled from a checkpoint."""
+"""A program's matrices and vectors on the card, and how they are filled from a checkpoint."""
 
 import functools
 from dataclasses import dataclass
+from typing import assert_never
 
 import numpy as np
 import torch
@@ -9,133 +10,148 @@ from torch import Tensor
 
 from ....runtime.progress import with_progress
 from ...models.rope import Rope
-from ...program import Kind, Phase, Program, Stored
-from ...weights.binding import Bound
+from ...program import (
+    Advance,
+    Attend,
+    Buffer,
+    Embed,
+    EmbedLayers,
+    Join,
+    Phase,
+    Product,
+    Program,
+    Sample,
+    TensorSpec,
+)
+from ...weights.binding import Parts
+from ...weights.formats import Format, Formats, as_quantised, as_tensor
 from ..config import Heads, Shape
 from . import layout
-from .matrix import QUANTISED, Format, Matrix, Planes
+from .matrix import Matrix, Planes
+
+Placed = list[tuple[TensorSpec, layout.Places]]
 
 
 @dataclass(frozen=True)
+class Vector:
+    """Some float32 values are made of these parts, each at its places."""
+
+    values: Tensor
+    parts: Placed
+
+    def fill(self, given: Parts) -> None:
+        """A part that is shorter than its places repeats, as one gain serves all heads."""
+        for part, places in self.parts:
+            if part.name in given:
+                values = as_tensor(given[part.name]).to(self.values)
+                self.values[places] = values.repeat(len(places) // len(values))
+
+    def data_ptr(self) -> int:
+        return self.values.data_ptr()
+
+
 class Operands:
-    """Vectors are float32. `Phase` in arguments.cuh says what they hold."""
+    """All are allocated at once, so that no temporary of the filling lies between them.
 
-    matrix: Matrix | None = None
-    vector: Tensor | None = None
-    gain: Tensor | None = None
+    `vectors` and `gains` have an entry for each phase. decode/structs.cuh says what they hold.
+    """
 
+    def __init__(
+        self, program: Program, shape: Shape, formats: Formats, context: int, device: torch.device
+    ) -> None:
+        self._program, self._shape, self._formats, self._device = program, shape, formats, device
+        self.matrices = {name: self._matrix(phase) for name, phase in program.matrices().items()}
+        mixers = (layer.mixer for layer in program.model.stack)
+        ropes = dict.fromkeys((mixer.rope, Heads.of(mixer).width) for mixer in mixers)
+        self._rotaries = {key: _rotary(*key, context).to(device) for key in ropes}
+        self.vectors = list(map(self._own_vector, program.phases))
+        self.gains = list(map(self._gain, program.phases))
 
-def writes_residual(phase: Phase) -> bool:
-    """It then also applies the gain of the next phase's norm."""
-    if phase.kind in (Kind.ATTENTION_OUT, Kind.DOWN):
-        return not phase.to_branch
-    return phase.kind in (Kind.EMBED, Kind.LAYER_EMBED, Kind.JOIN)
+    def fill(self, given: Parts) -> None:
+        """What is not given stays as it is. A matrix that no longer packs well moves."""
+        for name, phase in with_progress(list(self._program.matrices().items()), "Loading"):
+            if any(part.name in given for part in phase.matrix.parts):
+                _fill_matrix(self.matrices[name], phase, self._formats[name], given)
+                self.matrices[name] = self.matrices[name].settled()
+        for vector in filter(None, (*self.vectors, *self.gains)):
+            vector.fill(given)
 
-
-def allocate(
-    program: Program, shape: Shape, plain: Format, context: int, device: torch.device
-) -> list[Operands]:
-    """All at once, so that no temporary of the filling lies between them."""
-    matrices: dict[tuple[Stored, ...], Matrix] = {}
-    for phase in layout.matrix_phases(program):
+    def _matrix(self, phase: layout.Reader) -> Matrix:
         rows, columns = layout.padded_size(phase)
         padding = torch.ones(columns, dtype=torch.bool, device="cpu")
         padding[layout.column_places(phase)] = False
-        format, multiple = layout.format_of(phase, plain), layout.row_multiple(phase)
-        matrices[phase.weights] = Matrix(rows, padding.to(device), format, multiple)
+        format = layout.held_format(phase, self._formats)
+        return Matrix(rows, padding.to(self._device), format, layout.row_multiple(phase))
 
-    def vector(size: int, ones: slice = slice(0)) -> Tensor:
-        values = torch.zeros(size, dtype=torch.float32, device=device)
+    def _vector(self, size: int, parts: Placed, ones: slice = slice(0)) -> Vector:
+        values = torch.zeros(size, dtype=torch.float32, device=self._device)
         values[ones] = 1
-        return values
+        return Vector(values, parts)
 
-    @functools.cache
-    def rotary(rope: Rope | None, width: int) -> Tensor:
-        """Pairs that RoPE leaves alone turn by nothing."""
-        table = torch.tensor([1.0, 0.0], dtype=torch.float32, device="cpu").repeat(
-            context, width // 2, 1
-        )
-        if rope:
-            table[:, : rope.size // 2] = rope.table(context)
-        return table.to(device)
+    def _own_vector(self, phase: Phase) -> Vector | None:
+        match phase:
+            case Product() if phase.biases:
+                places = zip(phase.biases, layout.row_places(phase), strict=True)
+                return self._vector(layout.padded_size(phase)[0], list(places))
+            case Attend(mixer=mixer):
+                return Vector(self._rotaries[mixer.rope, Heads.of(mixer).width], [])
+            case EmbedLayers():
+                return self._vector(self._shape.layer_embedding_width, _at(0, phase.norm))
+            case Join():
+                width = self._shape.hidden_width  # the factor comes after the padding
+                parts = _at(0, phase.norm) + _at(width, phase.factor)
+                return self._vector(width + 1, parts, ones=slice(-1, None))
+            case Product() | Advance() | Embed() | Sample():
+                return None
+            case _:
+                assert_never(phase)
 
-    def operands_of(phase: Phase) -> Operands:
-        if phase.kind is Kind.ATTENTION and phase.attention:
-            heads = Heads.of(phase.attention)
-            gain = vector((heads.queries + heads.kv_heads) * heads.width) if phase.norms else None
-            return Operands(vector=rotary(phase.attention.rope, heads.width), gain=gain)
-        matrix, own = matrices.get(phase.weights), None
-        if matrix and phase.biases:
-            own = vector(matrix.rows)
-        elif phase.kind is Kind.JOIN:
-            own = vector(shape.hidden_width + 1, ones=slice(-1, None))  # the factor comes last
-        elif phase.kind is Kind.LAYER_EMBED:
-            own = vector(shape.own_width)
-        gain = (
-            vector(shape.hidden_width, slice(shape.model.hidden))
-            if writes_residual(phase)
-            else None
-        )
-        return Operands(matrix, own, gain)
-
-    return list(map(operands_of, program.phases))
-
-
-def fill(program: Program, operands: list[Operands], weights: Bound) -> None:
-    """What `weights` lacks stays as it is."""
-
-    def put(vector: Tensor, part: Stored, places: layout.Places | None = None) -> None:
-        """A part that is shorter than its places repeats, as one gain serves all heads."""
-        if part.name in weights:
-            values = weights[part.name].to(vector.device, vector.dtype)
-            places = np.arange(len(values)) if places is None else places
-            vector[places] = values.repeat(len(places) // len(values))
-
-    filled = set()
-    for number, phase in enumerate(with_progress(program.phases, "Loading")):
-        matrix, vector, gain = vars(operands[number]).values()
-        if matrix is not None and matrix not in filled:
-            filled.add(matrix)
-            _fill_matrix(matrix, phase, weights)
-        if phase.biases:
-            for bias, places in zip(phase.biases, layout.row_places(phase), strict=True):
-                put(vector, bias, places)
-        if phase.kind in (Kind.JOIN, Kind.LAYER_EMBED):
-            put(vector, phase.norms[0])
-        if phase.factor:
-            put(vector[-1:], phase.factor)
-        if phase.kind is Kind.ATTENTION and (attention := phase.attention):
-            size = (attention.heads + attention.kv_heads) * attention.head_size
-            both = layout.head_places(phase, size, paired=True)
-            split = np.split(both, [attention.heads * attention.head_size])
-            for norm, places in zip(phase.norms, split, strict=False):
-                put(gain, norm, places)
-        elif writes_residual(phase):
-            for norm in program.phases[number + 1].norms:
-                put(gain, norm)
+    def _gain(self, phase: Phase) -> Vector | None:
+        if phase.writes is Buffer.RESIDUAL:
+            ones = slice(self._shape.model.hidden)
+            return self._vector(self._shape.hidden_width, _at(0, phase.next_norm), ones)
+        if isinstance(phase, Attend) and phase.norms:
+            mixer = phase.mixer
+            count = mixer.heads + mixer.kv_heads
+            both = layout.head_places(mixer, count * mixer.head_size, paired=True)
+            places = zip(phase.norms, np.split(both, [mixer.heads * mixer.head_size]), strict=False)
+            return self._vector(count * Heads.of(mixer).width, list(places))
+        return None
 
 
-def _fill_matrix(matrix: Matrix, phase: Phase, weights: Bound) -> None:
-    parts = zip(phase.weights, layout.row_places(phase), strict=True)
-    given = [
-        (w.name, places, places.min(), places.max()) for w, places in parts if w.name in weights
+def _at(start: int, part: TensorSpec | None) -> Placed:
+    return [(part, start + np.arange(part.shape[0]))] if part else []
+
+
+def _rotary(rope: Rope | None, width: int, context: int) -> Tensor:
+    """Pairs that RoPE leaves alone turn by nothing."""
+    table = torch.tensor([1, 0], dtype=torch.float32, device="cpu").repeat(context, width // 2, 1)
+    if rope:
+        table[:, : rope.size // 2] = rope.table(context)
+    return table
+
+
+def _fill_matrix(matrix: Matrix, phase: layout.Reader, format: Format, given: Parts) -> None:
+    placed = zip(phase.matrix.parts, layout.row_places(phase), strict=True)
+    parts = [
+        (p.name, places, places.min(), places.max()) for p, places in placed if p.name in given
     ]
     device, columns = matrix.data.device, layout.column_places(phase)
 
     @functools.lru_cache(3)  # the parts that a block and the next can share
     def planes_of(name: str) -> Planes:
-        if matrix.format not in QUANTISED:
-            return (weights[name],)
-        quantised = weights.quantised(name, device)
+        if not matrix.format.is_quantised:
+            return (as_tensor(given[name], format),)
+        quantised = as_quantised(given[name], format, device)
         return quantised.codes, quantised.scales
 
-    for block in matrix.blocks():
-        inside = [part for part in given if part[2] < block.stop and part[3] >= block.start]
-        is_whole = len(given) == len(phase.weights)
-        if not (inside or is_whole):
-            continue
-        planes = matrix.blank(block) if is_whole else matrix.read(block)
-        for name, places, _, _ in inside:
+    def filled(block: range) -> Planes:
+        planes = (
+            matrix.blank(block) if len(parts) == len(phase.matrix.parts) else matrix.read(block)
+        )
+        for name, places, lowest, highest in parts:
+            if lowest >= block.stop or highest < block.start:
+                continue
             first, end = (np.count_nonzero(places < edge) for edge in (block.start, block.stop))
             rows = torch.from_numpy(places[first:end] - block.start).to(device)
             for plane, source in zip(planes, planes_of(name), strict=True):
@@ -144,5 +160,6 @@ def _fill_matrix(matrix: Matrix, phase: Phase, weights: Bound) -> None:
                     plane[rows, : values.shape[1]] = values
                 else:
                     plane[rows[:, None], columns] = values
-        matrix.write(block, planes)
-    matrix.settle()
+        return planes
+
+    matrix.write(filled)

@@ -7,7 +7,7 @@ a base, which is chosen for each row of a strip. A unit of TILE rows and STRIP c
 
 in the order in which the lanes of a warp hold them. An exception is a weight below its base: ten
 bits say which, and four by how many times 8. A unit with more of them than fit is spilled: its
-high bytes lie elsewhere as they are, and their address takes the place of the exceptions.
+high bytes lie elsewhere as they are, and their number there takes the place of the exceptions.
 
 A quantised unit is its codes, in the order of those low bytes, and then its rows' scales.
 """
@@ -17,12 +17,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...weights.formats import PACKED
 from ..config import STRIP, TILE
 
 WEIGHTS = TILE * STRIP
 EXCEPTIONS = 4
 SECTIONS = WEIGHTS, WEIGHTS // 2, TILE, 2 * EXCEPTIONS
 UNIT_BYTES = sum(SECTIONS)
+assert PACKED.nbytes(TILE, STRIP) == UNIT_BYTES
 SPILLED = -(1 << 63)
 ROW_ORDER = [0, 1, 3, 2, 4, 5, 7, 6]  # rows 1 apart, and rows 2 apart, lie in different banks
 SIGN = 0x80
@@ -30,11 +32,11 @@ SIGN = 0x80
 
 class Packed(NamedTuple):
     units: Tensor  # bytes [tile, strip, UNIT_BYTES]
-    spills: Tensor  # bytes [spilled unit, WEIGHTS]; the units hold its address
+    spills: Tensor  # bytes [spilled unit, WEIGHTS]
     exceptions: int
 
 
-def pack(rows: Tensor, padding: Tensor) -> Packed:
+def pack(rows: Tensor, padding: Tensor, first_spill: int) -> Packed:
     """Columns marked as `padding` meet zeros in every product, and come out as any finite value."""
     tiles, strips = len(rows) // TILE, rows.shape[1] // STRIP
     low, high = _by_lane(rows.view(torch.uint8).unflatten(1, (-1, 2)))
@@ -57,8 +59,8 @@ def pack(rows: Tensor, padding: Tensor) -> Packed:
     records = torch.zeros(len(counts), EXCEPTIONS, dtype=torch.int16, device=rows.device)
     records[unit, rank] = (drops.long() << 10 | which).short()
     spills = high.view(-1, WEIGHTS)[is_spilled]
-    addresses = spills.data_ptr() + WEIGHTS * torch.arange(len(spills), device=rows.device)
-    records.view(torch.int64)[is_spilled, 0] = addresses | SPILLED
+    numbers = first_spill + torch.arange(len(spills), device=rows.device)
+    records.view(torch.int64)[is_spilled, 0] = numbers | SPILLED
 
     low = low[:, ROW_ORDER].unflatten(3, (2, 16)).movedim(3, 1)
     sections = low, codes[:, ROW_ORDER], bases, records.view(torch.uint8)
@@ -79,7 +81,7 @@ def unpack(units: Tensor, spills: Tensor, padding: Tensor) -> Tensor:
     listed = records.view(torch.int16).long() * ~is_spilled[:, None]
     unit, rank = listed.nonzero().unbind(1)
     high[unit, listed[unit, rank] % WEIGHTS] -= (listed[unit, rank] >> 10 << 3).byte()
-    high[is_spilled] = spills
+    high[is_spilled] = spills[records.view(torch.int64)[is_spilled, 0] - SPILLED]
 
     pairs = torch.stack([low.reshape(-1, WEIGHTS), high], -1).view(torch.bfloat16)
     rows = pairs.view(tiles, strips, TILE, 4, STRIP // 8, 2).permute(0, 2, 1, 4, 3, 5)
@@ -96,7 +98,7 @@ def quantised_units(codes: Tensor, scales: Tensor, strips: int) -> Tensor:
 
 
 def quantised_rows(units: Tensor, code_bytes: int) -> tuple[Tensor, Tensor]:
-    """The codes and the scales again. A unit has `code_bytes` of the former."""
+    """Returns the codes and the scales again. A unit has `code_bytes` of the former."""
     tiles, strips, _ = units.shape
     ordered = units[..., :code_bytes].reshape(tiles, strips, -1, TILE, 4, 16).movedim(2, 4)
     lanes = ordered[:, :, ROW_ORDER].reshape(tiles, strips, TILE, 4, STRIP // 8, -1)
@@ -106,7 +108,7 @@ def quantised_rows(units: Tensor, code_bytes: int) -> tuple[Tensor, Tensor]:
 
 
 def _by_lane(rows: Tensor) -> Tensor:
-    """[row, column, n] to [n, unit, row, 4 lanes, 32]. A lane has two columns of every eight."""
+    """Turns [row, column, n] into [n, unit, row, 4 lanes, 32]. A lane has 2 columns in every 8."""
     split = rows.reshape(len(rows) // TILE, TILE, -1, STRIP // 8, 4, 2, rows.shape[2])
     ordered = split.permute(6, 0, 2, 1, 4, 3, 5).contiguous()
     return ordered.view(rows.shape[2], -1, TILE, 4, STRIP // 4)

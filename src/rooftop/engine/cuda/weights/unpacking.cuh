@@ -5,6 +5,14 @@
 
 constexpr int UNIT_WEIGHTS = TILE * STRIP;
 
+// One of the FORMATS that the kernel is compiled for.
+template <int NUMBER>
+struct Format {
+  static constexpr int CODE = FORMAT_CODES[NUMBER], UNIT_BYTES = FORMAT_UNIT_BYTES[NUMBER];
+  static constexpr int GROUP = FORMAT_GROUPS[NUMBER];  // columns that share a scale
+  static constexpr bool IS_QUANTISED = GROUP > 0;
+};
+
 // What a lane of a tensor-core operand holds of one row of a strip: word i has columns 8i + 2 * member and the next.
 using RowWords = u32[STRIP / 8];
 
@@ -13,9 +21,10 @@ __device__ inline const uint4* lane_bytes(const char* unit, u32 row, u32 member)
   return reinterpret_cast<const uint4*>(unit) + (row ^ (row >> 1 & 1)) * 4 + member;
 }
 
-// Once `is_late` is set the unit may not have arrived, and an address in it must not be followed.
-__device__ inline void unpack_lossless(const char* unit, u32 row, u32 member, RowWords& words, const volatile bool* is_late) {
-  constexpr u32 CODES = 0x87878787;
+// spills() gives the matrix's, or null if they must not be read. Few units ask.
+template <class Spills>
+__device__ inline void unpack_lossless(const char* unit, u32 row, u32 member, RowWords& words, Spills spills) {
+  constexpr u32 KEPT = 0x87878787;
   const uint4* const lanes = lane_bytes(unit, row, member);
   const uint4 first = lanes[0], second = lanes[32], four = lanes[64];
   const u32 low[] = {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
@@ -27,8 +36,8 @@ __device__ inline void unpack_lossless(const char* unit, u32 row, u32 member, Ro
   u32 high[8];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    high[2 * i] = (codes[i] & CODES) + base;
-    high[2 * i + 1] = ((codes[i] >> 4 | codes[i] << 28) & CODES) + base;
+    high[2 * i] = (codes[i] & KEPT) + base;
+    high[2 * i + 1] = ((codes[i] >> 4 | codes[i] << 28) & KEPT) + base;
   }
   if (exceptions) {
     const u32 lane = row * 4 + member;
@@ -39,8 +48,8 @@ __device__ inline void unpack_lossless(const char* unit, u32 row, u32 member, Ro
 #pragma unroll
         for (u32 i = 0; i < 8; ++i) high[i] -= i == word ? drop : 0;
       }
-    } else if (!is_late || !*is_late) {
-      const u32* const spilled = reinterpret_cast<const u32*>(exceptions << 1 >> 1) + lane * 8;
+    } else if (const u32* const all = spills()) {
+      const u32* const spilled = all + u64(u32(exceptions)) * (UNIT_WEIGHTS / 4) + lane * 8;
 #pragma unroll
       for (int i = 0; i < 8; ++i) high[i] = __ldg(spilled + i);
     }
@@ -49,23 +58,28 @@ __device__ inline void unpack_lossless(const char* unit, u32 row, u32 member, Ro
   for (int i = 0; i < 8; ++i) words[2 * i] = __byte_perm(low[i], high[i], 0x5140), words[2 * i + 1] = __byte_perm(low[i], high[i], 0x7362);
 }
 
-// A quantised weight is its level times its block's scale in float32, rounded to bf16.
+// A quantised weight is its level times its group's scale in float32, rounded to bf16. The scales end the unit.
+template <class F>
+struct alignas(4 * STRIP / F::GROUP) RowScales {
+  float values[STRIP / F::GROUP];
 
-__device__ inline void unpack_fp8(const char* unit, u32 row, u32 member, RowWords& words) {
+  __device__ static RowScales of(const char* unit, u32 row) { return (reinterpret_cast<const RowScales*>(unit + F::UNIT_BYTES) - TILE)[row]; }
+  __device__ u32 times(float2 levels, int word) const {
+    const float scale = values[word * 8 / F::GROUP];
+    return ptx::pack_bf16(levels.x * scale, levels.y * scale);
+  }
+};
+
+template <class F>
+__device__ inline void unpack_e4m3(const char* unit, u32 row, u32 member, RowWords& words) {
   const uint4 first = lane_bytes(unit, row, member)[0], second = lane_bytes(unit, row, member)[32];
   const u32 codes[] = {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
-  const float scale = reinterpret_cast<const float*>(unit + UNIT_WEIGHTS)[row];
+  const auto scales = RowScales<F>::of(unit, row);
 #pragma unroll
-  for (int i = 0; i < STRIP / 8; ++i) {
-    const float2 levels = ptx::unpack_e4m3(codes[i / 2] >> i % 2 * 16);
-    words[i] = ptx::pack_bf16(levels.x * scale, levels.y * scale);
-  }
+  for (int i = 0; i < STRIP / 8; ++i) words[i] = scales.times(ptx::unpack_e4m3(codes[i / 2] >> i % 2 * 16), i);
 }
 
-__device__ inline float nf4_level(u32 code) {
-  static constexpr int BITS[] = {NF4_0, NF4_1, NF4_2, NF4_3, NF4_4, NF4_5, NF4_6, NF4_7, NF4_8, NF4_9, NF4_10, NF4_11, NF4_12, NF4_13, NF4_14, NF4_15};
-  return __uint_as_float(BITS[code % 16]);
-}
+__device__ inline float nf4_level(u32 code) { return __uint_as_float(NF4_LEVEL_BITS[code % 16]); }
 
 // Each of these gives the two levels of a word's byte.
 
@@ -93,15 +107,11 @@ struct LevelsInTable {
   __device__ float2 operator()(u32 word, int byte) const { return ptx::load_shared_pair(__byte_perm(word, own, 0x7604 + 16 * byte)); }
 };
 
-template <class Levels>
+template <class F, class Levels>
 __device__ inline void unpack_nf4(const char* unit, u32 row, u32 member, RowWords& words, const Levels& levels) {
   const uint4 four = *lane_bytes(unit, row, member);
   const u32 codes[] = {four.x, four.y, four.z, four.w};
-  const float2 scales = reinterpret_cast<const float2*>(unit + UNIT_WEIGHTS / 2)[row];
+  const auto scales = RowScales<F>::of(unit, row);
 #pragma unroll
-  for (int i = 0; i < STRIP / 8; ++i) {
-    const float2 pair = levels(codes[i / 4], i % 4);
-    const float scale = i < STRIP / 16 ? scales.x : scales.y;
-    words[i] = ptx::pack_bf16(pair.x * scale, pair.y * scale);
-  }
+  for (int i = 0; i < STRIP / 8; ++i) words[i] = scales.times(levels(codes[i / 4], i % 4), i);
 }

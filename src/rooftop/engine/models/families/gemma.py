@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ..config import Config, refuse
 from ..model import Attention, Layer, Model
+from ..names import UNUSED, LayerEmbeddingNames, Names
 from ..readers import (
     FULL,
     SLIDING,
@@ -29,6 +30,21 @@ GEMMA4_ROPES = {
     SLIDING: {"rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
+NAMES = Names(
+    mlp_norm="pre_feedforward_layernorm",
+    output_norms=(
+        "post_attention_layernorm",
+        "post_feedforward_layernorm",
+        "post_per_layer_input_norm",
+    ),
+    layer_embedding=LayerEmbeddingNames(
+        table="model.embed_tokens_per_layer",
+        projection="model.per_layer_model_projection",
+        norm="model.per_layer_projection_norm",
+        gate="per_layer_input_gate",
+        out="per_layer_projection",
+    ),
+)
 
 
 def describe_gemma3(config: Config) -> Model:
@@ -70,10 +86,10 @@ def describe_gemma4(config: Config) -> Model:
     is_wide, one_matrix = config.flag("use_double_wide_mlp"), config.flag("attention_k_eq_v")
 
     def finish(layer: Layer, slides: bool, lender: int | None) -> Layer:
-        if lender is not None and model.stack[lender].attention != layer.attention:
+        if lender is not None and model.stack[lender].mixer != layer.mixer:
             refuse("per_layer_config", config.get("per_layer_config"), ": shared KV needs one size")
         return Layer(
-            attention=replace(layer.attention, value_norm=True, borrows=lender),
+            mixer=replace(layer.mixer, value_norm=True, borrows=lender),
             intermediate=layer.intermediate * (2 if is_wide and lender is not None else 1),
             one_kv_matrix=one_matrix and not slides,
         )
@@ -85,7 +101,11 @@ def describe_gemma4(config: Config) -> Model:
     ):
         refuse("vocab_size_per_layer_input", rows, ": it differs from vocab_size")
     stack = tuple(map(finish, model.stack, sliding, lenders))
-    return replace(model, stack=stack, layer_factors=True, layer_embedding=embedding)
+    # The files keep the key and value weights of the layers that borrow their KV.
+    borrowers = [n for n, lender in enumerate(lenders) if lender is not None]
+    unused = (rf"model\.layers\.{n}\.self_attn\.[kv]_(proj|norm)\..*" for n in borrowers)
+    names = replace(NAMES, factor="layer_scalar", unused=(*UNUSED, *unused))
+    return replace(model, stack=stack, layer_embedding=embedding, names=names)
 
 
 def describe_gemma4_unified(config: Config) -> Model:
@@ -102,14 +122,14 @@ def _read(config: Config, views: list[Config], sliding: list[bool], scale: float
     activation = config.get("hidden_activation", "gelu_pytorch_tanh")
     model = read_decoder(views[0].overridden(hidden_activation=activation), "hidden_activation")
     model = model.with_attention(attention_of)
-    ropes = [rope for layer in model.stack if (rope := layer.attention.rope)]
+    ropes = [rope for layer in model.stack if (rope := layer.mixer.rope)]
     model = replace(
         model,
         rope=min(ropes, key=lambda rope: (rope.steady_context(), rope.longest)),
         qkv_bias=config.flag("attention_bias"),
         out_bias=config.flag("attention_bias"),
         embedding_scale=math.sqrt(model.hidden),
-        output_norms=True,
+        names=NAMES,
         logit_cap=config.number_if_any("final_logit_softcapping"),
     )
     return with_window(model, config, sliding)

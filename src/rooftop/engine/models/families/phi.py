@@ -4,8 +4,11 @@ from dataclasses import replace
 
 from ..config import Config
 from ..model import Model
+from ..names import Names
 from ..readers import read_decoder, with_window
 from ..rope import rope_key, rope_kind
+
+NAMES = Names(fused_qkv="self_attn.qkv_proj", fused_gate_up="gate_up_proj")
 
 
 def describe(config: Config) -> Model:
@@ -23,4 +26,4 @@ def describe(config: Config) -> Model:
     key = rope_key(config)
     if rope_kind(rope := config.section(key)) in ("su", "yarn"):  # its names in the first releases
         config = config.overridden(**{key: rope.overridden(rope_type="longrope").values})
-    return replace(with_window(read_decoder(config, partial_rope=True), config), fused=True)
+    return replace(with_window(read_decoder(config, partial_rope=True), config), names=NAMES)

@@ -5,29 +5,28 @@
 // Cached pages come through the ring, before the query exists. Positions of this very step are not in
 // them yet: each item works those out again from the projections, and the last span's item stores its own.
 #pragma once
+#include "common/pages.cuh"
 #include "decode/ring.cuh"
 #include "decode/sync.cuh"
 
 // Counted from the last block, since the products leave those with the least to load.
 __device__ inline int attention_rank() { return gridDim.x - 1 - blockIdx.x; }
-__device__ inline int attention_items(int variant) { return shared().first_item[variant][ROWS]; }
+__device__ inline int attention_items(int variant) { return shared().first_item[variant][STEP_ROWS]; }
 
 template <class H>
 struct Attention {
   using Scratch = AttentionScratch<H>;
-  static constexpr int TEAM = Scratch::TEAM, TEAMS = H::QUERIES / TEAM, PART_WIDTH = Scratch::PART_WIDTH;
+  static constexpr int TEAM = Scratch::TEAM, TEAMS = H::QUERIES / TEAM, PART_WIDTH = H::PART_WIDTH;
   static constexpr int PAGE_SLOTS = ceil_div(H::PAGE_BYTES, SLOT_BYTES), SLOT_POSITIONS = PAGE / PAGE_SLOTS;
   static constexpr int AT_ONCE = SLOTS / PAGE_SLOTS < WARPS ? SLOTS / PAGE_SLOTS : WARPS;  // pages that the ring can hold
   static_assert(SLOT_POSITIONS % 8 == 0 && AT_ONCE >= 1);
 
   __device__ static Scratch& scratch() { return *reinterpret_cast<Scratch*>(&shared().attention); }
-  __device__ static int first_span(int position) { return H::oldest_seen(position) / SPAN; }
-  __device__ static int spans_of(int position) { return position / SPAN + 1 - first_span(position); }
 
   // By one warp, a lane to a row.
   __device__ static void number_items(bool is_row, int position) {
-    const int items = is_row ? spans_of(position) * TEAMS : 0, first = lanes_running_sum(items) - items;
-    if (lane_id() <= ROWS) shared().first_item[H::NUMBER][lane_id()] = first;
+    const int items = is_row ? H::spans_of(position) * TEAMS : 0, first = lanes_running_sum(items) - items;
+    if (lane_id() <= STEP_ROWS) shared().first_item[H::NUMBER][lane_id()] = first;
   }
 
   struct Item {
@@ -37,7 +36,7 @@ struct Attention {
       const int* const firsts = shared().first_item[H::NUMBER];
       while (firsts[row + 1] <= number) ++row;
       const u32 within = number - firsts[row];
-      team = within % TEAMS, span = within / TEAMS + first_span(plan().position);
+      team = within % TEAMS, span = within / TEAMS + H::first_span(plan().position);
     }
 
     __device__ const Row& plan() const { return shared().step.row[row]; }
@@ -54,7 +53,7 @@ struct Attention {
     for (int number = attention_rank(); number < attention_items(H::NUMBER); number += gridDim.x) {
       const Item item(number);
       for (int page = item.first_page(), end = page + item.cached_pages(); page < end; ++page) {
-        const char* const source = item.page(phase, __ldg(item.plan().pages + page));
+        const char* const source = item.page(phase, H::page_in(item.plan().pages, page));
         const u32 bytes = PAGE_SLOTS == 1 ? H::page_bytes(item.plan().first_fresh - page * PAGE) : H::PAGE_BYTES / PAGE_SLOTS;
         for (int i = 0; i < PAGE_SLOTS; ++i) loader.load(source + i * bytes, bytes);
       }
@@ -84,11 +83,11 @@ struct Attention {
       head = ptx::settled(is_query ? item.team * TEAM + number : H::QUERIES + (number - TEAM) % 2 * H::KV + item.head());
       source = ptx::settled(row * H::projected(phase.borrows()));
       target = ptx::settled(is_query ? reinterpret_cast<const char*>(&scratch().queries[number][lane_id()]) - scratch().fresh
-                                     : H::entry_offset(u32(position) % ROWS) + Converter::in_entry(head));
+                                     : H::entry_offset(u32(position) % SEQUENCE_ROWS) + Converter::in_entry(head));
       stride = is_query ? 128 : Converter::ENTRY_STRIDE;
       if (!exists) return;
       if (is_borrowed || (!is_query && position == plan.position && item.team * TEAM % H::GROUP == 0))
-        entry = const_cast<char*>(item.page(phase, shared().step.row[row].page)) + H::entry_offset(u32(position) % PAGE) + Converter::in_entry(head);
+        entry = const_cast<char*>(item.page(phase, shared().step.row[row].page[H::NUMBER])) + H::entry_offset(u32(position) % PAGE) + Converter::in_entry(head);
       if (!is_borrowed) converter.fetch_constants(phase.vector, phase.gain, position, head);
     }
 
@@ -109,108 +108,48 @@ struct Attention {
     }
   };
 
-  // Where this lane finds its keys for each 16 positions of the page that starts at `first`: in the cached
-  // page, or among the fresh ones. Future positions point at the row's own, so that stale memory is never
-  // read: a zero weight would not cancel a NaN.
-  struct Entries {
-    u32 at[PAGE / 16];
-
-    __device__ Entries(const Row& plan, int first, Slot slot) {
+  // A position of the page that starts at `first` is in the cached page, or among the fresh ones.
+  __device__ static void find_entries(Entries& entries, const Row& plan, int first, Slot slot) {
 #pragma unroll
-      for (int j = 0; j < PAGE / 16; ++j) {
-        const int position = min(first + j * 16 + lane_id() / 16 * 8 + lane_id() % 8, plan.position);
-        const u32 fresh = ptx::shared_address(scratch().fresh) + H::entry_offset(u32(position) % ROWS), within = u32(position) % PAGE;
-        const u32 cached = (PAGE_SLOTS == 1 ? slot : slot + within / SLOT_POSITIONS).data() + H::entry_offset(within % SLOT_POSITIONS);
-        at[j] = ptx::settled((position < plan.first_fresh ? cached : fresh) + lane_id() / 8 % 2 * 128);
-      }
+    for (int j = 0; j < PAGE / 16; ++j) {
+      const int position = min(first + j * 16 + lane_id() / 16 * 8 + lane_id() % 8, plan.position);
+      const u32 fresh = ptx::shared_address(scratch().fresh) + H::entry_offset(u32(position) % SEQUENCE_ROWS), within = u32(position) % PAGE;
+      const u32 cached = (PAGE_SLOTS == 1 ? slot : slot + within / SLOT_POSITIONS).data() + H::entry_offset(within % SLOT_POSITIONS);
+      entries[j] = ptx::settled((position < plan.first_fresh ? cached : fresh) + lane_id() / 8 % 2 * 128);
     }
-  };
+  }
 
-  // One warp's part for its page: its weighted values, and then its softmax.
+  // Leaves this warp's records.
   __device__ static void attend_page(const Entries& entries, int ahead, float scale) {
     const int quad = lane_id() / 4, member = lane_id() % 4;
     const u32* query = scratch().queries[min(quad, TEAM - 1)] + member;
-    float scores[PAGE / 8][4] = {};
-#pragma unroll
-    for (int d = 0; d < H::WIDTH / 16; ++d) {
-      const uint4 q = make_uint4(query[d * 8], 0, query[d * 8 + 4], 0);
-#pragma unroll
-      for (int j = 0; j < PAGE / 16; ++j) {
-        const uint4 keys = ptx::load_matrices(entries.at[j] + d * 256);
-        ptx::mma(scores[2 * j], q, keys.x, keys.y);
-        ptx::mma(scores[2 * j + 1], q, keys.z, keys.w);
-      }
-    }
     u32 weights[PAGE / 8];
-    const Softmax softmax = weigh<H>(scores, 0, ahead, scale, weights);
+    const Softmax softmax = weigh_page<H>(entries, [&](int i) { return query[4 * i]; }, ahead, scale, weights);
     auto& parts = scratch().parts[warp_id()];
-
-    constexpr int STEPS = H::WIDTH / 16, TOGETHER = STEPS % 8 ? STEPS : 8;  // which bounds the registers
-#pragma unroll
-    for (int first = 0; first < STEPS; first += TOGETHER) {
-      float values[TOGETHER][4] = {};
-#pragma unroll
-      for (int j = 0; j < PAGE / 16; ++j)
-#pragma unroll
-        for (int d = 0; d < TOGETHER; ++d)
-          ptx::mma(values[d], ptx::load_matrices_transposed(entries.at[j] + H::VALUE_OFFSET + (first + d) * 256), weights[2 * j], weights[2 * j + 1]);
-#pragma unroll
-      for (int i = 0; i < 2; ++i)
-        if (const int head = member * 2 + i; head < TEAM)
-#pragma unroll
-          for (int d = 0; d < 2 * TOGETHER; ++d) parts[head][first * 16 + d * 8 + quad] = values[d / 2][d % 2 * 2 + i];
-    }
+    mix_page<H>(entries, weights, [&](int i, int d, float value) {
+      if (member * 2 + i < TEAM) parts[member * 2 + i][d * 8 + quad] = value;
+    });
     if (member == 0 && quad < TEAM) *reinterpret_cast<Softmax*>(parts[quad] + H::WIDTH) = softmax;
-  }
-
-  // Four dimensions of one head's softmax over some positions.
-  struct Part {
-    float4 values;
-    Softmax softmax;
-
-    __device__ void fold(const Part& next) {
-      const Fold mix(softmax, next.softmax);
-      values = make_float4(mix(values.x, next.values.x), mix(values.y, next.values.y), mix(values.z, next.values.z), mix(values.w, next.values.w));
-    }
-  };
-
-  // Folds `count` records that lie `stride` floats apart, with WARPS loads in flight.
-  __device__ static Part fold_parts(const float* record, int stride, int count, int dimension) {
-    Part folded = {make_float4(0, 0, 0, 0), Softmax::empty()};
-    for (; count > 0; count -= WARPS, record += WARPS * stride) {
-      Part parts[WARPS];
-#pragma unroll
-      for (int i = 0; i < WARPS; ++i) {
-        const float* from = record + min(i, count - 1) * stride;
-        parts[i] = {*reinterpret_cast<const float4*>(from + dimension), *reinterpret_cast<const Softmax*>(from + H::WIDTH)};
-        if (i >= count) parts[i].softmax.top = minus_infinity();  // weighs exactly nothing
-      }
-#pragma unroll
-      for (int i = 0; i < WARPS; ++i) folded.fold(parts[i]);
-    }
-    return folded;
   }
 
   __device__ static void store_attended(const Phase& phase, const Item& item, int head, int dimension, const Part& part) {
     constexpr int COLUMNS = ceil_div(H::QUERIES * H::WIDTH, STRIP) * STRIP;
-    const float4 v = part.values;
-    *reinterpret_cast<uint2*>(phase.rows + item.row * COLUMNS + (item.team * TEAM + head) * H::WIDTH + dimension) =
-        make_uint2(attended_pair(v.x, v.y, part.softmax), attended_pair(v.z, v.w, part.softmax));
+    *reinterpret_cast<uint2*>(phase.rows + item.row * COLUMNS + (item.team * TEAM + head) * H::WIDTH + dimension) = part.attended();
   }
 
   // Folds the item's pages. Of a row's several spans, whichever finishes last folds them all.
   __device__ static void merge(const Arguments& args, const Phase& phase, const Item& item) {
     constexpr int QUADS = H::WIDTH / 4, RECORDS = TEAM * PART_WIDTH;
-    const int position = item.plan().position, spans = spans_of(position), pages = item.pages();
+    const int position = item.plan().position, spans = H::spans_of(position), pages = item.pages();
     float* records = args.span_parts + u64(shared().first_item[H::NUMBER][item.row] + item.team) * RECORDS;
 
     for (int i = threadIdx.x; i < TEAM * QUADS; i += COMPUTE_THREADS) {
       const int head = i / QUADS, dimension = i % QUADS * 4;
-      const Part part = fold_parts(scratch().parts[0][head], RECORDS, pages, dimension);
+      const Part part = fold_parts<H>(scratch().parts[0][head], RECORDS, pages, dimension);
       if (spans == 1) {
         store_attended(phase, item, head, dimension, part);
       } else {
-        float* record = records + (item.span - first_span(position)) * (TEAMS * RECORDS) + head * PART_WIDTH;
+        float* record = records + (item.span - H::first_span(position)) * (TEAMS * RECORDS) + head * PART_WIDTH;
         *reinterpret_cast<float4*>(record + dimension) = part.values;
         if (dimension == 0) *reinterpret_cast<Softmax*>(record + H::WIDTH) = part.softmax;
       }
@@ -223,7 +162,7 @@ struct Attention {
     if (threadIdx.x == 0) *ticket = 0;
     for (int i = threadIdx.x; i < TEAM * QUADS; i += COMPUTE_THREADS) {
       const int head = i / QUADS, dimension = i % QUADS * 4;
-      store_attended(phase, item, head, dimension, fold_parts(records + head * PART_WIDTH, TEAMS * RECORDS, spans, dimension));
+      store_attended(phase, item, head, dimension, fold_parts<H>(records + head * PART_WIDTH, TEAMS * RECORDS, spans, dimension));
     }
   }
 
@@ -233,7 +172,8 @@ struct Attention {
       const int first = (item.first_page() + warp_id()) * PAGE, pages = item.pages();
       const bool is_cached = warp_id() < item.cached_pages();
       const Slot mine = slot.after<WARPS * PAGE_SLOTS>(warp_id() * PAGE_SLOTS);
-      const Entries entries(item.plan(), first, mine);
+      Entries entries;
+      find_entries(entries, item.plan(), first, mine);
       slot = slot.after<WARPS * PAGE_SLOTS>(item.cached_pages() * PAGE_SLOTS);
 
       const int vectors = Vector::count(item);

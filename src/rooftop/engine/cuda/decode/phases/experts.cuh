@@ -1,16 +1,16 @@
 // Routing within a step. Every block works the rows' choices out for itself, and tells its loader.
 //
-// The experts that some row chose are the active ones. GATE_UP multiplies all rows by each of them, as if
-// they were one tall matrix, and DOWN goes through them in rising order. A row takes only what it chose.
+// The experts that some row chose are the active ones. The first product multiplies all rows by each of them, as if
+// they were one tall matrix, and the second goes through them in rising order. A row takes only what it chose.
 #pragma once
 #include "common/router.cuh"
 #include "decode/ring.cuh"
 
 constexpr int EXPERT_COLUMNS = ceil_div(EXPERT_TILES * TILE / 2, SLAB) * SLAB;  // of an active expert in `gated`
 
-// DOWN uses the choices of the GATE_UP before it, unless that was another launch.
+// The second product uses the choices of the first, unless that was another launch.
 __device__ inline bool routes(const Arguments& args, const Phase& phase) {
-  return phase.is_sparse() && (phase.kind == GATE_UP || !repeats(args));
+  return phase.is_sparse() && (!phase.sums_experts() || !repeats(args));
 }
 
 __device__ inline void init_routing() {

@@ -1,8 +1,9 @@
-// The phases that multiply up to ROWS rows by a matrix. They share one loop and differ in what they do with the sums.
+// The phases that multiply up to STEP_ROWS rows by a matrix. They share one loop and differ in what they do with the sums.
 //
 // Block w of `workers` takes the tiles w, w + workers, ..., in batches of WARPS, and goes through a
 // batch slab by slab, so that the input streams too and need not fit anywhere.
 #pragma once
+#include "common/epilogue.cuh"
 #include "decode/phases/experts.cuh"
 #include "decode/phases/multiply.cuh"
 #include "decode/phases/residual.cuh"
@@ -11,11 +12,10 @@
 // The tiles that the workers share, and the experts whose products add up in each.
 __device__ inline int tiles_of(const Phase& phase) {
   if (!phase.is_sparse()) return phase.matrix.tiles;
-  return phase.kind == DOWN ? ceil_div(HIDDEN, TILE) : shared().routing.count * EXPERT_TILES;
+  return phase.sums_experts() ? ceil_div(HIDDEN, TILE) : shared().routing.count * EXPERT_TILES;
 }
 
-__device__ inline bool sums_experts(const Phase& phase) { return phase.is_sparse() && phase.kind == DOWN; }
-__device__ inline int terms_of(const Phase& phase) { return sums_experts(phase) ? shared().routing.count : 1; }
+__device__ inline int terms_of(const Phase& phase) { return phase.sums_experts() ? shared().routing.count : 1; }
 
 // A slot holds one tile of a slab, or two quantised ones.
 __device__ inline void load_matrix(const Arguments& args, Loader& loader, const Phase& phase) {
@@ -28,7 +28,7 @@ __device__ inline void load_matrix(const Arguments& args, Loader& loader, const 
       for (int slab = 0; slab * WARPS < matrix.strips; ++slab) {
         const auto source = [&](u32 tile) {
           const unsigned char* const active = shared().routing.active;
-          if (phase.is_sparse()) tile = phase.kind == DOWN ? active[term] * tiles + tile : active[tile / EXPERT_TILES] * EXPERT_TILES + tile % EXPERT_TILES;
+          if (phase.is_sparse()) tile = phase.sums_experts() ? active[term] * tiles + tile : active[tile / EXPERT_TILES] * EXPERT_TILES + tile % EXPERT_TILES;
           return matrix.unit(tile, slab * WARPS);
         };
         for (int tile = first; tile < min(tiles, first + WARPS * workers); tile += workers << in_pairs)
@@ -39,35 +39,47 @@ __device__ inline void load_matrix(const Arguments& args, Loader& loader, const 
 __device__ inline u64 store_logit(int row, int token, float logit) {
   if (token >= VOCABULARY) return 0;
   if (float* logits = shared().step.row[row].logits) logits[token] = logit;
-  return ballot_of(logit, token);
+  return argmax_key(logit, token);
 }
 
-__device__ inline void store_gated(const Arguments& args, const Phase& phase, int row, u32 column, float2 y) {
+__device__ inline void store_result(const Arguments& args, const Phase& phase, int row, u32 column, float2 pair) {
+  *reinterpret_cast<float2*>(args.products + row * phase.matrix.tiles * TILE + column) = pair;
+}
+
+__device__ inline void store_result(const Arguments& args, const Phase& phase, int row, u32 column, u32 pair) {
+  *reinterpret_cast<u32*>(args.gated + row * phase.matrix.tiles * TILE + column) = pair;
+}
+
+__device__ inline void store_result(const Arguments& args, const Phase& phase, int row, u32 column, u16 value) {
   int at = row * (phase.matrix.tiles * TILE / 2) + column / 2;
   if (phase.is_sparse()) at = (row * shared().routing.count + column / (EXPERT_TILES * TILE)) * EXPERT_COLUMNS + column % (EXPERT_TILES * TILE) / 2;
-  args.gated[at] = gated(y, GELU);
+  args.gated[at] = value;
 }
 
-// Two outputs of a product that does not add to the residual. Returns the ballot of the larger, if they are logits.
-__device__ inline u64 store_outputs(const Arguments& args, const Phase& phase, int row, int column, float2 y) {
-  if (phase.kind == HEAD) return max(store_logit(row, column, capped(y.x, CAPS ? args.cap : 0)), store_logit(row, column + 1, capped(y.y, CAPS ? args.cap : 0)));
-  if (phase.kind == GATE_UP) store_gated(args, phase, row, column, y);
-  else if (phase.is(LAYER_GATE))
-    *reinterpret_cast<u32*>(args.gated + row * OWN_WIDTH + column) = gated(y, load_pair(args.own, (row * LAYERS + phase.index) * OWN_WIDTH + column), GELU);
-  else *reinterpret_cast<float2*>(args.products + row * phase.matrix.tiles * TILE + column) = y;
-  return 0;
+// Two outputs of a product that does not add to the residual. Returns their argmax key, if they are logits.
+__device__ inline u64 store_outputs(const Arguments& args, const Phase& phase, int row, int column, float2 sums, float scale, float2 bias) {
+  u64 best = 0;
+  with_epilogue<EPILOGUES & ~(1 << ADD)>(phase.epilogue, [&](auto epilogue) {
+    using E = decltype(epilogue);
+    float2 operand = {};
+    if constexpr (E::HAS_OPERAND) operand = load_pair(args.layer_embeddings, (row * LAYERS + phase.index) * LAYER_EMBEDDING_WIDTH + column);
+    const auto result = E::apply(sums, scale, bias, operand, {GELU, CAPS ? args.cap : 0});
+    if constexpr (E::KIND == LOGITS) best = max(store_logit(row, column, result.x), store_logit(row, column + 1, result.y));
+    else store_result(args, phase, row, column, result);
+  });
+  return best;
 }
 
 // HALVES is 1 for up to eight rows, which need half the arithmetic, and else 2.
 template <int HALVES>
 __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& slot, Deadline deadline) {
   LinearScratch& scratch = shared().linear;
-  const int kind = phase.kind, workers = phase.workers, rows = shared().step.rows;
-  const bool adds_to_residual = (kind == ATTENTION_OUT || kind == DOWN) && !phase.has(UNNORMED);
-  const bool routes_first = routes(args, phase) && kind == DOWN, routes_later = routes(args, phase) && kind != DOWN;
+  const int workers = phase.workers, rows = shared().step.rows;
+  const bool adds_to_residual = phase.epilogue == ADD;
+  const bool routes_first = routes(args, phase) && phase.sums_experts(), routes_later = routes(args, phase) && !phase.sums_experts();
   if (routes_first) route(args, deadline);
   const int terms = terms_of(phase);
-  Input<HALVES> input(phase.rows, sums_experts(phase) ? terms * EXPERT_COLUMNS : phase.matrix.columns(), rows);
+  Input<HALVES> input(phase.rows, phase.sums_experts() ? terms * EXPERT_COLUMNS : phase.matrix.columns(), rows);
   const auto own_tiles = [&] { return ceil_div(tiles_of(phase) - int(blockIdx.x), workers); };
   int tiles_left = ptx::settled(routes_later ? 0 : own_tiles());
   int column = ptx::settled((blockIdx.x + warp_id() * workers) * TILE + lane_id() % 4 * 2);
@@ -76,12 +88,12 @@ __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& s
   input.fill(0);
   if (routes_later) route(args, deadline), tiles_left = own_tiles();
   if (!adds_to_residual && warp_id() < rows) {
-    float energy[HALVES];
+    float sum_squares[HALVES];
 #pragma unroll
-    for (int half = 0; half < HALVES; ++half) energy[half] = load_energy(args, half * 8 + warp_id());
+    for (int half = 0; half < HALVES; ++half) sum_squares[half] = load_sum_squares(args, half * 8 + warp_id());
 #pragma unroll
     for (int half = 0; half < HALVES; ++half) {
-      const float scale = phase.has(UNNORMED) ? phase.scale : rms_scale(energy[half], HIDDEN, args.epsilon);
+      const float scale = phase.has(UNNORMED) ? phase.scale : rms_scale(sum_squares[half], HIDDEN, args.epsilon);
       if (lane_id() == 0) scratch.scale[half * 8 + warp_id()] = scale, scratch.best[half * 8 + warp_id()] = 0;
     }
   }
@@ -107,12 +119,12 @@ __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& s
     for (int term = 0; term < terms; ++term) {
       float sums[PAIRS][HALVES][4] = {};
       phase.matrix.with_format([&](auto format) {
-        multiply<decltype(format)::VALUE>(phase.matrix.columns(), tiles_left, input, term * EXPERT_COLUMNS, slot, deadline, sums);
+        multiply<decltype(format)>(phase.matrix, tiles_left, input, term * EXPERT_COLUMNS, slot, deadline, sums);
       });
 #pragma unroll
       for (int half = 0; half < HALVES; ++half) {
         const float2 total = add_segments(sums, half, tiles, rows - half * 8);
-        if (!sums_experts(phase)) y[half] = total;
+        if (!phase.sums_experts()) y[half] = total;
         else if (const int row = half * 8 + lane_id() / 4; row < rows) take_if_chosen(row, term, total, y[half], taken[half]);
         if (half + 1 < HALVES || term + 1 < terms || tiles_left > WARPS) compute_sync();  // before the sums are overwritten
       }
@@ -122,20 +134,20 @@ __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& s
     for (int half = 0; half < HALVES; ++half) {
       const int row = half * 8 + lane_id() / 4;
       const bool live = has_tile && row < rows;
-      if (adds_to_residual) store_residual(args, live, row, column, added(residual[half], y[half], bias), gain);
-      else if (live) best[half] = max(best[half], store_outputs(args, phase, row, column, scaled(y[half], scratch.scale[row], bias)));
+      if (adds_to_residual) store_residual(args, live, row, column, Epilogue<ADD>::apply(y[half], 1, bias, residual[half], {}), gain);
+      else if (live) best[half] = max(best[half], store_outputs(args, phase, row, column, y[half], scratch.scale[row], bias));
     }
   }
 
   if (routes_later) ptx::wait_copies();  // the active experts may have left this block no tile
-  if (kind == HEAD) {
+  if (phase.op == HEAD) {
 #pragma unroll
     for (int half = 0; half < HALVES; ++half) {
       const u64 of_row = lanes_max<4>(best[half]);
       if (lane_id() % 4 == 0 && of_row) atomicMax(&scratch.best[half * 8 + lane_id() / 4], of_row);
     }
     compute_sync();
-    if (threadIdx.x < rows) atomicMax(&args.tallies[threadIdx.x].best, scratch.best[threadIdx.x]);
+    if (threadIdx.x < rows) atomicMax(&args.totals[threadIdx.x].best, scratch.best[threadIdx.x]);
   }
   return true;
 }

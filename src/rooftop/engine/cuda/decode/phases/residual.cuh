@@ -10,16 +10,16 @@ __device__ inline float2 load_pair(const float* vector, int at) { return __ldcg(
 
 // Four neighbouring lanes hold the tile's columns of one row. All lanes call; `live` ones store.
 __device__ inline void store_residual(const Arguments& args, bool live, int row, int column, float2 value, float2 gain) {
-  const float energy = lanes_sum<4>(squares(value));
+  const float sum_squares = lanes_sum<4>(squares(value));
   if (!live) return;
   const int at = row * HIDDEN_WIDTH + column;
   *reinterpret_cast<u32*>(args.normed + at) = times_gain(value, gain);
   *reinterpret_cast<float2*>(args.residual + at) = value;
-  if (column % TILE == 0) args.energy[row * ENERGY_WIDTH + column / TILE] = energy;
+  if (column % TILE == 0) args.sum_squares[row * SUM_SQUARES_WIDTH + column / TILE] = sum_squares;
 }
 
-__device__ inline float load_energy(const Arguments& args, int row) {
-  return lane_energy(ENERGY_WIDTH, [&](int i) { return __ldcg(reinterpret_cast<const float4*>(args.energy + row * ENERGY_WIDTH) + i); });
+__device__ inline float load_sum_squares(const Arguments& args, int row) {
+  return lane_sum_squares(SUM_SQUARES_WIDTH, [&](int i) { return __ldcg(reinterpret_cast<const float4*>(args.sum_squares + row * SUM_SQUARES_WIDTH) + i); });
 }
 
 // Spreads the step's pairs of columns over the grid. A warp stays within a row.
@@ -31,13 +31,10 @@ __device__ inline void for_each_pair(Visit visit) {
 }
 
 // The table is laid out like any matrix, so that a tied output layer is the same bytes.
-// A row that prefill has been through starts as the last layer would have left it.
 __device__ inline void embed(const Arguments& args, const Phase& phase) {
   for_each_pair([&](int row, int column) {
-    const Row& plan = shared().step.row[row];
-    const float2 gain = load_pair(plan.residual ? args.program[HEAD_PHASE - 1].gain : phase.gain, column);
-    const float2 value = plan.residual ? load_pair(plan.residual, column) : embedded(phase.matrix, plan.token, column, HIDDEN, phase.scale);
-    store_residual(args, true, row, column, value, gain);
+    const float2 gain = load_pair(phase.gain, column);
+    store_residual(args, true, row, column, embedded(phase.matrix, shared().step.row[row].token, column, HIDDEN, phase.scale), gain);
   });
 }
 
@@ -64,8 +61,8 @@ __device__ inline void join(const Arguments& args, const Phase& phase) {
 // The projection before this took the residual without a gain, so the first layer's is applied here.
 __device__ inline void embed_for_layers(const Arguments& args, const Phase& phase) {
   for (int i = blockIdx.x * WARPS + warp_id(); i < shared().step.rows * LAYERS; i += gridDim.x * WARPS) {
-    const float* const projection = args.products + i / LAYERS * ceil_div(LAYERS * OWN_SIZE, TILE) * TILE;
-    embed_for_layer(args.own + i * OWN_WIDTH, projection, phase.vector, phase.matrix, phase.scale, shared().step.row[i / LAYERS].token, i % LAYERS, OWN_SIZE, args.epsilon);
+    const float* const projection = args.products + i / LAYERS * ceil_div(LAYERS * LAYER_EMBEDDING_SIZE, TILE) * TILE;
+    embed_for_layer(args.layer_embeddings + i * LAYER_EMBEDDING_WIDTH, projection, phase.vector, phase.matrix, phase.scale, shared().step.row[i / LAYERS].token, i % LAYERS, LAYER_EMBEDDING_SIZE, args.epsilon);
   }
   for_each_pair([&](int row, int column) {
     store_residual(args, true, row, column, load_pair(args.residual, row * HIDDEN_WIDTH + column), load_pair(phase.gain, column));

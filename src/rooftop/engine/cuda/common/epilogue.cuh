@@ -1,0 +1,34 @@
+// What becomes of a product's sums, for decoding and prefill alike. program/phases.py lists the epilogues.
+#pragma once
+#include "common/arithmetic.cuh"
+
+struct Nonlinearity {
+  bool is_gelu;
+  float cap;  // of the logits; 0: none
+};
+
+// The type of a result says where it goes: float32 is kept as it is, and bf16 is the next product's input.
+template <int WHICH>
+struct Epilogue {
+  static constexpr int KIND = WHICH;
+  static constexpr bool IS_SCALED = KIND != ADD;
+  static constexpr bool HAS_OPERAND = KIND == ADD || KIND == GATE_EMBEDDING;  // the residual, or the layer's embedding
+
+  // Takes two neighbouring outputs.
+  __device__ static auto apply(float2 sums, float scale, float2 bias, float2 operand, Nonlinearity f) {
+    const float2 y = make_float2(fmaf(sums.x, scale, bias.x), fmaf(sums.y, scale, bias.y));
+    if constexpr (KIND == ADD) return added(operand, sums, bias);
+    if constexpr (KIND == STORE) return y;
+    if constexpr (KIND == GATE) return u16(ptx::pack_bf16(activated(y.x, f.is_gelu) * y.y, 0));  // gate and up rows alternate
+    if constexpr (KIND == GATE_EMBEDDING) return ptx::pack_bf16(activated(y.x, f.is_gelu) * operand.x, activated(y.y, f.is_gelu) * operand.y);
+    if constexpr (KIND == LOGITS) return make_float2(capped(y.x, f.cap), capped(y.y, f.cap));
+  }
+};
+
+// Calls act(Epilogue<kind>()). Those that are not in the mask cost the kernel nothing.
+template <u32 MASK, int CANDIDATE = 0, class Act>
+__device__ inline void with_epilogue(int kind, Act act) {
+  if constexpr (MASK >> CANDIDATE & 1)
+    if (MASK >> CANDIDATE == 1 || kind == CANDIDATE) return act(Epilogue<CANDIDATE>());
+  if constexpr (MASK >> CANDIDATE > 1) with_epilogue<MASK, CANDIDATE + 1>(kind, act);
+}

@@ -1,0 +1,39 @@
+"""The structures of structs.cuh, and the numbers that their fields take."""
+
+import enum
+import functools
+
+from ....runtime.structs import Struct, read_struct
+from ..config import ROOT, STEP_ROWS, Shape
+from ..sampler.structs import EndTokens
+from ..weights.matrix import MatrixArgument
+
+HEADER = ROOT / "decode/structs.cuh"
+Control = read_struct(HEADER, "Control")
+PhaseArgument = read_struct(HEADER, "Phase", MatrixArgument)
+
+
+class Mark(enum.IntEnum):
+    """A block leaves a time stamp at each of these moments of a phase."""
+
+    WAITING = 0
+    WORKING = 1
+    DONE = 2
+
+
+class Flag(enum.IntFlag):
+    SPARSE = enum.auto()  # a product with the chosen experts
+    SUMS_EXPERTS = enum.auto()
+    UNNORMED = enum.auto()  # a product that neither follows a norm nor adds to the residual
+    BORROWS = enum.auto()
+    SECOND_VARIANT = enum.auto()
+
+
+def step_struct(shape: Shape) -> type[Struct]:
+    row = read_struct(HEADER, "Row", VARIANTS=len(shape.variants))
+    return read_struct(HEADER, "Step", row, STEP_ROWS=STEP_ROWS)
+
+
+@functools.cache
+def arguments_struct(phases: int) -> type[Struct]:
+    return read_struct(HEADER, "Arguments", EndTokens, PhaseArgument, PHASES=phases)

@@ -1,0 +1,71 @@
+"""The host's side of steps.cu."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from ....runtime.card import Card
+from ....runtime.compiler import Source
+from ....runtime.graph import Call
+from ....runtime.integers import ceil_div
+from ....runtime.structs import read_struct
+from ...models import Model
+from ...options import Sampling
+from ...program import Program, Sample, Stage
+from ...reference.sampling import adjusts_logits
+from ..config import Op, constants_of, source
+from ..sampler.structs import CONSTANTS, DIGITS, EndTokens, end_tokens_of
+
+THREADS = DIGITS
+SHARED_BYTES = 4 * (2 * DIGITS + 2)
+BLOCKS_A_MULTIPROCESSOR = 8
+NARROWEST_SLICE = 2048  # of a row's logits, below which the atomics would outweigh the work
+
+SOURCE = source("prefill/steps.cu")
+PassPlan = read_struct(SOURCE.path, "PassPlan")
+Arguments = read_struct(SOURCE.path, "Arguments", EndTokens)
+
+
+def steps_source(vocabulary: int) -> Source:
+    return SOURCE.where(**CONSTANTS, **constants_of(Op), VOCABULARY=vocabulary)
+
+
+def stages_of(sampling: Sampling, model: Model) -> Iterator[Stage]:
+    """Yields the stages that a sequence needs. The kernels skip it in any other."""
+    if is_adjusted := sampling.top_logprobs or adjusts_logits(sampling, model.suppressed_tokens):
+        yield Stage.ADJUST
+    if sampling.temperature and sampling.top_k:
+        yield Stage.TOP_K
+    if sampling.temperature and sampling.top_p < 1:
+        yield Stage.TOP_P
+    if sampling.temperature or sampling.logprobs or is_adjusted:
+        yield Stage.DRAW
+
+
+class Steps:
+    def __init__(
+        self, program: Program, buffers: dict[str, Tensor], ends: Tensor, card: Card, blocks: int
+    ) -> None:
+        self._card, self._source = card, steps_source(program.model.vocabulary)
+        self._phases = [phase for phase in program.phases if isinstance(phase, Sample)]
+        self._slices = ceil_div(program.model.vocabulary, NARROWEST_SLICE)
+        self._most_blocks = BLOCKS_A_MULTIPROCESSOR * blocks
+        self._common = Arguments(end_tokens=end_tokens_of(ends))
+        self._common.point_to(buffers | {"logits": buffers["products"]})
+
+    def begin(self, rows: int) -> Call:
+        return self._call("begin_step", ceil_div(rows, THREADS), row_count=rows)
+
+    def sample(self, rows: int, stages: frozenset[Stage]) -> Iterator[Call]:
+        blocks = min(rows * self._slices, self._most_blocks)
+        yield self._call("find_best", blocks)
+        for phase in self._phases:
+            if phase.stage in stages:
+                yield self._call(
+                    "sample_stage", blocks, stage=Op[phase.stage.name], round=phase.round
+                )
+        yield self._call("end_step", ceil_div(rows, THREADS))
+
+    def _call(self, name: str, blocks: int, **given: int) -> Call:
+        kernel = self._card.kernel(self._source, name)
+        return Call(kernel, blocks, THREADS, self._common.bytes_with(**given), SHARED_BYTES)

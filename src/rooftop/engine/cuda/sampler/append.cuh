@@ -1,0 +1,24 @@
+// The end of sampling: one thread reports a row's token to the host, and applies the stop test.
+#pragma once
+#include "sampler/adjust.cuh"
+
+// A sequence that ends keeps its length, and so stops being live.
+__device__ inline void append_token(Sequence& sequence, const RowTotals& totals, const float* logits, EndTokens end_tokens) {
+  const u64 best = __ldcg(&totals.best), drawn = __ldcg(&totals.drawn), mass = __ldcg(&totals.mass);
+  const float top = value_of(best);
+  int token = NOT_FINITE;
+  float logprob = 0;
+  const u64 favourite = adjusts(sequence) ? __ldcg(&sequence.adjustments->favourite) : best;
+  if (is_finite(top) && is_finite(value_of(favourite))) {
+    token = token_of(sequence.inverse_temperature > 0 ? drawn : favourite);
+    if (sequence.wants_logprobs) logprob = (__ldcg(logits + token) - top) - log_of_mass(mass);
+    if (sequence.adjustments) close_adjustments(sequence, token, top, log_of_mass(mass));
+  }
+  ptx::store_to_host(sequence.journal + sequence.sampled++, journal_entry(token, logprob));
+
+  bool ends = token == NOT_FINITE || sequence.length + 1 == sequence.limit;
+  if (sequence.obeys_end_tokens)
+#pragma unroll 1
+    for (int i = 0; i < end_tokens.count; ++i) ends |= token == end_tokens.ids[i];
+  if (!ends) sequence.newest = token, ++sequence.length;
+}

@@ -1,0 +1,31 @@
+"""The structures of sequences.cuh, and the sampler's constants."""
+
+import torch
+
+from ....runtime.structs import Struct, read_struct
+from ...options import MAX_TOP_LOGPROBS
+from ...program import FILTER_ROUNDS
+from ...reference.sampling import NOT_FINITE
+from ..config import ROOT
+
+DIGITS = 256  # of one round of a filter's radix selection
+USE_AS_OUTPUT = 2
+CONSTANTS = {
+    "ROUNDS": FILTER_ROUNDS,
+    "DIGITS": DIGITS,
+    "NOT_FINITE": NOT_FINITE,
+    "MAX_TOP_LOGPROBS": MAX_TOP_LOGPROBS,
+    "PEAKS": 32,
+    "USE_AS_OUTPUT": USE_AS_OUTPUT,
+}
+
+HEADER = ROOT / "sampler/sequences.cuh"
+Penalties = read_struct(HEADER, "Penalties")
+Adjustments = read_struct(HEADER, "Adjustments", Penalties, **CONSTANTS)
+Sequence = read_struct(HEADER, "Sequence")
+EndTokens = read_struct(HEADER, "EndTokens")
+RowTotals = read_struct(HEADER, "RowTotals", **CONSTANTS)
+
+
+def end_tokens_of(ids: torch.Tensor) -> Struct:
+    return EndTokens(ids=ids.data_ptr(), count=len(ids))

@@ -1,0 +1,84 @@
+"""What a sequence keeps on the card while it holds a slot. A run uploads only what has changed."""
+
+from collections.abc import Sequence as List
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from ...runtime.structs import address
+from ..executor import Setup, Work
+from ..models import Model
+from ..reference.sampling import inverse_temperature, log_min_p
+from .memory import Memory
+from .sampler import adjust
+from .sampler.structs import Sequence
+
+RECORD = np.dtype(Sequence)
+
+
+@dataclass
+class Slot:
+    setup: Setup
+    pages: List[list[int]]  # as they are on the card
+
+
+class Slots:
+    def __init__(self, model: Model, memory: Memory) -> None:
+        self._model, self._memory = model, memory
+        self._slots: dict[int, Slot] = {}
+        self._records = np.zeros(len(memory.page_tables), RECORD)
+
+    def prepare(self, work: list[Work]) -> None:
+        """Brings the slots up to date. No kernel may be running."""
+        tables, places, pages = self._memory.page_tables, list[int](), list[int]()
+        groups = tables.shape[2]
+        for each in work:
+            if (slot := self._slots.get(each.slot)) is None or slot.setup is not each.setup:
+                slot = self._slots[each.slot] = self._open(each)
+            if slot.pages == each.pages:
+                continue
+            for group, (old, new) in enumerate(zip(slot.pages, each.pages, strict=True)):
+                kept, origin = _common_length(old, new), self.table_start(each.slot) + group
+                places += range(origin + kept * groups, origin + len(new) * groups, groups)
+                pages += new[kept:]
+            slot.pages = list(map(list, each.pages))
+        if places:
+            changes = torch.from_numpy(np.array([places, pages], np.int64)).to(tables.device)
+            tables.view(-1)[changes[0]] = changes[1].int()
+
+    def records(self, work: list[Work]) -> npt.NDArray[np.void]:
+        """Returns a `Sequence` for each, with those fields set that no run changes."""
+        return self._records[[each.slot for each in work]]
+
+    def table_start(self, slot: int) -> int:
+        return slot * self._memory.page_tables.stride(0)
+
+    def _open(self, work: Work) -> Slot:
+        setup, sampling, tables = work.setup, work.setup.sampling, self._memory.page_tables
+        table = self._memory.adjustment_table(work.slot, adjust.table_bytes(setup, self._model))
+        if table is not None:
+            adjust.fill_table(table, setup, self._model)
+        record = Sequence(
+            seed=setup.seed,
+            logits=address(setup.logits),
+            pages=tables.data_ptr() + tables.itemsize * self.table_start(work.slot),
+            adjustments=address(table),
+            row=-1,
+            inverse_temperature=inverse_temperature(sampling),
+            top_k=sampling.top_k if sampling.top_k < self._model.vocabulary else 0,
+            top_p=sampling.top_p,
+            log_min_p=log_min_p(sampling),
+            obeys_end_tokens=setup.obeys_end_tokens,
+            wants_logprobs=sampling.logprobs,
+        )
+        self._records[work.slot] = np.frombuffer(bytes(record), RECORD)[0]
+        return Slot(setup, [[] for _ in work.pages])
+
+
+def _common_length(old: list[int], new: list[int]) -> int:
+    length = min(len(old), len(new))
+    if old[:length] == new[:length]:
+        return length
+    return next(at for at in range(length) if old[at] != new[at])

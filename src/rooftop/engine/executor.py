@@ -1,0 +1,97 @@
+"""What passes between the scheduler, which decides, and an executor, which computes."""
+
+import enum
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+
+from .capacity import Capacity
+from .options import Sampling
+from .program import Program
+from .weights.binding import Parts
+
+SCORED_ROWS = 256  # the most logits that an executor holds at once for scoring
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Setup:
+    """This stays the same while a request holds a slot. Another one means another sequence."""
+
+    sampling: Sampling
+    seed: int
+    obeys_end_tokens: bool
+    prompt: Sequence[int]
+    generated: Sequence[int]  # before it was preempted
+    logits: torch.Tensor | None  # if set, it takes those of every position
+
+
+class Work(NamedTuple):
+    """A sequence's part in a run: read `tokens`, and then sample until the length is `limit`."""
+
+    slot: int
+    setup: Setup
+    position: int  # of the first of the tokens; the KV of all before it is in the pages
+    tokens: list[int]
+    limit: int
+    pages: Sequence[list[int]]  # a table for each cache group, lent for this run only
+    scored: range  # the positions whose logits are to score the prompt's next token
+
+    @property
+    def end(self) -> int:
+        return self.position + len(self.tokens)
+
+    @property
+    def samples(self) -> bool:
+        return self.end < self.limit
+
+    def scored_pieces(self) -> list[range]:
+        return [
+            self.scored[at : at + SCORED_ROWS] for at in range(0, len(self.scored), SCORED_ROWS)
+        ]
+
+
+class Sampled(NamedTuple):
+    token: int
+    logprob: float = 0.0
+    top_logprobs: dict[int, float] | None = None
+
+
+class Progress(NamedTuple):
+    """What is new for a sequence. An error comes after the samples, and ends it."""
+
+    slot: int
+    position: int  # tokens whose KV is in the pages
+    samples: Sequence[Sampled] = ()
+    scores: Sequence[Sampled] = ()  # of the prompt's tokens
+    error: Exception | None = None
+
+
+class Stop(enum.IntEnum):
+    NO = 0
+    SOON = enum.auto()  # the scheduler has a new plan to make
+    NOW = enum.auto()  # nobody wants the results of the step under way
+
+
+class Executor(Protocol):
+    name: str
+    device: torch.device
+    program: Program
+    capacity: Capacity
+    page_tokens: int
+    chunk: int  # the most tokens of one sequence that a run should be given
+
+    def run(
+        self, work: list[Work], should_stop: Callable[[], Stop]
+    ) -> Generator[Progress, None, None]:
+        """Does some or all of the work, and ends early if `should_stop` says so."""
+
+    def update(self, parts: Parts) -> None:
+        """Replaces some of the program's tensors, already checked. Nothing may be running."""
+
+
+def not_finite_error() -> RuntimeError:
+    return RuntimeError(
+        "the logits are NaN or infinite: the weights hold such a value, or an activation overflowed"
+    )

@@ -1,0 +1,211 @@
+"""The compiler from a model's description to its program."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+from ..models import Model
+from .phases import (
+    FILTER_ROUNDS,
+    Advance,
+    Attend,
+    Buffer,
+    CacheSpec,
+    Embed,
+    EmbedLayers,
+    Epilogue,
+    Join,
+    MatrixSpec,
+    Phase,
+    Product,
+    Program,
+    Route,
+    Sample,
+    Stage,
+    TensorSpec,
+    cache_key,
+)
+
+Branch = tuple[list[Phase], Product]  # the product at its end adds to the residual
+
+
+def compile_program(model: Model) -> Program:
+    names = model.names
+    table = MatrixSpec(_parts([names.embedding], [model.vocabulary], model.hidden))
+    output = MatrixSpec(_parts([names.output], [model.vocabulary], model.hidden))
+    head = Product(
+        label="head",
+        matrix=table if model.tied else output,
+        norm=_gain(model, names.final_norm),
+        epilogue=Epilogue.LOGITS,
+        cap=model.logit_cap,
+    )
+    phases: list[Phase] = [
+        Advance(label="advance"),
+        Embed(label="embed", matrix=table, scale=model.embedding_scale),
+        *_layer_embeddings(model),
+        *(replace(phase, layer=n) for n in range(model.layers) for phase in _layer(model, n)),
+        head,
+        *_sampling(),
+    ]
+    for number, reader in enumerate(phases[1:]):
+        if phases[number].writes is Buffer.RESIDUAL and isinstance(reader, Product):
+            phases[number] = replace(phases[number], next_norm=reader.norm)
+    return Program(model, tuple(phases), _caches(model))
+
+
+def _caches(model: Model) -> tuple[CacheSpec, ...]:
+    groups: dict[object, list[int]] = defaultdict(list)
+    for number, layer in enumerate(model.stack):
+        if layer.mixer.borrows is None:
+            groups[cache_key(layer.mixer)].append(number)
+    return tuple(CacheSpec(model.stack[own[0]].mixer, tuple(own)) for own in groups.values())
+
+
+def _sampling() -> Iterator[Phase]:
+    for stage in Stage:
+        for round in range(FILTER_ROUNDS if stage in (Stage.TOP_K, Stage.TOP_P) else 1):
+            yield Sample(label=stage.name.lower(), stage=stage, round=round)
+
+
+def _layer_embeddings(model: Model) -> Iterator[Phase]:
+    """Gemma 4's are the sum of a normed projection and a scaled table, over the root of 2."""
+    if (size := model.layer_embedding) and (names := model.names.layer_embedding):
+        width = model.layers * size
+        yield Product(
+            label="layer_project",
+            matrix=MatrixSpec(_parts([names.projection], [width], model.hidden)),
+            epilogue=Epilogue.STORE,
+            scale=model.hidden**-0.5,
+        )
+        yield EmbedLayers(
+            label="layer_embed",
+            matrix=MatrixSpec(_parts([names.table], [model.vocabulary], width)),
+            scale=math.sqrt(size / 2),
+            norm=TensorSpec(f"{names.norm}.weight", (size,), scale=math.sqrt(0.5)),
+        )
+
+
+def _layer(model: Model, n: int) -> Iterator[Phase]:
+    names, at = model.names, model.names.layer.format(n)
+    branches = [_attention(model, n, at), _feed_forward(model, n, at)]
+    if model.layer_embedding:
+        branches.append(_gated_embedding(model, at))
+    for number, (phases, last) in enumerate(branches):
+        yield from phases
+        if not names.output_norms:
+            yield last
+            continue
+        has_factor = names.factor and number == len(branches) - 1
+        yield replace(last, epilogue=Epilogue.STORE)
+        yield Join(
+            label="join",
+            norm=_gain(model, at + names.output_norms[number]),
+            factor=TensorSpec(f"{at}{names.factor}", (1,)) if has_factor else None,
+        )
+
+
+def _attention(model: Model, n: int, at: str) -> Branch:
+    names, layer, mixer = model.names, model.stack[n], model.stack[n].mixer
+    queries, keys = mixer.heads * mixer.head_size, mixer.kv_heads * mixer.head_size
+    qkv = _parts(names.qkv, [queries, keys, keys], model.hidden, at, names.fused_qkv)
+    norms = tuple(
+        _gain(model, at + name, mixer.head_size if mixer.norm == "head" else span)
+        for name, span in zip(names.head_norms, (queries, keys), strict=True)
+        if mixer.norm
+    )
+    if mixer.borrows is not None:
+        qkv, norms = qkv[:1], norms[:1]
+    elif layer.one_kv_matrix:
+        qkv = qkv[0], qkv[1], qkv[1]
+    project = Product(
+        label="qkv",
+        matrix=MatrixSpec(qkv, is_quantisable=True),
+        biases=_biases(qkv, model.qkv_bias),
+        norm=_gain(model, at + names.attention_norm),
+        epilogue=Epilogue.STORE,
+        mixer=mixer,
+    )
+    out = _parts([names.attention_out], [model.hidden], queries, at)
+    last = replace(_down(out, model.out_bias), label="attention_out", reads=Buffer.ATTENDED)
+    return [project, Attend(label="attention", mixer=mixer, norms=norms)], replace(
+        last, mixer=mixer
+    )
+
+
+def _feed_forward(model: Model, n: int, at: str) -> Branch:
+    names, hidden, inner = model.names, model.hidden, model.stack[n].intermediate
+    norm, phases = _gain(model, at + names.mlp_norm), list[Phase]()
+    if experts := model.stack[n].experts:
+        router = MatrixSpec(_parts([names.router], [experts.count], hidden, at))
+        phases.append(
+            Route(label="route", matrix=router, norm=norm, epilogue=Epilogue.STORE, among=experts)
+        )
+        of_all = at + names.experts, experts.count
+        gate_up = _of_experts(*of_all, names.gate_up, names.stacked_gate_up, (inner, hidden))
+        down = _of_experts(*of_all, [names.down], names.stacked_down, (hidden, inner))
+    else:
+        gate_up = _parts(names.gate_up, [inner, inner], hidden, at + names.mlp, names.fused_gate_up)
+        down = _parts([names.down], [hidden], inner, at + names.mlp)
+    gated = Product(
+        label="gate_up",
+        matrix=MatrixSpec(gate_up, is_quantisable=True),
+        biases=_biases(gate_up, model.mlp_bias),
+        norm=norm,
+        epilogue=Epilogue.GATE,
+        experts=experts,
+        activation=model.activation,
+    )
+    return [*phases, gated], replace(_down(down, model.mlp_bias), experts=experts)
+
+
+def _gated_embedding(model: Model, at: str) -> Branch:
+    hidden, size, names = model.hidden, model.layer_embedding, model.names.layer_embedding
+    assert names
+    gate = Product(
+        label="layer_gate",
+        matrix=MatrixSpec(_parts([names.gate], [size], hidden, at)),
+        epilogue=Epilogue.GATE_EMBEDDING,
+        activation=model.activation,
+    )
+    return [gate], _down(_parts([names.out], [hidden], size, at), has_bias=False)
+
+
+def _down(parts: tuple[TensorSpec, ...], has_bias: bool) -> Product:
+    return Product(
+        label="down",
+        matrix=MatrixSpec(parts, is_quantisable=True),
+        biases=_biases(parts, has_bias),
+        reads=Buffer.GATED,
+        epilogue=Epilogue.ADD,
+    )
+
+
+def _parts(
+    modules: Sequence[str], rows: list[int], columns: int, at: str = "", fused: str | None = None
+) -> tuple[TensorSpec, ...]:
+    whole = TensorSpec(f"{at}{fused}.weight", (sum(rows), columns)) if fused else None
+    return tuple(
+        TensorSpec(f"{at}{module}.weight", (count, columns), whole, end - count if whole else 0)
+        for module, count, end in zip(modules, rows, accumulate(rows), strict=True)
+    )
+
+
+def _of_experts(
+    at: str, count: int, modules: Sequence[str], stacked: str, shape: tuple[int, int]
+) -> tuple[TensorSpec, ...]:
+    whole = TensorSpec(at + stacked, (count, len(modules) * shape[0], shape[1]))
+    names = (f"{at}{expert}.{module}.weight" for expert in range(count) for module in modules)
+    return tuple(TensorSpec(name, shape, whole, i * shape[0]) for i, name in enumerate(names))
+
+
+def _biases(parts: tuple[TensorSpec, ...], exist: bool) -> tuple[TensorSpec, ...]:
+    return tuple(
+        TensorSpec(p.name.replace(".weight", ".bias"), p.shape[:1]) for p in parts if exist
+    )
+
+
+def _gain(model: Model, module: str, size: int | None = None) -> TensorSpec:
+    return TensorSpec(f"{module}.weight", (size or model.hidden,), offset=model.gain_offset)

@@ -1,0 +1,231 @@
+"""The phases of a step. They talk through named buffers, and each needs all of the one before."""
+
+import enum
+import math
+from dataclasses import dataclass, fields
+from typing import ClassVar
+
+from ..models import Activation, Attention, Experts, Model
+
+FILTER_ROUNDS = 4
+
+
+class Buffer(enum.Enum):
+    """Each holds a vector for every row of the step."""
+
+    RESIDUAL = enum.auto()
+    PRODUCTS = enum.auto()  # projections, a router's logits, or a branch that awaits its Join
+    ATTENDED = enum.auto()
+    GATED = enum.auto()
+    LOGITS = enum.auto()
+
+
+class Epilogue(enum.IntEnum):
+    """An epilogue says what becomes of a product y. cuda/common/epilogue.cuh computes them."""
+
+    ADD = 0  # residual + y
+    STORE = enum.auto()  # y
+    GATE = enum.auto()  # activation(the gate's half of y) * the other half
+    GATE_EMBEDDING = enum.auto()  # activation(y) * the layer's own embedding
+    LOGITS = enum.auto()  # cap * tanh(y / cap), if there is a cap
+
+
+WRITTEN_BY = {
+    Epilogue.ADD: Buffer.RESIDUAL,
+    Epilogue.STORE: Buffer.PRODUCTS,
+    Epilogue.GATE: Buffer.GATED,
+    Epilogue.GATE_EMBEDDING: Buffer.GATED,
+    Epilogue.LOGITS: Buffer.LOGITS,
+}
+
+
+class Stage(enum.Enum):
+    """A step runs only those stages of sampling that some row needs."""
+
+    ADJUST = enum.auto()  # apply the bias and the penalties, and bound the likeliest from below
+    TOP_K = enum.auto()  # find a digit of the filter's threshold
+    TOP_P = enum.auto()
+    DRAW = enum.auto()  # sample, and sum the softmax for the log-prob
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """Executors find this tensor under `name`, once `bind` has cut and folded it."""
+
+    name: str
+    shape: tuple[int, ...]
+    within: "TensorSpec | None" = None  # a larger one, which the checkpoint may have in its place
+    first_row: int = 0  # in that one, with all dimensions but the last counted as rows
+    offset: float = 0.0  # executors get (stored + offset) * scale
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class MatrixSpec:
+    """A matrix is its parts one below the other, expert after expert."""
+
+    parts: tuple[TensorSpec, ...]
+    is_quantisable: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.parts[0].name
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return sum(part.shape[0] for part in self.parts), self.parts[0].shape[1]
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """The layers of a group keep KV of one shape for equally long, and so share a page table."""
+
+    mixer: Attention  # of the first of them
+    layers: tuple[int, ...]  # without those that borrow another's KV
+
+    @property
+    def token_bytes(self) -> int:
+        return len(self.layers) * self.mixer.kv_bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Phase:
+    label: str  # for traces and errors
+    layer: int | None = None
+    # A phase that writes the residual also prepares it for the norm that comes next, if one does.
+    next_norm: TensorSpec | None = None
+
+    def tensors(self) -> list[TensorSpec]:
+        found: list[object] = []
+        for value in (getattr(self, field.name) for field in fields(self)):
+            value = value.parts if isinstance(value, MatrixSpec) else value
+            found += value if isinstance(value, tuple) else [value]
+        return [value for value in found if isinstance(value, TensorSpec)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Advance(_Phase):
+    """Appends the sampled tokens, applies the stop test, and chooses the step's rows."""
+
+    writes: ClassVar = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embed(_Phase):
+    """The residual becomes the token's row of the matrix, times `scale`."""
+
+    matrix: MatrixSpec
+    scale: float
+    writes: ClassVar = Buffer.RESIDUAL
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedLayers(_Phase):
+    """Each layer's own embedding is its part of the products, normed, plus its part of a row.
+
+    The residual stays as it is, but is written again for the first layer's norm.
+    """
+
+    matrix: MatrixSpec
+    scale: float  # of the token's row
+    norm: TensorSpec
+    writes: ClassVar = Buffer.RESIDUAL
+
+
+@dataclass(frozen=True, kw_only=True)
+class Product(_Phase):
+    """The epilogue gets matrix @ norm(reads) + bias, or without a norm scale * matrix @ reads.
+
+    With experts, a row is multiplied by each that it chose. If the product reads their gated
+    outputs, the epilogue gets the weighted sum.
+    """
+
+    matrix: MatrixSpec
+    biases: tuple[TensorSpec, ...] = ()  # one for each part of the matrix, or none
+    reads: Buffer = Buffer.RESIDUAL
+    norm: TensorSpec | None = None
+    epilogue: Epilogue
+    experts: Experts | None = None
+    mixer: Attention | None = None  # whose heads it writes or reads
+    activation: Activation | None = None
+    scale: float = 1.0
+    cap: float | None = None
+
+    @property
+    def writes(self) -> Buffer:
+        return WRITTEN_BY[self.epilogue]
+
+    @property
+    def sums_experts(self) -> bool:
+        return self.experts is not None and self.reads is Buffer.GATED
+
+
+@dataclass(frozen=True, kw_only=True)
+class Route(Product):
+    """The softmax of this product chooses and weighs each row's experts for those that follow."""
+
+    among: Experts
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attend(_Phase):
+    """The projections' queries attend to the sequence's KV, which their keys and values join."""
+
+    mixer: Attention
+    norms: tuple[TensorSpec, ...]  # of the queries and the keys
+    writes: ClassVar = Buffer.ATTENDED
+
+
+@dataclass(frozen=True, kw_only=True)
+class Join(_Phase):
+    """The residual becomes (residual + norm(products)) * factor."""
+
+    norm: TensorSpec
+    factor: TensorSpec | None = None
+    writes: ClassVar = Buffer.RESIDUAL
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample(_Phase):
+    stage: Stage
+    round: int = 0
+    writes: ClassVar = None
+
+
+# Every `match` on a phase ends in `assert_never`, so mypy lists the places that lack a new one.
+Phase = Advance | Embed | EmbedLayers | Product | Attend | Join | Sample
+
+
+def cache_key(mixer: Attention) -> object:
+    return mixer.heads, mixer.kv_heads, mixer.head_size, mixer.window
+
+
+@dataclass(frozen=True)
+class Program:
+    model: Model
+    phases: tuple[Phase, ...]
+    caches: tuple[CacheSpec, ...]
+
+    def tensors(self) -> list[TensorSpec]:
+        """Lists each tensor once, in the order of their first use."""
+        return list(dict.fromkeys(t for phase in self.phases for t in phase.tensors()))
+
+    def matrices(self) -> dict[str, Embed | EmbedLayers | Product]:
+        """Maps each matrix's name to the last phase that reads it, so a tied one counts once."""
+        return {
+            p.matrix.name: p for p in self.phases if isinstance(p, Embed | EmbedLayers | Product)
+        }
+
+    def products(self) -> list[Product]:
+        return [phase for phase in self.phases if isinstance(phase, Product)]
+
+    def parameters(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self.tensors())
+
+    def group_of(self, mixer: Attention) -> int:
+        """Returns the number of the cache that a layer reads."""
+        return [cache_key(cache.mixer) for cache in self.caches].index(cache_key(mixer))
+
+    @property
+    def kv_token_bytes(self) -> int:
+        return sum(cache.token_bytes for cache in self.caches)
