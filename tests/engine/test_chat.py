@@ -151,9 +151,10 @@ def test_no_roundabout_way_makes_a_control_token(kind, template, chat):
     assert controls_in(judge, tokenizer.encode_chat(forged)) == expected
 
 
-def test_an_error_that_quotes_a_message_quotes_it_as_it_was():
-    with pytest.raises(ValueError, match=r"messages: a</s>b$"):
-        shown("{{ raise_exception(messages[0].content) }}", [said("user", "a</s>b")])
+def test_no_error_gives_the_secret_mark_away():
+    template = "{% set m = messages[0].content %}{{ m if 'a</s>' in m else raise_exception(m) }}"
+    with pytest.raises(ValueError, match=r"^the chat cannot be rendered \D*$"):
+        shown(template, [said("user", "a</s>b")])
 
 
 LOOP = "{% for part in m.content %}{{ part.text if part.type == 'text' }}{% endfor %}"
@@ -168,6 +169,7 @@ def test_a_template_that_loops_over_parts_gets_parts(content):
     refusal = [{"type": "refusal", "refusal": "No."}]
     chat = [said("developer", "Be brief."), said("user", parts), said("assistant", refusal)]
     template = "{% for m in messages %}[{{ m.role }}]" + content + "{% endfor %}"
+    assert shown(template, [said("user", "Why?")]) == "[user]Why?"
     assert shown(template, chat) == "[system]Be brief.[user]the fox[assistant]No."
 
 
@@ -186,7 +188,7 @@ AGENT = [
         ("in messages", "in messages if m.role != 'system'", r"text of message 0 \(role 'system'"),
         ("in messages", "in messages if m.role != 'tool'", "text of message 3"),
         ("m.content }}", "m.content if m.role != 'user' }}", "text of message 1"),
-        ("m.content }}", "m.content if not m.tool_calls }}", "text of message 2"),
+        ("m.content }}", "m.content if m.role != 'assistant' }}", "text of message 2"),
         ("m.content }}", "m.content[:40] }}", "text of message 0"),
         ("c.function | tojson", "c.id", "leave call 0 of message 2"),
         ("c.function | tojson", "c.function.name", "an argument of call 0"),
@@ -196,6 +198,12 @@ def test_what_a_template_would_leave_out_is_refused(old, new, lost):
     assert "sky" in shown(CHATML, AGENT, TOOLS)
     with pytest.raises(ValueError, match=lost):
         shown(CHATML.replace(old, new), AGENT, TOOLS)
+
+
+def test_text_beside_a_call_gets_its_own_turn_if_the_template_shows_only_one():
+    assert "assistant\nI will look.<call>" in shown(CHATML, AGENT, TOOLS)
+    prompt = shown(CHATML.replace("m.content }}", "m.content if not m.tool_calls }}"), AGENT, TOOLS)
+    assert f"assistant\nI will look.{END}\n{START}assistant\n<call>" in prompt
 
 
 def test_a_speakers_name_is_shown_or_refused():

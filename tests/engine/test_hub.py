@@ -1,6 +1,5 @@
 """Revisions, tokens and caches, against a hub on loopback."""
 
-
 import pytest
 import transformers
 

@@ -177,3 +177,12 @@ def test_a_given_template_must_show_a_question(folder):
 def test_a_tokenizer_in_python_is_refused(folder):
     with pytest.raises(ValueError, match="ByT5Tokenizer is not supported"):
         Engine.from_pretrained(folder, "cpu", tokenizer=transformers.ByT5Tokenizer())
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "phi3", "gemma3_text", "olmoe"])
+@pytest.mark.parametrize("stated", [None, "PreTrainedTokenizerFast", "LlamaTokenizerFast"])
+def test_the_tokenizers_class_is_the_one_that_transformers_chooses(folder, family, stated):
+    (folder / "config.json").write_text(json.dumps({"model_type": family}))
+    edit_json(folder / "tokenizer_config.json", tokenizer_class=stated)
+    ours = open_checkpoint(folder).tokenizer._backend
+    assert type(ours) is type(transformers.AutoTokenizer.from_pretrained(folder))

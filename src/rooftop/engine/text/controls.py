@@ -65,9 +65,6 @@ class ControlTokens:
         )
         return self._mark.join(value[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True))
 
-    def unescape(self, text: str) -> str:
-        return text.replace(self._mark, "")
-
     def turns(self, text: str) -> Iterator[str]:
         """Cuts a rendered chat into parts whose ids, one after another, are those of the whole."""
         start = 0
@@ -123,7 +120,8 @@ class ControlTokens:
             if model.token_to_id(spelling) == number
             and spelling != getattr(model, "unk_token", None)
         }
-        return twin, meanings | {twin.token_to_id(t.content): [n] for n, t in aliases.items()}
+        added = {token.content: n for n, token in twin.get_added_tokens_decoder().items()}
+        return twin, meanings | {added[alias.content]: [n] for n, alias in aliases.items()}
 
 
 def _parts(parts: Iterable[str]) -> frozenset[str]:

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .controls import secret_digits
@@ -36,27 +36,46 @@ TRIALS: dict[str, list[Message]] = {
 
 
 class Habits:
-    """This is how one template wants its contents, and what it writes around them."""
+    """This is the form in which one template wants its messages, and what it writes around them."""
 
     def __init__(self, render: Render, tools: Tools) -> None:
-        self.wants_parts: frozenset[str] = frozenset()  # the roles whose content must be a list
         self.markup = ""
+        self._wants_parts: set[str] = set()  # the roles whose content must be a list
+        self._wants_calls_alone = False
+
+        def shows(text: str, chat: list[Message]) -> bool:
+            with contextlib.suppress(ValueError):
+                self.markup += (prompt := render(self.fitted(chat), tools))
+                return text in prompt
+            return False
+
         for role, chat in TRIALS.items():
             text = next(message["content"] for message in chat if message["role"] == role)
-            for roles in (self.wants_parts, self.wants_parts | {role}):
-                with contextlib.suppress(ValueError):
-                    if text in (shown := render(in_form(chat, roles), tools)):
-                        self.wants_parts, self.markup = roles, self.markup + shown
-                        break
+            if not shows(text, chat):
+                self._wants_parts.add(role)
+                if not shows(text, chat):
+                    self._wants_parts.remove(role)
+        question, call, result = TRIALS["tool"]
+        self._wants_calls_alone = not shows(
+            "Wait.", [question, call | {"content": "Wait."}, result]
+        )
+
+    def fitted(self, messages: list[Message]) -> list[Message]:
+        if self._wants_calls_alone:
+            messages = [each for message in messages for each in _text_then_calls(message)]
+        return [
+            message | {"content": [{"type": "text", "text": message["content"]}]}
+            if message["role"] in self._wants_parts
+            else message
+            for message in messages
+        ]
 
 
-def in_form(messages: list[Message], wants_parts: Collection[str]) -> list[Message]:
-    return [
-        message | {"content": [{"type": "text", "text": message["content"]}]}
-        if message["role"] in wants_parts
-        else message
-        for message in messages
-    ]
+def _text_then_calls(message: Message) -> list[Message]:
+    """Llama 3's template, for one, shows either a message's text or its calls."""
+    if "tool_calls" not in message or not message["content"].strip():
+        return [message]
+    return [{"role": message["role"], "content": message["content"]}, message | {"content": ""}]
 
 
 def check_shown(render: Render, messages: list[Message], tools: Tools) -> None:

@@ -10,7 +10,7 @@ from .controls import ControlTokens, encode
 from .detokenizer import INCOMPLETE
 from .messages import Message, clean_messages, clean_tools
 from .prompts import ChatTokenCache, ContextError
-from .template import TRIAL_TOOLS, Habits, Tools, check_shown, in_form
+from .template import TRIAL_TOOLS, Habits, Tools, check_shown
 
 NAMED_TOKENS = ("bos_token", "eos_token", "pad_token")
 TRUSTED_ROLES = ("system", "assistant")  # whose text may spell control tokens
@@ -88,24 +88,23 @@ class Tokenizer:
         A `ValueError` names whatever the template would leave out. `context` is as for `encode`.
         """
         chat, tools = clean_messages(messages), clean_tools(tools)
-        wants_parts = self._habits[bool(tools)].wants_parts
-        self._check_text("".join(m["content"] for m in chat if m["role"] != "assistant"), context)
+        habits = self._habits[bool(tools)]
 
         def render(chat: list[Message], tools: Tools) -> str:
-            try:
-                chat = in_form(chat, wants_parts)
-                return self.render(chat, tools, variables, add_generation_prompt)
-            except ValueError as error:  # it may quote a message, and the mark is a secret
-                raise ValueError(self._controls.unescape(str(error))) from None
+            return self.render(habits.fitted(chat), tools, variables, add_generation_prompt)
 
-        try:
-            chat = [m if m["role"] in TRUSTED_ROLES else self._controls.escape(m) for m in chat]
-            tools = self._controls.escape(tools)
-        except RecursionError:
-            raise ValueError("the messages or tools are nested too deeply") from None
         text = render(chat, tools)
-        self._check_text(self._controls.unescape(text), context)
+        self._check_text(text, context)
         check_shown(render, chat, tools)
+        escape = self._controls.escape
+        try:
+            escaped = [m if m["role"] in TRUSTED_ROLES else escape(m) for m in chat], escape(tools)
+            if escaped != (chat, tools):
+                text = render(*escaped)
+        except (ValueError, RecursionError):  # the cause may quote the secret mark
+            raise ValueError(
+                "the chat cannot be rendered with its special tokens as text"
+            ) from None
         return self._encode_turns(text, context)
 
     def render(

@@ -14,14 +14,14 @@ from ...runtime.json_file import read_json
 Token = str | bool | None
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
-ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG, TOKENIZER_CONFIG = "adapter_config.json", "tokenizer_config.json"
 TEMPLATES = "additional_chat_templates"
 VOCABULARIES = ("tokenizer.json", "tekken.json", "tokenizer.model", "tiktoken.model", "vocab.json")
 TOKENIZER_FILES = (
     *VOCABULARIES,
     "tokenizer.*.json",
     "merges.txt",
-    "tokenizer_config.json",
+    TOKENIZER_CONFIG,
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
@@ -32,7 +32,7 @@ SMALL_FILES = (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, *TOKENIZER_FILES)
 DECISIVE_FILES = (
     GENERATION_CONFIG,
     "tokenizer.json",
-    "tokenizer_config.json",
+    TOKENIZER_CONFIG,
     "chat_template.jinja",
 )
 

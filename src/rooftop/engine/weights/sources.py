@@ -179,14 +179,14 @@ def _home(model: Any, revision: str | None, token: Token) -> Repository | None:
     # Later versions of transformers do not note the commit, but it must be one that was cached.
     noted = getattr(model.config, "_commit_hash", None)
     try:
-        commits = [noted] if noted else commits_with_weights(name) or [None]
+        commits = [noted] if noted else commits_with_weights(name) or ["main"]
         homes = [open_repository(name, commit, token) for commit in commits]
     except OSError as error:
         logger.warning("The model has no tokenizer, and takes only token ids: %s", error)
         return None
     if any(_tokenizer_files(home) != _tokenizer_files(homes[0]) for home in homes[1:]):
         raise ValueError(
-            f"the model may come from any of the commits {', '.join(map(str, commits))} of {name}, "
+            f"the model may come from any of the commits {', '.join(commits)} of {name}, "
             "whose tokenizers differ; pass revision= or tokenizer="
         )
     return homes[0] if len(homes) == 1 else replace(homes[0], commit=None)

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from .repository import CONFIG, TOKENIZER_FILES, VOCABULARIES, Repository
+from .repository import CONFIG, TOKENIZER_CONFIG, TOKENIZER_FILES, VOCABULARIES, Repository
 
 
 def has_tokenizer(repository: Repository) -> bool:
@@ -34,10 +34,16 @@ def _identity(repository: Repository) -> Any:
     """transformers repairs some tokenizers by their hub id, which a snapshot's path would hide."""
     from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-    stated = repository.read_json(CONFIG)
+    stated, own = repository.read_json(CONFIG), {}
+    if TOKENIZER_CONFIG in repository.files:
+        own = repository.read_json(TOKENIZER_CONFIG)
     family = stated.get("model_type")
-    config = CONFIG_MAPPING[family]() if family in CONFIG_MAPPING else PreTrainedConfig()
-    config.name_or_path, config.tokenizer_class = repository.name, stated.get("tokenizer_class")
+    # The family's class takes a second or more to import, and counts only as a last resort.
+    is_settled = own.get("tokenizer_class") and "auto_map" not in own
+    is_known = isinstance(family, str) and family in CONFIG_MAPPING
+    config = CONFIG_MAPPING[family]() if is_known and not is_settled else PreTrainedConfig()
+    config.model_type, config.name_or_path = family, repository.name
+    config.tokenizer_class = stated.get("tokenizer_class")
     return config
 
 
