@@ -72,6 +72,12 @@ def test_suppressed_tokens_are_those_that_transformers_never_samples(folder):
     assert open_checkpoint(folder).model.suppressed_tokens == never == {7, 9, 11}
 
 
+def test_a_suppressed_token_is_never_sampled(folder):
+    edit_json(folder / "generation_config.json", suppress_tokens=[7])
+    with Engine.from_pretrained(folder, "cpu") as engine:
+        assert engine.generate([5], max_tokens=2, logit_bias={7: 100, 8: 50}).token_ids == [8, 8]
+
+
 @pytest.mark.parametrize(
     "setting",
     [
