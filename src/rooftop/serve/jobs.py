@@ -91,13 +91,17 @@ class ServedModel:
             raise ApiError(404, message, code="model_not_found", field="model")
 
     def sampling(self, **fields: Any) -> Sampling:
-        """Sets the fields that are not None over the defaults, in turn, to name any bad one."""
-        sampling = replace(self._defaults, seed=secrets.randbits(SEED_BITS))
-        for name, value in fields.items():
-            if value is not None:
+        """Sets the fields that are not None over the defaults."""
+        given = {"seed": secrets.randbits(SEED_BITS)}
+        given |= {name: value for name, value in fields.items() if value is not None}
+        try:
+            return replace(self._defaults, **given)
+        except (TypeError, ValueError):
+            sampling = self._defaults
+            for name, value in given.items():  # again in turn, to find the one at fault
                 with blaming(name):
                     sampling = replace(sampling, **{name: value})
-        return sampling
+            raise
 
     def choices(self, prompt: list[int], sampling: Sampling, n: int) -> list[Sampling]:
         """Gives each sample its seed, and ends it where the context or the KV pool does."""

@@ -15,7 +15,6 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ..engine import Engine
 from .app import App
-from .clients import SLICE_BYTES
 from .errors import ClientLost
 from .settings import Settings
 
@@ -32,8 +31,6 @@ def bind(host: str, port: int) -> socket.socket:
         family, kind, protocol, _, address = addresses[0]
         listener = socket.socket(family, kind, protocol)  # asyncio sets TCP_NODELAY by `protocol`
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        # An upload that waits for room then holds little memory, here or in the kernel.
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, SLICE_BYTES)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         if listener is not None:

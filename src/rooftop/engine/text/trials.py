@@ -46,7 +46,10 @@ class TemplateTraits:
 
 def learn_traits(tokenizer: Tokenizer) -> TemplateTraits:
     def varies(variable: str, *values: object) -> bool:
-        return len({_render(tokenizer, [QUESTION], **{variable: value}) for value in values}) > 1
+        return (
+            len({_render(tokenizer, [QUESTION], variables={variable: value}) for value in values})
+            > 1
+        )
 
     prompt = _render(tokenizer, [QUESTION], TOOLS)
     one, two = (_said(tokenizer, prompt, _calling(count)) for count in (1, 2))
@@ -71,7 +74,7 @@ def _render(
     tokenizer: Tokenizer,
     messages: Sequence[Message],
     tools: Sequence[Message] | None = None,
-    **variables: object,
+    variables: Mapping[str, object] | None = None,
 ) -> str:
     """Gives the empty string for what the template refuses."""
     try:
@@ -103,7 +106,8 @@ def _thinks(tokenizer: Tokenizer, markers: Markers) -> bool:
     if tokenizer.decode(tokenizer.encode(markers.close, False)[-1:], True) == markers.close:
         return True
     chats = [QUESTION], [QUESTION, {**_calling(1), "reasoning_content": THOUGHT}]
-    written = [_render(tokenizer, c, enable_thinking=on) for c in chats for on in (True, False)]
+    switches = [{"enable_thinking": is_on} for is_on in (True, False)]
+    written = [_render(tokenizer, chat, None, switch) for chat in chats for switch in switches]
     marked = {"role": "assistant", "content": f"{markers.open}{THOUGHT}{markers.close}Trial answer"}
     history = _render(tokenizer, [QUESTION, marked, QUESTION])
     is_removed = "Trial answer" in history and THOUGHT not in history
