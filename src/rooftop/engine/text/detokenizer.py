@@ -1,5 +1,6 @@
-"""Token ids to text as they come, holding back whatever a later token could still change."""
+"""Turns token ids into text as they come, and holds back what a later token could change."""
 
+import bisect
 from collections.abc import Callable, Mapping, Sequence
 
 INCOMPLETE = "\ufffd"  # what a decoder makes of part of a character
@@ -23,7 +24,7 @@ class TextStream:
         `spelt` has special tokens that `decode` leaves out, but that must show or stop the text.
         """
         self._decode, self._spelt = decode, spelt or {}
-        self._stop, self._includes_stop = stop, include_stop
+        self._stop, self._includes_stop = sorted(stop), include_stop
         # A token's text depends on what precedes it, so the window keeps one settled piece.
         self._window = list(after[-CONTEXT_TOKENS:])
         while INCOMPLETE in decode(self._window):  # half a character is no context
@@ -63,7 +64,8 @@ class TextStream:
             self.stopped, (at, length) = True, min(matches)
             return text[: at + length if self._includes_stop else at]
         for at in range(len(text)):
-            if any(stop.startswith(text[at:]) for stop in self._stop):
-                text, self._held = text[:at], text[at:]
+            place = bisect.bisect_left(self._stop, rest := text[at:])  # of any that starts with it
+            if place < len(self._stop) and self._stop[place].startswith(rest):
+                text, self._held = text[:at], rest
                 break
         return text
