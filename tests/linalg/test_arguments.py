@@ -78,6 +78,24 @@ def test_out(device):
         linalg.qr(a.requires_grad_(), out=(q, r))
 
 
+@pytest.mark.filterwarnings("error:An output")
+@pytest.mark.parametrize("name", ["qr", "geqrf", "householder_product", "ormqr"])
+def test_resizing_an_out_warns_as_pytorch_does_unless_it_is_empty(name):
+    a = normal(2, 6, 4, device="cpu")
+    arguments = {"householder_product": (a, a[:, 0]), "ormqr": (a, a[:, 0], a)}.get(name, (a,))
+
+    def call(module, size):
+        out = torch.empty(size) if len(arguments) > 1 else (torch.empty(0), torch.empty(size))
+        return getattr(module, name)(*arguments, out=out)
+
+    stock = torch.linalg if hasattr(torch.linalg, name) else torch
+    for module in stock, linalg:
+        expected = call(module, 0)
+        with pytest.warns(UserWarning, match=r"^An output with one .* had shape \[5\]") as caught:
+            torch.testing.assert_close(call(module, 5), expected)
+        assert [each.filename for each in caught] == [__file__]
+
+
 @pytest.mark.gpu
 def test_a_size_past_the_limit_is_refused():
     with pytest.raises(ValueError, match=r"at most 2\*\*30"):

@@ -1,5 +1,6 @@
 """What the public functions accept, where it is computed, and how results are handed back."""
 
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -64,5 +65,14 @@ def deliver(results: Sequence[Tensor], like: Tensor, out: Sequence[Tensor] | Non
         if result.requires_grad:
             raise RuntimeError("out cannot be given when an argument requires a gradient")
     for target, result in zip(out, results, strict=True):
-        (target if target.shape == result.shape else target.resize_(result.shape)).copy_(result)
+        if target.shape != result.shape:
+            if target.numel():
+                warnings.warn(
+                    "An output with one or more elements was resized since it had shape "
+                    f"{list(target.shape)}, but the result has {list(result.shape)}. "
+                    "Pass an out of that shape, or empty it first with resize_(0).",
+                    stacklevel=3,
+                )
+            target.resize_(result.shape)
+        target.copy_(result)
     return list(out)
