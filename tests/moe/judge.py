@@ -2,6 +2,7 @@
 
 import contextlib
 
+import pytest
 import torch
 from torch.nn import functional
 
@@ -93,6 +94,34 @@ def assert_right(case, layer=experts, dtype=None, **options):
         assert result.dtype == case.get(name, rounded["x"]).dtype, name
         assert_as_close(result, stock[name], exact[name], name)
     return ours
+
+
+def assert_strays_are_loud(run, ids, count, raises):
+    """`run` maps ids to y. The CPU raises for a stray; a kernel spoils its token and no other."""
+    clean = run(ids)
+    assert clean.isfinite().all()
+    for token, stray in enumerate([count + 1, -2, 2**32]):
+        spoiled = ids.clone()
+        spoiled[token, -1] = stray
+        if raises:
+            with pytest.raises(ValueError, match=f"or -1 or {count} to skip .* one is {stray}$"):
+                run(spoiled)
+            continue
+        y = run(spoiled)
+        spoiled[token, -1] = -1
+        expected = run(spoiled).detach()
+        expected[token] = torch.nan
+        torch.testing.assert_close(y, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def doubled(method):
+    """Wraps a method of MegaBlocks' layers, some of which also return the counts."""
+
+    def twice(*arguments):
+        result = method(*arguments)
+        return (2 * result[0], result[1]) if isinstance(result, tuple) else 2 * result
+
+    return twice
 
 
 def assert_same_bits(first, second):

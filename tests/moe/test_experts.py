@@ -17,6 +17,7 @@ from .judge import (
     assert_as_close,
     assert_right,
     assert_same_bits,
+    assert_strays_are_loud,
     cast,
     loop,
     random_case,
@@ -118,10 +119,10 @@ def test_any_shape_and_strides(target, sizes, layout, interleaved):
 
 
 @PATHS
-def test_ids_out_of_range_add_exactly_nothing_over_two_steps(target, activation):
+def test_the_two_markers_add_exactly_nothing_over_two_steps(target, activation):
     case = random_case(target.device, target.half, E=3, biased=True)
     ids = case["ids"]
-    ids[0], ids[1, 0], ids[2, 1], ids[3, 0] = 3, -1, 2**40, 3
+    ids[0], ids[1, 0], ids[2, 1], ids[3, 0] = 3, -1, -1, 3
     skipped = (ids < 0) | (ids >= 3)
     case["weights"][skipped] = torch.nan
     for _ in range(2):
@@ -130,6 +131,30 @@ def test_ids_out_of_range_add_exactly_nothing_over_two_steps(target, activation)
         for name in ("gate_up", "down", "gate_up_bias", "down_bias"):
             assert not found[name][-1].any(), "the expert without tokens"
             case[name] = case[name] - 0.01 * found[name]
+
+
+@PATHS
+def test_any_other_id_out_of_range_raises_or_gives_nan(target, activation):
+    case = random_case(target.device, target.half, T=4, H=16, F=16, E=2)
+
+    def run(ids):
+        return experts(**case | {"ids": ids}, activation=activation)
+
+    assert_strays_are_loud(run, case["ids"], 2, target.name == "reference")
+
+
+@PATHS
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_the_backward_of_a_stray_spoils_only_its_token(target, activation, tokens):
+    if target.name == "reference":
+        pytest.skip("the forward raises")
+    case = random_case(target.device, target.half, T=tokens, H=16, F=16, E=2, K=1, biased=True)
+    case["ids"][0] = -1
+    expected = results(experts, case, activation=activation)
+    expected["y"][0] = expected["x"][0] = torch.nan
+    case["ids"][0] = 3
+    found = results(experts, case, activation=activation)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @PATHS

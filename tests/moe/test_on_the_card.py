@@ -43,6 +43,10 @@ def test_forward_and_backward_replay_in_a_graph_with_new_routing(tokens):
         case["ids"].random_(-1, 6)
         graph.replay()
         assert_same_bits(replayed, step())
+    case["ids"][tokens // 2, 1] = 6
+    graph.replay()
+    assert replayed[0].isnan().any(1).nonzero().tolist() == [[tokens // 2]]
+    assert replayed[0][tokens // 2].isnan().all()
 
 
 @pytest.mark.parametrize("sizes_device", ["cpu", "cuda"])

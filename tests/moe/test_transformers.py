@@ -8,7 +8,7 @@ from transformers.integrations.moe import use_experts_implementation
 import rooftop
 from rooftop.moe import layer
 
-from .judge import assert_as_close, assert_right, random_case
+from .judge import assert_as_close, assert_right, assert_strays_are_loud, random_case
 
 SIZES = {
     "vocab_size": 50,
@@ -138,6 +138,15 @@ def test_a_norm_after_the_experts_sees_each_rows_expert():
     methods = {"_apply_post_expert_norm": lambda self, rows, ids: rows * gains[ids, :, 0]}
     normed = as_a_layer(methods=methods, attributes={"has_post_expert_norm": True})
     assert_right(case, lambda down, **rest: normed(down=down / gains, **rest))
+
+
+@pytest.mark.parametrize("normed", [False, True])
+def test_a_stray_id_raises_or_gives_nan(native_target, normed):
+    case = random_case(native_target.device, torch.float32)
+    methods = {"_apply_post_expert_norm": lambda self, rows, ids: rows.tanh()}
+    run = as_a_layer(methods=methods, attributes={"has_post_expert_norm": normed})
+    raises = native_target.name == "reference"
+    assert_strays_are_loud(lambda ids: run(**case | {"ids": ids}), case["ids"], 5, raises)
 
 
 @pytest.mark.parametrize("autocast", [False, True])

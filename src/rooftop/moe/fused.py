@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from . import steps
 from .activations import Activation
 from .checks import refuse_second_derivative
-from .routing import Routing
+from .routing import STRAY, Routing
 
 
 class Inputs(NamedTuple):
@@ -106,7 +106,8 @@ class FusedExperts(torch.autograd.Function):
         if wanted.gate_up_bias:
             d_gate_up_bias = steps.sum_groups(d_pre, offsets, None, None)
         if wanted.weights:
-            d_weights = d_scales[positions].where(positions >= 0, 0)
+            # SKIPPED and STRAY count from the end, and so take the zeros.
+            d_weights = torch.nn.functional.pad(d_scales, (0, -STRAY))[positions]
             if down_bias is not None:
                 d_weights = d_weights + steps.dot_rows(dy, down_bias, ids)
             d_weights = d_weights.to(weights.dtype)

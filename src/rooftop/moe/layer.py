@@ -6,6 +6,7 @@ from torch import Tensor, distributed
 
 from .activations import Activation, ActivationLike, ClampedSwiGLU, fusable
 from .checks import FLOATS, INTEGERS, MOST_ROWS, autocast, check_tensor
+from .dtensors import is_dtensor, local_experts
 from .fused import Gating, Inputs, fused_experts, split_parts
 from .parallel import run_on_owners
 from .unfused import unfused_experts
@@ -33,7 +34,8 @@ def experts(
     x: [T, H], bfloat16, float16 or float32, like the matrices and biases. Autocast casts them all.
     gate_up: [E, 2F, H], gate first; or a pair (gate, up) of [E, F, H] each.
     down: [E, H, F].
-    ids: integers [T, K]. One outside [0, E) adds nothing to the result or to any gradient.
+    ids: integers [T, K]. -1 and E add nothing to the result or to any gradient. Any other id
+        outside [0, E) raises on the CPU, and gives its token NaN on a GPU.
     weights: [T, K], in any of the three dtypes.
     activation: "silu", "gelu", "gelu_tanh", "relu", "relu2" or a ClampedSwiGLU, which are fused
         into the GEMMs, as PyTorch's own functions and modules for them are; or any callable.
@@ -42,6 +44,8 @@ def experts(
     interleaved: gate and up alternate along gate_up's second dimension, and along its bias.
     gate_up_bias, down_bias: [E, 2F] (or [E, F] without a gate) and [E, H].
     group: its rank r holds the experts from r * E on, and ids count across all ranks.
+
+    A matrix or bias that is a DTensor stands for its local shard, which must hold whole experts.
     """
     if interleaved and not (gated and isinstance(gate_up, Tensor)):
         raise ValueError("interleaved needs gate and up in one tensor, gate_up, and gated=True")
@@ -50,7 +54,7 @@ def experts(
     function = fusable(activation)
     keeps_width = gated or isinstance(function, Activation)
     parts = (2 if gated else 1) if keeps_width else None
-    inputs = checked_inputs(x, gate_up, down, ids, weights, gate_up_bias, down_bias, parts)
+    inputs = checked_inputs(x, gate_up, down, ids, weights, gate_up_bias, down_bias, parts, group)
 
     def compute(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         local = Inputs(x, weights, *inputs[2:])
@@ -60,7 +64,7 @@ def experts(
 
     if group is None:
         return compute(inputs.x, ids, weights)
-    return run_on_owners(compute, inputs.x, ids, weights, down.shape[0], group)
+    return run_on_owners(compute, inputs.x, ids, weights, inputs.down.shape[0], group)
 
 
 def checked_inputs(
@@ -72,8 +76,12 @@ def checked_inputs(
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
     parts: int | None,
+    group: "distributed.ProcessGroup | None" = None,
 ) -> Inputs:
     """As autocast casts them. gate_up is `parts` times as wide as down; None allows any width."""
+    for name, value in ("x", x), ("ids", ids), ("weights", weights):
+        if is_dtensor(value):
+            raise TypeError(f"{name} must be this rank's own tensor, not a DTensor: use to_local()")
     x = autocast(x)
     check_tensor("x", x, ("tokens", "hidden"), FLOATS)
     tokens, hidden = x.shape
@@ -86,7 +94,7 @@ def checked_inputs(
         )
 
     def checked(name: str, parameter: Tensor, *shape: int | str) -> Tensor:
-        parameter = autocast(parameter)
+        parameter = autocast(local_experts(name, parameter, group))
         check_tensor(name, parameter, shape, [x.dtype], x.device)
         return parameter
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .activations import Activation
-from .routing import Routing, routing_of_sorted, sort_keys
+from .routing import STRAY, Routing, are_strays, routing_of_sorted, sort_keys
 
 
 def cumsum(x: Tensor, exclusive: bool, out: Tensor) -> None:
@@ -45,6 +45,12 @@ def sort(x: Tensor, end_bit: int) -> tuple[Tensor, Tensor]:
 
 
 def route(ids: Tensor, experts: int) -> Routing:
+    """Raises for a stray id, where the kernels can only mark it."""
+    if len(strays := ids[are_strays(ids, experts)]):
+        raise ValueError(
+            f"ids must be from 0 to {experts - 1}, or -1 or {experts} to skip a slot, "
+            f"but one is {int(strays[0])}"
+        )
     keys, order = sort_keys(ids, experts).sort(stable=True)
     return routing_of_sorted(keys, order, ids, experts)
 
@@ -53,7 +59,7 @@ def combine(rows: Tensor, positions: Tensor, weights: Tensor | None, out: Tensor
     terms, present = _picked(rows, positions)
     if weights is not None:
         terms *= weights.where(present, 0)[..., None]
-    out.copy_(terms.sum(1))
+    out.copy_(terms.masked_fill_((positions == STRAY)[..., None], math.nan).sum(1))
 
 
 def dot_rows(x: Tensor, rows: Tensor, positions: Tensor, out: Tensor) -> None:

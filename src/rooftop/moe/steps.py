@@ -47,7 +47,10 @@ def _combined(rows: Tensor, positions: Tensor, *_: object) -> Tensor:
 
 @step(fake=_combined)
 def combine(rows: Tensor, positions: Tensor, weights: Tensor | None) -> Tensor:
-    """The sum over k of `weights[t, k] * rows[positions[t, k]]`, for the positions in range."""
+    """Token t gets the sum over k of `weights[t, k] * rows[positions[t, k]]`.
+
+    A position of STRAY makes the sum NaN. Any other that is out of range adds nothing.
+    """
     out = _combined(rows, positions)
     implementation(rows).combine(rows, positions, weights, out)
     return out

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ...runtime.integers import ceil_div
 from .launching import early, launch, strided, take_turn
+from .sorting import STRAY_ROW
 
 BLOCK = 1024
 
@@ -29,11 +30,11 @@ def combine_kernel(
         row = tl.load(positions + token * position_stride + k * position_k_stride, k < top_k, -1)
         present = (row >= 0) & (row < row_count)
         terms = tl.load(rows + row.to(tl.int64) * row_stride, present & (column < width), 0.0)
-        terms = terms.to(tl.float32)
+        scale = tl.where(row == STRAY_ROW, float("nan"), 1.0)
         if weights is not None:
             weight = tl.load(weights + token * weight_stride + k * weight_k_stride, present, 0.0)
-            terms *= weight.to(tl.float32)
-        total += tl.sum(terms, 0)
+            scale *= weight.to(tl.float32)
+        total += tl.sum(terms.to(tl.float32) * scale, 0)
     tl.store(out + token * width + column, total, column < width)
 
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...runtime.integers import ceil_div
-from ..routing import Routing, empty_routing, routing_of_sorted, sort_keys
+from ..routing import SKIPPED, STRAY, Routing, empty_routing, routing_of_sorted, sort_keys
 from .bins import cumsum, local_bins
 from .launching import early, launch, strided, take_turn
 
@@ -20,6 +20,7 @@ RANKED_BY_A_WARP = 4
 BLOCK = 512
 RADIX_BITS = 8
 SCALARS = ["length", "last", "shift", "mask", "flip"]
+SKIPPED_ROW, STRAY_ROW = tl.constexpr(SKIPPED), tl.constexpr(STRAY)
 
 
 @triton.jit
@@ -31,10 +32,13 @@ def load_bins(keys, key_stride, index, length, last, shift, mask, flip):
 
 
 @triton.jit
-def place(order, tokens, positions, slot, row, is_skipped, length, top_k):
+def place(keys, key_stride, length, last, order, tokens, positions, top_k, slot, row, is_last):
+    """Only a key in bin `last` is read again, to tell a marker from a stray."""
+    key = tl.load(keys + slot.to(tl.int64) * key_stride, is_last & (slot < length), 0)
+    no_row = tl.where((key == -1) | (key == last), SKIPPED_ROW, STRAY_ROW)
     tl.store(order + row, slot, slot < length)
     tl.store(tokens + row, slot // top_k, slot < length)
-    tl.store(positions + slot, tl.where(is_skipped, -1, row), slot < length)
+    tl.store(positions + slot, tl.where(is_last, no_row, row), slot < length)
 
 
 @triton.jit(do_not_specialize=[*SCALARS, "top_k"])
@@ -57,7 +61,8 @@ def rank_kernel(
         before_slot += (other_bin < own_bin[:, None] + wins_ties).to(tl.int32)
         before_bin += (other_bin < own[:, None]).to(tl.int32)
         in_bin += (other_bin == own[:, None]).to(tl.int32)
-    place(order, tokens, positions, own, tl.sum(before_slot, 1), own_bin == last, length, top_k)
+    row, is_last = tl.sum(before_slot, 1), own_bin == last
+    place(keys, key_stride, length, last, order, tokens, positions, top_k, own, row, is_last)
     tl.store(offsets + own, tl.sum(before_bin, 1), own <= last)
     tl.store(counts + own, tl.sum(in_bin, 1), own < last)
 
@@ -97,8 +102,8 @@ def move_kernel(
     # Other blocks put before a key all that they have in lower bins, and earlier blocks its equals.
     elsewhere = total - here
     ahead = tl.cumsum(elsewhere, 0) - elsewhere + earlier
-    row = lane + tl.gather(ahead, ranked_bin, 0)
-    place(order, tokens, positions, slot, row, ranked_bin == last, length, top_k)
+    row, is_last = lane + tl.gather(ahead, ranked_bin, 0), ranked_bin == last
+    place(keys, key_stride, length, last, order, tokens, positions, top_k, slot, row, is_last)
     if block == 0:
         tl.store(offsets + bins, tl.cumsum(total, 0) - total, bins <= last)
         tl.store(counts + bins, total, bins < last)
