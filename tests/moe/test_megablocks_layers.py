@@ -5,10 +5,20 @@ import pytest
 import torch
 
 from rooftop.moe import layer as layer_module
+from rooftop.moe import megablocks
 from rooftop.moe.megablocks import Arguments, MoE, dMoE, ops
-from rooftop.moe.megablocks.layers import arguments, common, moe, mpu, router
+from rooftop.moe.megablocks.layers import (
+    arguments,
+    common,
+    dmlp_registry,
+    glu,
+    mlp,
+    moe,
+    mpu,
+    router,
+)
 
-from .judge import loop
+from .judge import assert_strays_are_loud, doubled, loop
 
 H, F, E, K = 48, 80, 5, 2
 
@@ -140,6 +150,109 @@ def test_a_changed_mlp_is_called(cls, factor, change):
         mlp.forward = doubled
     found = [[y, *torch.autograd.grad(y.sin().sum(), leaves)] for y in (layer(x), expected)]
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
+
+
+LAYERS = pytest.mark.parametrize(("cls", "factor"), [(dMoE, None), (MoE, 1), (MoE, 0)])
+
+
+def with_gradients(layer, x):
+    y = layer(x)
+    return [y, *torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()])]
+
+
+@pytest.mark.parametrize("where", ["subclass", "instance", "class"])
+@pytest.mark.parametrize("name", ["forward_fn", "forward_once", "permute_and_compute"])
+@LAYERS
+def test_an_overridden_method_is_called(cls, factor, name, where, monkeypatch):
+    layer, x = cls(settings(moe_capacity_factor=factor)), torch.randn(7, 3, H, requires_grad=True)
+    with layer.experts.register_forward_hook(lambda module, inputs, output: 2 * output):
+        expected = with_gradients(layer, x)
+    base = type(layer.experts)
+    if where == "subclass":
+        layer.experts.__class__ = type("Doubled", (base,), {name: doubled(getattr(base, name))})
+    else:
+        owner = base if where == "class" else layer.experts
+        monkeypatch.setattr(owner, name, doubled(getattr(owner, name)))
+    torch.testing.assert_close(with_gradients(layer, x), expected, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(*moe.get_load_balancing_loss())
+
+
+class ByHand(megablocks.ParallelDroplessMLP):
+    """As a user of MegaBlocks would write it."""
+
+    def forward_once(self, x, expert_weights, top_experts):
+        indices, bin_ids, bins, counts = self.indices_and_bins(top_experts.flatten())
+        rows = self.mlp(ops.gather(x.view(-1, H), indices, bin_ids, bins, self.top_k), counts)
+        y = ops.scatter(rows, indices, bin_ids, expert_weights.flatten(), bins, self.top_k)
+        return y, counts + 100
+
+
+def test_a_forward_once_of_the_operations_gives_the_layer_and_its_own_counts(native_target):
+    layer = dMoE(settings(device=native_target.device))
+    x = torch.randn(7, 3, H, device=native_target.device, requires_grad=True)
+    expected = with_gradients(layer, x)
+    layer.experts.__class__ = ByHand
+    torch.testing.assert_close(with_gradients(layer, x), expected, rtol=1e-3, atol=1e-3)
+    (stock, _), (own, _) = moe.get_load_balancing_loss()
+    assert torch.equal(own, stock + 100)
+
+
+def test_an_overridden_capacity_and_sort_are_called():
+    layer, x = MoE(settings()), torch.randn(7, 3, H)
+    layer.experts.expert_capacity = lambda tokens: tokens // 7
+    torch.testing.assert_close(layer(x), expected_from(layer.state_dict(), x, 3).view(x.shape))
+    _, weights, ids = layer.router(x)
+    expected = layer.experts(x, None, weights, E - 1 - ids)
+    layer.experts.indices_and_bins = lambda ids, sort=layer.experts.indices_and_bins: sort(4 - ids)
+    torch.testing.assert_close(layer(x), expected)
+
+
+def test_an_override_that_would_not_be_called_is_refused():
+    cls = type("Lost", (megablocks.ParallelDroplessMLP,), {"grouped_forward_once": print})
+    with pytest.raises(TypeError, match="grouped_forward_once would never be called"):
+        cls(settings())
+
+
+@pytest.mark.parametrize("change", [None, "mlp", "forward_once"])
+@LAYERS
+def test_markers_add_nothing_and_strays_are_loud(native_target, cls, factor, change):
+    device = native_target.device
+    layer = cls(settings(moe_capacity_factor=factor, device=device))
+    x = torch.randn(9, H, device=device)
+    _, weights, ids = layer.router(x)
+    ids[-1, 0], ids[-1, 1] = -1, E
+    run = partial(layer.experts.eval(), x, None, weights)
+    if change == "mlp":
+        layer.experts.mlp.register_forward_hook(lambda module, inputs, output: output + 1)
+    elif change:  # which would hide a stray
+        once = layer.experts.forward_once
+        layer.experts.forward_once = lambda x, weights, ids: once(x, weights, ids.clamp(-1, E))
+    assert not run(ids)[-1].any()
+    assert_strays_are_loud(run, ids, E, native_target.name == "reference")
+
+
+@pytest.mark.parametrize(
+    ("mlp_type", "mlp_impl", "cls"),
+    [
+        ("mlp", "sparse", megablocks.SparseMLP),
+        ("mlp", "grouped", mlp.GroupedMLP),
+        ("glu", "sparse", megablocks.SparseGLU),
+        ("glu", "grouped", glu.GroupedGLU),
+    ],
+)
+def test_the_classes_that_llm_foundry_tells_apart(mlp_type, mlp_impl, cls, monkeypatch):
+    args = settings(mlp_type=mlp_type, mlp_impl=mlp_impl)
+    found = dMoE(args).experts.mlp
+    assert type(found) is type(dmlp_registry.get(args)) is cls
+    assert isinstance(found, mlp.SparseMLP)
+    assert isinstance(found, glu.SparseGLU) == hasattr(found, "v1") == (mlp_type == "glu")
+    assert not isinstance(MoE(args).experts.mlp, mlp.SparseMLP)
+    with pytest.raises(TypeError, match="tokens_per_expert must be a tensor"):
+        found(torch.zeros(4, H), types.SimpleNamespace())
+
+    silent = type("Silent", (cls,), {"forward": lambda self, rows, counts: 0 * rows})
+    monkeypatch.setitem(dmlp_registry._REGISTRY[mlp_type], mlp_impl, silent)
+    assert not dMoE(args)(torch.randn(4, H)).any()
 
 
 @pytest.mark.parametrize("cls", [dMoE, MoE])

@@ -4,8 +4,9 @@ from torch import Tensor
 
 from ... import steps, unfused
 from ...checks import FLOATS, INTEGERS, MOST_ROWS, autocast, check_tensor
+from . import backend
 
-__all__ = ["gmm"]
+__all__ = ["backend", "gmm"]
 
 
 def gmm(a: Tensor, b: Tensor, batch_sizes: Tensor, trans_b: bool = False) -> Tensor:

@@ -4,10 +4,10 @@ from torch import Tensor
 
 from ..grouped_gemm_util.ops import gmm
 from .arguments import Arguments
-from .mlp import GroupedMLP, SharedMLP
+from .mlp import SharedMLP, SparseMLP
 
 
-class GroupedGLU(GroupedMLP):
+class SparseGLU(SparseMLP):
     """w1 is the gate, and v1 the up projection."""
 
     def __init__(self, args: Arguments) -> None:
@@ -20,6 +20,10 @@ class GroupedGLU(GroupedMLP):
     def _hidden(self, x: Tensor, tokens_per_expert: Tensor) -> Tensor:
         up = gmm(x, self._by_expert(self.v1), tokens_per_expert, True)
         return super()._hidden(x, tokens_per_expert) * up
+
+
+class GroupedGLU(SparseGLU):
+    """This is the same module, under the name that goes with `mlp_impl="grouped"`."""
 
 
 class SharedGLU(SharedMLP):

@@ -28,8 +28,8 @@ class MLP(nn.Module):
         return torch.bmm(self.args.activation_fn(torch.bmm(x, up.mT)), down.mT)
 
 
-class GroupedMLP(nn.Module):
-    """The experts of `dMoE`: w1 and w2 are [E * F, H]."""
+class SparseMLP(nn.Module):
+    """The experts of `dMoE`: w1 and w2 are [E * F, H]. No block-sparse matrix is ever formed."""
 
     def __init__(self, args: Arguments) -> None:
         super().__init__()
@@ -54,8 +54,17 @@ class GroupedMLP(nn.Module):
 
     def forward(self, x: Tensor, tokens_per_expert: Tensor) -> Tensor:
         """For rows that are sorted by expert."""
+        if not isinstance(tokens_per_expert, Tensor):
+            raise TypeError(
+                "tokens_per_expert must be a tensor of counts, also for mlp_impl='sparse', "
+                f"not {type(tokens_per_expert).__name__}"
+            )
         hidden = self._hidden(x, tokens_per_expert)
         return gmm(hidden, self._by_expert(self.w2), tokens_per_expert)
+
+
+class GroupedMLP(SparseMLP):
+    """This is the same module, under the name that goes with `mlp_impl="grouped"`."""
 
 
 class SharedMLP(nn.Module):

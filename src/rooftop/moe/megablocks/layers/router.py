@@ -45,15 +45,25 @@ class LearnedRouter(nn.Module):
             raise ValueError(
                 f"x must end in hidden_size={args.hidden_size}, not have the shape {list(x.shape)}"
             )
-        if self.training and args.moe_jitter_eps is not None:
-            x = x * torch.empty_like(x).uniform_(1 - args.moe_jitter_eps, 1 + args.moe_jitter_eps)
+        if self.training:
+            x = jittered(x, args.moe_jitter_eps)
         logits = self.layer(x.reshape(-1, x.shape[-1]))
         if args.moe_zloss_weight != 0:
             _LOGITS.append(logits)
         scores = logits.softmax(-1)
         weights, ids = scores.topk(args.moe_top_k)
-        if args.moe_normalize_expert_weights:
-            weights = weights / weights.norm(args.moe_normalize_expert_weights, -1, keepdim=True)
         if args.uniform_expert_assignment:
-            ids = torch.arange(ids.numel(), device=ids.device).view(ids.shape) % scores.shape[1]
-        return scores, weights, ids
+            ids = evenly_assigned(ids, scores.shape[1])
+        return scores, normalised(weights, args.moe_normalize_expert_weights), ids
+
+
+def jittered(x: Tensor, eps: float | None) -> Tensor:
+    return x if eps is None else x * torch.empty_like(x).uniform_(1 - eps, 1 + eps)
+
+
+def normalised(weights: Tensor, p: float | None) -> Tensor:
+    return weights / weights.norm(p, -1, keepdim=True) if p else weights
+
+
+def evenly_assigned(ids: Tensor, experts: int) -> Tensor:
+    return torch.arange(ids.numel(), device=ids.device).view(ids.shape) % experts

@@ -59,9 +59,12 @@ def expert_parameter(args: Arguments, values: Tensor) -> nn.Parameter:
 def local_weights(parameter: Tensor, shard: Shard) -> Tensor:
     """Its gradient sums over all ranks' tokens, so is divided as data parallelism would."""
     local: Tensor = parameter.to_local() if hasattr(parameter, "to_local") else parameter
-    if shard.ranks > 1:
-        local = _ScaleGradient.apply(local, 1 / shard.ranks)
-    return local
+    return scale_gradient(local, 1 / shard.ranks if shard.ranks > 1 else None)
+
+
+def scale_gradient(x: Tensor, scale: float | None) -> Tensor:
+    scaled: Tensor = x if scale is None else _ScaleGradient.apply(x, scale)
+    return scaled
 
 
 class _ScaleGradient(torch.autograd.Function):
