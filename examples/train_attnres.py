@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from rooftop.attnres import AttnRes
 
@@ -51,10 +52,28 @@ class Model(nn.Module):
                 x = x + sublayer(norm(x))
             return self.head(x)
 
-        stream = self.residuals(x)
-        for norm, sublayer in zip(self.norms, self.sublayers, strict=True):
-            stream.add(sublayer(stream.read(norm.weight)))  # the norm is fused into the read
-        return self.head(stream.read())
+        if not self.training:  # a stream fuses each add into the next read
+            stream = self.residuals(x)
+            for norm, sublayer in zip(self.norms, self.sublayers, strict=True):
+                stream.add(sublayer(stream.read(norm.weight)))
+            return self.head(stream.read())
+
+        # The blocks and the prefix are plain tensors, so a checkpoint can take and return them.
+        state = (x,)
+        for layer in range(LAYERS):
+            state = checkpoint(self.layer, layer, *state, use_reentrant=False)
+        return self.head(self.residuals(state, 2 * LAYERS))
+
+    def layer(self, number: int, *state: Tensor) -> tuple[Tensor, ...]:
+        for i in 2 * number, 2 * number + 1:
+            x = self.residuals(state, i, self.norms[i].weight)  # the norm is fused into the read
+            state = self.residuals.add(state, i, self.sublayers[i](x))
+        return state
+
+
+def loss_of(model: Model) -> Tensor:
+    batch = windows[torch.randint(len(windows), [8])].to(device)
+    return F.cross_entropy(model(batch[:, :-1]).mT, batch[:, 1:])
 
 
 def train(attends: bool) -> list[float]:
@@ -63,17 +82,19 @@ def train(attends: bool) -> list[float]:
     optimiser = torch.optim.AdamW(model.parameters(), lr=3e-3)
     losses = []
     for _ in range(steps):
-        batch = windows[torch.randint(len(windows), [8])].to(device)
-        loss = F.cross_entropy(model(batch[:, :-1]).mT, batch[:, 1:])
+        loss = loss_of(model)
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()
         losses.append(loss.item())
-    return losses
+    with torch.no_grad():
+        return [*losses, loss_of(model.eval()).item()]
 
 
 curves = {"sum": train(False), "attnres": train(True)}
 span = max(steps // 10, 1)
 for start in range(0, steps, span):
-    means = (f"{name} {statistics.mean(c[start : start + span]):.3f}" for name, c in curves.items())
+    part = slice(start, min(start + span, steps))
+    means = (f"{name} {statistics.mean(c[part]):.3f}" for name, c in curves.items())
     print(f"step {start:4}:", *means, sep="  ")
+print("inference:", *(f"{name} {c[-1]:.3f}" for name, c in curves.items()), sep="  ")

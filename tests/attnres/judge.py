@@ -47,13 +47,17 @@ def weights_of(x):
     return [w for w in (x.qk_weight, x.norm_weight, x.output_norm_weight) if w is not None]
 
 
-def exact_mix(stack, query, norm_weight, gain=None, eps=1e-5, output_norm_eps=1e-5):
-    def normalised(rows, epsilon):
-        return rows / (rows.square().mean(-1, keepdim=True) + epsilon).sqrt()
+def normalised(rows, eps):
+    return rows / (rows.square().mean(-1, keepdim=True) + eps).sqrt()
 
-    stack = stack.double()
-    scores = normalised(stack, eps) @ (query.double() * norm_weight.double())
-    mixed = (scores.softmax(0)[..., None] * stack).sum(0)
+
+def exact_softmax(stack, query, norm_weight, eps=1e-5, scale=1):
+    scores = normalised(stack.double(), eps) @ (query.double() * norm_weight.double())
+    return (scale * scores).softmax(0)
+
+
+def exact_mix(stack, query, norm_weight, gain=None, eps=1e-5, output_norm_eps=1e-5, scale=1):
+    mixed = (exact_softmax(stack, query, norm_weight, eps, scale)[..., None] * stack).sum(0)
     return mixed if gain is None else normalised(mixed, output_norm_eps) * gain.double()
 
 
@@ -80,13 +84,13 @@ def check_step(x, num_blocks=None, block_write_idx=-1, eps=1e-5, output_norm_eps
     """Calls `attn_res`, and judges everything that it wrote or should have left."""
     prefix = x.prefix.clone() if x.delta is None else x.prefix + x.delta
     blocks = x.blocks.clone()
+    stack = stack_of(SimpleNamespace(blocks=blocks, prefix=prefix), num_blocks)
     if block_write_idx >= 0:
         blocks[:, block_write_idx] = prefix
     out = call(x, num_blocks, block_write_idx, eps, output_norm_eps, **more)
     assert same_bits(x.prefix, prefix)
     assert same_bits(x.blocks, blocks)
     assert out.dtype == prefix.dtype
-    stack = stack_of(x, num_blocks)
     exact = exact_mix(stack, *weights_of(x), eps=eps, output_norm_eps=output_norm_eps)
     assert_within_a_step(out, exact)
     return out
@@ -97,7 +101,7 @@ def gradients(function, tensors, d_out, **eps):
     return torch.autograd.grad(function(*leaves, **eps), leaves, d_out)
 
 
-def floor_of_sources(exact, tensors, d_out, eps=1e-5, output_norm_eps=1e-5):
+def floor_of_sources(exact, tensors, d_out, eps=1e-5, output_norm_eps=1e-5, scale=1):
     """What float32 may add to the error of the sources' gradient, which is `exact`."""
     # A source's gradient is a sum of terms as large as those of the token's other sources.
     floor = 2e-5 * rms(exact, (0, -1))
@@ -106,8 +110,8 @@ def floor_of_sources(exact, tensors, d_out, eps=1e-5, output_norm_eps=1e-5):
     # The gradient of a score holds dot(d_mixed, mixed), which cancels under the output norm.
     # One step of its terms is left, times d score / d source: query / sqrt(eps) for a zero source.
     stack, query, norm_weight, _ = (x.double() for x in tensors)
-    terms = d_out * exact_mix(*tensors, eps, output_norm_eps)
-    slopes = query * norm_weight / (rms(stack) ** 2 + eps).sqrt()
+    terms = d_out * exact_mix(*tensors, eps, output_norm_eps, scale)
+    slopes = scale * query * norm_weight / (rms(stack) ** 2 + eps).sqrt()
     shares = (stack * slopes).sum(-1, keepdim=True).softmax(0)
     return floor + torch.finfo(F32).eps * terms.abs().sum(-1, keepdim=True) * shares * slopes.abs()
 

@@ -44,7 +44,7 @@ FAULTS = [
     ("out", lambda x: x.blocks[:, 3]),
     ("out", lambda x: x.prefix.new_zeros(3, 8)),
     *(("num_blocks", lambda x, n=n: n) for n in (-1, 5, 2.0, True, [2])),
-    *(("block_write_idx", lambda x, n=n: n) for n in (-2, 1, 4, 2.0, None)),
+    *(("block_write_idx", lambda x, n=n: n) for n in (-2, 4, 2.0, None)),
     *(("eps", lambda x, n=n: n) for n in (-1e-5, float("nan"), 1e39, "1e-5")),
     ("output_norm_eps", lambda x: float("inf")),
 ]
@@ -131,6 +131,10 @@ def test_autograd_notices_a_write(device, name):
         ("norm_weight", None),
         ("output_norm_weight", torch.zeros(4, device="meta")),
         ("eps", -1),
+        ("query", torch.zeros(2, 4)),
+        ("scale", torch.nan),
+        ("scale", torch.ones(())),
+        ("return_weights", 1),
     ],
 )
 def test_mix(name, value):

@@ -64,7 +64,7 @@ def test_any_call(device, data):
     x = inputs(data.draw(st.integers(1, 9)), hidden, num_blocks + 1, F16, device, seed=hidden)
     for name in data.draw(st.sets(st.sampled_from(["delta", "output_norm_weight"]))):
         setattr(x, name, None)
-    check_step(x, num_blocks, data.draw(st.sampled_from([-1, num_blocks])))
+    check_step(x, num_blocks, data.draw(st.integers(-1, num_blocks)))
 
 
 @everywhere
@@ -98,6 +98,21 @@ def test_a_known_layout_at_an_odd_address(device):
 def test_calls_that_differ_in_one_number(device):
     for numbers in (3, 3, 1, 1), (3, 4, 1, 1), (3, 4, 2, 1), (3, 4, 2, 2):
         check_step(inputs(2, HIDDEN, 5, device=device), *numbers)
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "num_blocks", "dtype"),
+    [(5, HIDDEN, 3, BF16), (1, 7168, 8, BF16), (5, 77, 32, F16), slow(1, 2500, 40, BF16)],
+    ids=["one group", "a cluster", "several groups", "several groups in a cluster"],
+)
+def test_a_slot_that_is_written_is_mixed_with_its_old_contents(
+    device, tokens, hidden, num_blocks, dtype
+):
+    for slot in 0, 1, num_blocks - 1:
+        x = inputs(tokens, hidden, num_blocks, dtype, device)
+        x.delta = None if slot == 1 else x.delta
+        check_step(x, num_blocks, slot)
 
 
 @everywhere

@@ -58,7 +58,7 @@ def test_only_hopper_splits_a_token_over_a_cluster(name):
 
     facts = CARDS[name]
     card = SimpleNamespace(**facts._asdict(), is_portable=facts.is_portable, kernel=kernel)
-    kernels.mix(card, weights_of(x), [x.blocks.transpose(0, 1)], x.delta, (1, 1))([0] * 5)
+    kernels.mix(card, weights_of(x), [x.blocks.transpose(0, 1)], x.delta, (1, 1, 1))([0] * 6)
     assert loaded == [(plan.FORWARD_SPLIT if name == "H100" else plan.FORWARD).path]
 
 
@@ -70,6 +70,15 @@ def test_a_cluster_exchanges_its_sums_without_a_fence():
     assert not undefined_registers(code)
     assert sum(op.startswith("STAS") for op in found) == 2 * 7
     assert not any(op.startswith("MEMBAR") for op in found)
+
+
+@needs_compiler
+def test_the_kernel_that_keeps_the_scores_has_one_narrow_store():
+    problem = plan.Problem(7168, 9, BF16, BF16, True, keeps_scores=True)
+    code = cubin(plan.forward(problem).source, "sm_90a")
+    assert stack_bytes(code) == 0
+    assert not undefined_registers(code)
+    assert sum(op.startswith("STG") and ".128" not in op for op in opcodes(code, "forward")) == 1
 
 
 @needs_compiler

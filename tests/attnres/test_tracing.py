@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from rooftop.attnres import AttnRes, attn_res, mix, ops
 
@@ -33,11 +34,11 @@ def test_opcheck_of_mix(device, stacked):
     x = inputs(3, HIDDEN, 3, device=device)
     sources = [stack_of(x)] if stacked else [s.clone() for s in stack_of(x)]
     weights = weights_of(x) if stacked else [*weights_of(x)[:2], None]
-    arguments = sources, stacked, *weights, 1e-5, 1e-5
+    arguments = sources, stacked, *weights, 1e-5, 1e-5, 0.5
     backward = torch.library.opcheck(ops.mix_backward, (x.delta, *arguments))
     for leaf in *sources, *weights[:2]:
         leaf.requires_grad_()
-    forward = torch.library.opcheck(ops.mix, arguments)
+    forward = torch.library.opcheck(ops.mix, (*arguments, stacked))
     assert {*forward.values(), *backward.values()} == {"SUCCESS"}
 
 
@@ -61,6 +62,24 @@ def test_compiled_mix_has_the_same_gradients(device, compiled, arrange):
 
 
 @on_devices
+def test_compiled_mix_with_every_option(device, compiled):
+    x = inputs(3, HIDDEN, 3, device=device, weight_dtype=F32)
+
+    def mixed(stack, query, norm_weight, gain):
+        with torch.autocast(device, torch.bfloat16):
+            weights = query[None], norm_weight, gain
+            return mix(list(stack), *weights, scale=0.5, return_weights=True)
+
+    x.output_norm_weight = x.output_norm_weight.bfloat16()
+    leaves = [t.requires_grad_() for t in (stack_of(x), *weights_of(x))]
+    found = []
+    for out, softmax in compiled(mixed)(*leaves), mixed(*leaves):
+        assert not softmax.requires_grad
+        found.append([out, softmax, *torch.autograd.grad(out, leaves, x.delta)])
+    torch.testing.assert_close(*found)
+
+
+@on_devices
 @pytest.mark.parametrize("training", [False, True])
 def test_a_compiled_model(device, compiled, training):
     residuals = AttnRes(64, 2, 1, device=device)
@@ -74,6 +93,26 @@ def test_a_compiled_model(device, compiled, training):
 
     with torch.set_grad_enabled(training):
         torch.testing.assert_close(compiled(model)(embeddings), model(embeddings))
+
+
+def test_the_stateless_form_compiles_with_its_checkpoints():
+    residuals, embeddings = AttnRes(8, 1, 1), torch.randn(3, 8, requires_grad=True)
+
+    def sublayer(i, *state):
+        return residuals.add(state, i, residuals(state, i).sin())
+
+    def model(*state):
+        for i in range(2):
+            state = checkpoint(sublayer, i, *state, use_reentrant=False)
+        return residuals(state, 2).square().sum()
+
+    compiled, leaves = (
+        torch.compile(model, fullgraph=True, backend="aot_eager"),
+        [embeddings, *residuals.parameters()],
+    )
+    torch.testing.assert_close(
+        *(torch.autograd.grad(f(embeddings), leaves) for f in (compiled, model))
+    )
 
 
 def test_meta_tensors():

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from .plan import DTYPES, MOST_BLOCKS, MOST_HIDDEN, MOST_TOKENS
 
-LARGEST_EPS = torch.finfo(torch.float32).max
+LARGEST = torch.finfo(torch.float32).max
 STEP_TENSORS = "qk_weight", "norm_weight", "output_norm_weight", "prefix", "delta", "blocks", "out"
 
 
@@ -42,11 +42,6 @@ def check_step(tensors: Sequence[Any], numbers: Sequence[Any]) -> None:
 
     check_index("num_blocks", num_blocks, 0, min(slots, MOST_BLOCKS))
     check_index("block_write_idx", block_write_idx, -1, slots - 1)
-    if 0 <= block_write_idx < num_blocks:
-        raise ValueError(
-            f"block_write_idx must not be one of the {num_blocks} slots that are read, "
-            f"but it is {block_write_idx}"
-        )
     check_eps("eps", eps)
     check_eps("output_norm_eps", output_norm_eps)
 
@@ -77,7 +72,7 @@ def check_no_transform(name: str) -> None:
 
 
 def check_mix(
-    tensors: Sequence[Any], stacked: bool, eps: Sequence[float], d_out: Tensor | None = None
+    tensors: Sequence[Any], stacked: bool, numbers: Sequence[float], d_out: Tensor | None = None
 ) -> None:
     query, norm_weight, output_norm_weight, *sources = tensors
     count, name = len(sources), "sources" if stacked else "sources[0]"
@@ -96,8 +91,12 @@ def check_mix(
         check_like("d_out", d_out, shape, first)
     weights = {"query": query, "norm_weight": norm_weight, "output_norm_weight": output_norm_weight}
     check_weights(weights, first)
-    check_eps("eps", eps[0])
-    check_eps("output_norm_eps", eps[1])
+    eps, output_norm_eps, scale = numbers
+    check_eps("eps", eps)
+    check_eps("output_norm_eps", output_norm_eps)
+    check_is_number("scale", scale)
+    if not -LARGEST <= scale <= LARGEST:
+        raise ValueError(f"scale must be finite, not {scale}")
 
 
 def check_leader(name: str, rows: Tensor, shape: Sequence[int]) -> None:
@@ -149,10 +148,14 @@ def check_weights(weights: Mapping[str, Tensor | None], rows: Tensor) -> None:
             check_like(name, weight, shape, rows, dtype)  # type: ignore[arg-type]
 
 
-def check_eps(name: str, value: float) -> None:
+def check_is_number(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, (float, int)):
         raise TypeError(f"{name} must be a number, not {value!r:.40}")
-    if not 0 <= value <= LARGEST_EPS:
+
+
+def check_eps(name: str, value: float) -> None:
+    check_is_number(name, value)
+    if not 0 <= value <= LARGEST:
         raise ValueError(f"{name} must be finite and at least 0, not {value}")
 
 

@@ -67,11 +67,11 @@ class Step:
 
 
 class Mix:
-    """`mix`, of the three weights and then the sources."""
+    """`mix`, of the three weights and then the sources. It also returns any scores it keeps."""
 
     def __init__(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> None:
-        self._stacked, *self._eps = numbers
-        check_mix(tensors, self._stacked, self._eps)
+        self._stacked, *self._numbers, self._keeps_scores = numbers
+        check_mix(tensors, self._stacked, self._numbers)
         first = tensors[WEIGHTS]
         self._shape, self._device = tuple(first.shape[self._stacked :]), first.get_device()
         self._is_empty = first.is_meta or not first.numel()
@@ -83,30 +83,34 @@ class Mix:
             like = _with_copies([x if x is None else _layout(x) for x in tensors], self._copied)
             stacks = [_stack(x, self._stacked) for x in like[WEIGHTS:]]
             out = _like(first, stacks[0].shape[1:])
-            self._launch = kernels.mix(card, like[:WEIGHTS], stacks, out, self._eps)
+            self._launch = kernels.mix(
+                card, like[:WEIGHTS], stacks, out, self._numbers, self._keeps_scores
+            )
 
-    def __call__(self, tensors: Sequence[Any]) -> Tensor:
+    def __call__(self, tensors: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
         out: Tensor = tensors[WEIGHTS].new_empty(*self._shape)
+        scores = empty_scores(tensors[WEIGHTS:], self._stacked) if self._keeps_scores else None
         if self._is_empty:
-            return out
+            return out, scores
         if self._copied:
             tensors = _with_copies(tensors, self._copied)
         if self._launch:
-            _launch_on(self._device, self._launch, _addresses((*tensors, out)))
+            _launch_on(self._device, self._launch, _addresses((*tensors, scores, out)))
         else:
             stacks = [_stack(x, self._stacked) for x in tensors[WEIGHTS:]]
-            weights = Weights(*tensors[:WEIGHTS], *self._eps)
-            reference.mix(stacks, weights, out.view(-1, self._shape[-1]))
-        return out
+            weights = Weights(*tensors[:WEIGHTS], *self._numbers)
+            by_token = None if scores is None else scores.view(len(scores), -1)
+            reference.mix(stacks, weights, out.view(-1, self._shape[-1]), by_token)
+        return out, scores
 
 
 class MixBackward:
     """The gradients of `Mix`, of its tensors and then `d_out`."""
 
     def __init__(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> None:
-        self._stacked, *self._eps = numbers
+        self._stacked, *self._numbers = numbers
         *inputs, d_out = tensors
-        check_mix(inputs, self._stacked, self._eps, d_out)
+        check_mix(inputs, self._stacked, self._numbers, d_out)
         self._device, self._is_empty = d_out.get_device(), d_out.is_meta or not d_out.numel()
         if self._is_empty:
             return
@@ -116,7 +120,7 @@ class MixBackward:
         self._launch = None
         if card := card_of(d_out.device):
             like = _with_copies([x if x is None else _layout(x) for x in tensors], self._copied)
-            self._launch = kernels.Backward(card, like[:WEIGHTS], *self._rows(like), self._eps)
+            self._launch = kernels.Backward(card, like[:WEIGHTS], *self._rows(like), self._numbers)
 
     def __call__(self, tensors: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         query, _, gain, *sources, d_out = tensors
@@ -131,7 +135,8 @@ class MixBackward:
         else:
             stacks, rows = self._rows(tensors)
             gradients = Gradients(_stack(results[0], True), *results[1:])
-            reference.mix_backward(stacks, Weights(*tensors[:WEIGHTS], *self._eps), rows, gradients)
+            weights = Weights(*tensors[:WEIGHTS], *self._numbers)
+            reference.mix_backward(stacks, weights, rows, gradients)
         return results
 
     def _rows(self, tensors: Sequence[Any]) -> tuple[list[Tensor], Tensor]:
@@ -140,6 +145,11 @@ class MixBackward:
 
 
 step, mix, mix_backward = Memo(Step), Memo(Mix), Memo(MixBackward)
+
+
+def empty_scores(sources: Sequence[Tensor], stacked: bool) -> Tensor:
+    shape = sources[0].shape[:-1] if stacked else (len(sources), *sources[0].shape[:-1])
+    return sources[0].new_empty(shape, dtype=torch.float32)
 
 
 def empty_gradients(

@@ -1,7 +1,8 @@
 """The functions of `reference.py`, as launches. Arguments are checked, and nothing waits.
 
 Each is prepared from the layouts of a call's tensors, and then takes only their addresses. The
-tensors start with the query, the scoring gain and the output gain.
+tensors start with the query, the scoring gain and the output gain. `numbers` are the two epsilons
+and the scale of the scores.
 """
 
 import functools
@@ -19,7 +20,7 @@ from ..runtime.kernel import Kernel
 from . import plan
 
 FINISH_THREADS, FINISH_SHARED = 512, 512 * 8
-MOST_ARGUMENT_BYTES = 8 * 17 + 16 * (plan.MOST_BLOCKS + 1)  # the backward's, with a full table
+MOST_ARGUMENT_BYTES = 8 * 18 + 16 * (plan.MOST_BLOCKS + 1)  # the backward's, with a full table
 WEIGHTS = 3
 
 Tensors = Sequence[Tensor | None]
@@ -37,12 +38,17 @@ class _Arguments:
     """A kernel's struct. `head` is its own part, which `Inputs` follows."""
 
     def __init__(
-        self, head: _Words, sources: _Words, shape: Sequence[int], wave: int, eps: Sequence[float]
+        self,
+        head: _Words,
+        sources: _Words,
+        shape: Sequence[int],
+        wave: int,
+        numbers: Sequence[float],
     ) -> None:
         tokens, hidden = shape
         head = [*head, *map(_Address, range(WEIGHTS))]
-        fields = [*head, hidden, len(sources) // 2, tokens, wave, 1 / hidden, *eps, *sources]
-        layout = f"{len(head)}q 4i 12x 3f {len(sources)}q"
+        fields = [*head, hidden, len(sources) // 2, tokens, wave, 1 / hidden, *numbers, *sources]
+        layout = f"{len(head)}q 4i 12x 4f 4x {len(sources)}q"
         unused = MOST_ARGUMENT_BYTES - struct.calcsize(layout)  # the driver reads these too
         self._pack = struct.Struct(f"{layout} {unused}x").pack
         self._fields = fields
@@ -62,14 +68,21 @@ class _Arguments:
 
 class Forward:
     def __init__(
-        self, card: Card, tensors: Tensors, head: _Words, sources: _Words, eps: Sequence[float]
+        self,
+        card: Card,
+        tensors: Tensors,
+        head: _Words,
+        sources: _Words,
+        numbers: Sequence[float],
+        keeps_scores: bool = False,
     ) -> None:
-        """The result is the last of the tensors."""
+        """The result is the last of the tensors. The address of any scores comes before its own."""
         out = tensors[-1]
         assert out is not None
         self._card, self._tokens = card, len(out)
-        self._problem = _problem(tensors, out, sources)
-        self._arguments = _Arguments(_rows(out, -1) + head, sources, out.shape, 0, eps)
+        self._problem = _problem(tensors, out, sources)._replace(keeps_scores=keeps_scores)
+        head = [*_rows(out, -1), *head, _Address(-2) if keeps_scores else 0]
+        self._arguments = _Arguments(head, sources, out.shape, 0, numbers)
         self._loaded: dict[bool, tuple[Kernel, plan.Launch]] = {}
 
     def __call__(self, addresses: Sequence[int]) -> None:
@@ -94,13 +107,19 @@ def attn_res(
     assert bank is not None
     slot = _ABSENT if block_write_idx < 0 else _slots(bank, blocks, 1, [block_write_idx])
     sources = _rows(tensors[prefix], prefix) + _slots(bank, blocks, 1, range(num_blocks)[::-1])
-    return Forward(card, tensors, _rows(tensors[delta], delta) + slot, sources, eps)
+    return Forward(card, tensors, _rows(tensors[delta], delta) + slot, sources, (*eps, 1.0))
 
 
 def mix(
-    card: Card, weights: Tensors, stacks: Sequence[Tensor], out: Tensor, eps: Sequence[float]
+    card: Card,
+    weights: Tensors,
+    stacks: Sequence[Tensor],
+    out: Tensor,
+    numbers: Sequence[float],
+    keeps_scores: bool = False,
 ) -> Forward:
-    return Forward(card, [*weights, *stacks, out], _ABSENT + _ABSENT, _newest_first(stacks), eps)
+    tensors, sources = [*weights, *stacks, out], _newest_first(stacks)
+    return Forward(card, tensors, _ABSENT + _ABSENT, sources, numbers, keeps_scores)
 
 
 class Backward:
@@ -112,7 +131,7 @@ class Backward:
         weights: Tensors,
         stacks: Sequence[Tensor],
         d_out: Tensor,
-        eps: Sequence[float],
+        numbers: Sequence[float],
     ) -> None:
         sources = _newest_first(stacks)
         self._card, self._normed = card, weights[2] is not None
@@ -125,7 +144,7 @@ class Backward:
         step = len(d_out) * row
         d_newest = _Address(d_sources, (self._problem.sources - 1) * step)
         head = [*_rows(d_out, rows), d_newest, row, -step, *map(_Address, [partials, *d_weights])]
-        self._arguments = _Arguments(head, sources, d_out.shape, self._blocks, eps)
+        self._arguments = _Arguments(head, sources, d_out.shape, self._blocks, numbers)
 
     def __call__(self, addresses: Sequence[int]) -> None:
         card, problem = self._card, self._problem

@@ -2,14 +2,19 @@
 
 import abc
 import math
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from ..runtime.checks import integer
-from .arguments import check_eps, check_is_tensor, check_leader
+from . import autocast
+from .arguments import check_eps, check_index, check_is_tensor, check_leader
 from .functions import attn_res, mix
 from .plan import MOST_BLOCKS, MOST_HIDDEN
+
+State = tuple[Tensor, ...]  # the finished blocks, and then the prefix
 
 
 class AttnRes(nn.Module):
@@ -20,7 +25,15 @@ class AttnRes(nn.Module):
             stream.add(sublayer(stream.read()))
         hidden = stream.read()
 
-    `block_size` counts layers. Read number i uses `queries[i]` and `norm_weights[i]`.
+    Checkpointing, FSDP2 and pipelines need the stateless form, in which the caller holds the state:
+
+        state = (embeddings,)
+        for i, sublayer in enumerate(sublayers):
+            state = residuals.add(state, i, sublayer(residuals(state, i)))
+        hidden = residuals(state, len(sublayers))
+
+    `block_size` counts layers. Read number i uses `queries[i]` and `norm_weights[i]`. A pipeline
+    stage names its own `reads`, and has parameters for those alone.
     """
 
     def __init__(
@@ -30,6 +43,7 @@ class AttnRes(nn.Module):
         block_size: int,
         eps: float = 1e-5,
         *,
+        reads: range | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -39,113 +53,191 @@ class AttnRes(nn.Module):
         self.block_size = integer("block_size", block_size, math.ceil(num_layers / MOST_BLOCKS))
         check_eps("eps", eps)
         self.eps = eps
-        reads = range(2 * num_layers + 1)
+        every = range(2 * num_layers + 1)
+        reads = every if reads is None else reads
+        if not isinstance(reads, range) or any(i not in every for i in reads):
+            raise ValueError(f"reads must be a range within {every}, not {reads!r:.40}")
         self.queries, self.norm_weights = (
-            nn.ParameterList(torch.empty(hidden_size, device=device, dtype=dtype) for _ in reads)
+            nn.ParameterList(
+                torch.empty(hidden_size, device=device, dtype=dtype) if i in reads else None
+                for i in every
+            )
             for _ in range(2)
         )
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         """Every read starts as a plain average."""
-        for query, norm_weight in zip(self.queries, self.norm_weights, strict=True):
+        for query in self.queries.parameters():
             nn.init.zeros_(query)
+        for norm_weight in self.norm_weights.parameters():
             nn.init.ones_(norm_weight)
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, num_layers={self.num_layers}, block_size={self.block_size}"
 
-    def forward(self, embeddings: Tensor) -> "Stream":
-        check_is_tensor("embeddings", embeddings)
-        check_leader("embeddings", embeddings, embeddings.shape)
-        if embeddings.shape[-1] != self.hidden_size:
-            raise ValueError(
-                f"embeddings must end in {self.hidden_size}, not {list(embeddings.shape)}"
+    def forward(
+        self,
+        state: Any,
+        index: int | None = None,
+        output_norm_weight: Tensor | None = None,
+    ) -> "Tensor | Stream":
+        """A state and an `index` give that sublayer's input. Embeddings alone start a stream."""
+        is_sharded = hasattr(type(self), "reshard")  # by `fully_shard`, which swaps the class
+        if index is not None:
+            result = self._read(state, index, output_norm_weight)
+            if is_sharded and result.requires_grad and _current_backward() >= 0:
+                result.register_hook(_refuse_reentrant)  # no other kind differentiates its repeat
+            return result
+        if is_sharded:
+            raise RuntimeError(
+                "FSDP2 sees only what happens inside a call, and a stream reads after it: "
+                "use the stateless form, residuals(state, index)"
             )
-        return (_Training if torch.is_grad_enabled() else _Inference)(self, embeddings)
+        if isinstance(state, (tuple, list)) or output_norm_weight is not None:
+            raise TypeError("index must be given with a state or an output_norm_weight")
+        self._check_rows("embeddings", state)
+        return (_Training if torch.is_grad_enabled() else _Inference)(self, state)
+
+    def add(self, state: Sequence[Tensor], index: int, output: Tensor) -> State:
+        """Returns the state after sublayer `index`, whose output is cast to the prefix's dtype."""
+        self._check_state(state, index, 2 * self.num_layers - 1)
+        *blocks, prefix = state
+        output = _like(output, prefix.shape, prefix)
+        return (*state, output) if self._opens_block(index) else (*blocks, prefix + output)
+
+    def _read(self, state: Sequence[Tensor], index: int, gain: Tensor | None) -> Tensor:
+        self._check_state(state, index, 2 * self.num_layers)
+        return mix(state, *self._weights(index), gain, self.eps, self.eps)
+
+    def _weights(self, index: int) -> tuple[Tensor, Tensor]:
+        query, norm_weight = self.queries[index], self.norm_weights[index]
+        if query is None:
+            raise ValueError(f"index must be one of this module's reads, not {index}")
+        return query, norm_weight
+
+    def _finished_blocks(self, index: int) -> int:
+        """The embeddings count as one from the first add on."""
+        return -(-index // (2 * self.block_size))
+
+    def _opens_block(self, index: int) -> bool:
+        """If that sublayer does, the prefix before it becomes a finished block."""
+        return index % (2 * self.block_size) == 0 and index < 2 * self.num_layers
+
+    def _check_state(self, state: Sequence[Tensor], index: int, last: int) -> None:
+        if not isinstance(state, (tuple, list)):
+            raise TypeError(f"state must be a tuple, at first (embeddings,), not {state!r:.40}")
+        check_index("index", index, 0, last)
+        if len(state) != self._finished_blocks(index) + 1:
+            raise ValueError(
+                f"state must hold {self._finished_blocks(index)} blocks and the prefix at index "
+                f"{index}, not {len(state)} tensors"
+            )
+        self._check_rows("state[-1]", state[-1])
+
+    def _check_rows(self, name: str, rows: Tensor) -> None:
+        check_is_tensor(name, rows)
+        check_leader(name, rows, rows.shape)
+        if rows.shape[-1] != self.hidden_size:
+            raise ValueError(f"{name} must end in {self.hidden_size}, not {list(rows.shape)}")
+
+
+def _like(output: Tensor, shape: torch.Size, prefix: Tensor) -> Tensor:
+    check_is_tensor("output", output)
+    if output.shape != shape or output.device != prefix.device:
+        raise ValueError(
+            f"output must be {list(shape)} on {prefix.device} like the embeddings, "
+            f"not {list(output.shape)} on {output.device}"
+        )
+    return output.to(prefix.dtype)
+
+
+def _current_backward() -> int:
+    """Each backward pass has a number of its own, and outside of one this is -1."""
+    return -1 if torch.compiler.is_compiling() else torch._C._current_graph_task_id()
+
+
+def _refuse_reentrant(_: Tensor) -> NoReturn:
+    raise RuntimeError(
+        "FSDP2 never reduces the gradients of a module that several reentrant checkpoints share: "
+        "pass use_reentrant=False, or leave AttnRes to the fully_shard of its parent"
+    )
 
 
 class Stream(abc.ABC):
     """The state of one forward pass. Reads and adds take turns, and no argument is changed."""
 
-    def __init__(self, module: AttnRes, embeddings: Tensor) -> None:
-        self._module, self._shape, self._prefix = module, embeddings.shape, embeddings
-        self._sublayers, self._period = 2 * module.num_layers, 2 * module.block_size
+    def __init__(self, module: AttnRes) -> None:
+        self._module, self._backward = module, _current_backward()
         self._reads = self._adds = 0
 
     def read(self, output_norm_weight: Tensor | None = None) -> Tensor:
         """The next sublayer's input, through an RMSNorm if that has a weight."""
+        if _current_backward() != self._backward:
+            raise RuntimeError(
+                "a stream has moved on by the time a checkpoint repeats its read: "
+                "use the stateless form, residuals(state, index)"
+            )
         if self._reads > self._adds:
             raise RuntimeError("the stream has been read, and needs an add before the next read")
-        query, norm_weight = self._module.queries[self._adds], self._module.norm_weights[self._adds]
-        result = self._read(query, norm_weight, output_norm_weight)
+        result = self._read(self._adds, output_norm_weight)
         self._reads += 1
         return result
 
     def add(self, output: Tensor) -> None:
         """Takes that sublayer's output, cast to the dtype of the embeddings."""
-        if self._adds == self._sublayers:
-            raise RuntimeError(f"all {self._sublayers} sublayers of the stream have been added")
+        if self._adds == 2 * self._module.num_layers:
+            raise RuntimeError(f"all {self._adds} sublayers of the stream have been added")
         if self._reads == self._adds:
             raise RuntimeError("the stream needs a read before each add")
-        check_is_tensor("output", output)
-        if output.shape != self._shape or output.device != self._prefix.device:
-            raise ValueError(
-                f"output must be {list(self._shape)} on {self._prefix.device} like the embeddings, "
-                f"not {list(output.shape)} on {output.device}"
-            )
-        self._add(output.to(self._prefix.dtype))
+        self._add(self._adds, output)
         self._adds += 1
 
-    def _opens_block(self) -> bool:
-        """Whether the next sublayer does. The prefix then becomes a finished block."""
-        return self._adds % self._period == 0 and self._adds < self._sublayers
+    @abc.abstractmethod
+    def _read(self, index: int, gain: Tensor | None) -> Tensor: ...
 
     @abc.abstractmethod
-    def _read(self, query: Tensor, norm_weight: Tensor, gain: Tensor | None) -> Tensor: ...
-
-    @abc.abstractmethod
-    def _add(self, output: Tensor) -> None: ...
+    def _add(self, index: int, output: Tensor) -> None: ...
 
 
 class _Training(Stream):
     def __init__(self, module: AttnRes, embeddings: Tensor) -> None:
-        super().__init__(module, embeddings)
-        self._blocks: list[Tensor] = []
+        super().__init__(module)
+        self._state: State = (embeddings,)
 
-    def _read(self, query: Tensor, norm_weight: Tensor, gain: Tensor | None) -> Tensor:
-        eps = self._module.eps
-        return mix([*self._blocks, self._prefix], query, norm_weight, gain, eps, eps)
+    def _read(self, index: int, gain: Tensor | None) -> Tensor:
+        return self._module._read(self._state, index, gain)
 
-    def _add(self, output: Tensor) -> None:
-        if self._opens_block():
-            self._blocks.append(self._prefix)
-            self._prefix = output
-        else:
-            self._prefix = self._prefix + output
+    def _add(self, index: int, output: Tensor) -> None:
+        self._state = self._module.add(self._state, index, output)
 
 
 class _Inference(Stream):
     """An add waits for the next read, whose kernel does it in place."""
 
     def __init__(self, module: AttnRes, embeddings: Tensor) -> None:
-        super().__init__(module, embeddings)
-        self._prefix = self._rows(embeddings)
+        super().__init__(module)
+        self._shape, self._prefix = embeddings.shape, self._rows(embeddings)
         self._delta: Tensor | None = None
-        slots = -(-module.num_layers // module.block_size)
+        slots = module._finished_blocks(2 * module.num_layers)
         self._bank = embeddings.new_empty((self._prefix.shape[0], slots, module.hidden_size))
 
-    def _read(self, query: Tensor, norm_weight: Tensor, gain: Tensor | None) -> Tensor:
-        finished, eps = -(-self._adds // self._period), self._module.eps
-        slot = finished if self._opens_block() else -1
+    def _read(self, index: int, gain: Tensor | None) -> Tensor:
+        module = self._module
+        query, norm_weight = module._weights(index)
+        if autocast.is_enabled(self._prefix):
+            query, norm_weight, gain = autocast.alike((query, norm_weight, gain), self._bank.dtype)
+        finished = module._finished_blocks(index)
+        slot = finished if module._opens_block(index) else -1
         tensors = self._prefix, self._delta, self._bank, norm_weight, query, gain
-        return attn_res(*tensors, finished, slot, eps, eps).view(self._shape)
+        return attn_res(*tensors, finished, slot, module.eps, module.eps).view(self._shape)
 
-    def _add(self, output: Tensor) -> None:
-        if self._opens_block():
-            self._prefix, self._delta = self._rows(output).clone(), None
+    def _add(self, index: int, output: Tensor) -> None:
+        rows = self._rows(_like(output, self._shape, self._prefix))
+        if self._module._opens_block(index):
+            self._prefix, self._delta = rows.clone(), None
         else:
-            self._delta = self._rows(output)
+            self._delta = rows
 
     def _rows(self, tensor: Tensor) -> Tensor:
         return tensor.contiguous().view(-1, self._module.hidden_size)

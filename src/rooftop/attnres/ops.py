@@ -48,9 +48,12 @@ def _mix(
     output_norm_weight: Tensor | None,
     eps: float,
     output_norm_eps: float,
-) -> Tensor:
+    scale: float,
+    keeps_scores: bool,
+) -> tuple[Tensor, Tensor]:
     tensors = query, norm_weight, output_norm_weight, *sources
-    return eager.mix(tensors, (stacked, eps, output_norm_eps))(tensors)
+    out, scores = eager.mix(tensors, (stacked, eps, output_norm_eps, scale, keeps_scores))(tensors)
+    return out, out.new_empty(0) if scores is None else scores
 
 
 def _mix_backward(
@@ -62,13 +65,15 @@ def _mix_backward(
     output_norm_weight: Tensor | None,
     eps: float,
     output_norm_eps: float,
+    scale: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     tensors = query, norm_weight, output_norm_weight, *sources, d_out
-    return eager.mix_backward(tensors, (stacked, eps, output_norm_eps))(tensors)
+    return eager.mix_backward(tensors, (stacked, eps, output_norm_eps, scale))(tensors)
 
 
-def _empty_mix(sources: Sequence[Tensor], stacked: bool, *_: Any) -> Tensor:
-    return sources[0].new_empty(sources[0].shape[stacked:])
+def _empty_mix(sources: Sequence[Tensor], stacked: bool, *rest: Any) -> tuple[Tensor, Tensor]:
+    out, keeps_scores = sources[0].new_empty(sources[0].shape[stacked:]), rest[-1]
+    return out, eager.empty_scores(sources, stacked) if keeps_scores else out.new_empty(0)
 
 
 def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
@@ -88,20 +93,21 @@ mix = _define("attn_res_mix", _mix, _empty_mix)
 mix_backward = _define("attn_res_mix_backward", _mix_backward, _empty_gradients)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    sources, stacked, *weights, eps, output_norm_eps = inputs
-    ctx.numbers = stacked, eps, output_norm_eps
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    sources, stacked, *weights, eps, output_norm_eps, scale, keeps_scores = inputs
+    ctx.numbers = stacked, eps, output_norm_eps, scale, keeps_scores
+    ctx.mark_non_differentiable(output[1])
     ctx.save_for_backward(*weights, *sources)
 
 
-def _gradients(ctx: Any, d_out: Tensor) -> tuple[Any, ...]:
+def _gradients(ctx: Any, d_out: Tensor, _d_scores: object) -> tuple[Any, ...]:
     query, norm_weight, gain, *sources = saved = ctx.saved_tensors
-    stacked, *eps = ctx.numbers
+    stacked, *numbers, _ = ctx.numbers
     # Through the registered operator a second derivative raises, and does not come out zero.
     step = mix_backward if torch.is_grad_enabled() or is_traced((d_out, *saved)) else _mix_backward
-    stack, *weights, d_gain = step(d_out, sources, stacked, query, norm_weight, gain, *eps)
+    stack, *weights, d_gain = step(d_out, sources, stacked, query, norm_weight, gain, *numbers)
     d_sources = [stack] if stacked else list(stack.unbind())
-    return d_sources, None, *weights, None if gain is None else d_gain, None, None
+    return d_sources, None, *weights, None if gain is None else d_gain, None, None, None, None
 
 
 def _refuse(*_: Any) -> NoReturn:
@@ -116,13 +122,15 @@ class EagerMix(torch.autograd.Function):
     """Autograd does not look into lists, so the tensors of `eager.Mix` come one by one."""
 
     @staticmethod
-    def forward(ctx: Any, numbers: tuple[Any, ...], *tensors: Any) -> Tensor:
-        result = eager.mix(tensors, numbers)(tensors)
+    def forward(ctx: Any, numbers: tuple[Any, ...], *tensors: Any) -> tuple[Tensor, Tensor | None]:
+        out, scores = eager.mix(tensors, numbers)(tensors)
         ctx.numbers = numbers
         ctx.save_for_backward(*tensors)
-        return result
+        if scores is not None:
+            ctx.mark_non_differentiable(scores)
+        return out, scores
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Any, ...]:
-        d_sources, _, *d_weights, _, _ = _gradients(ctx, d_out)
-        return None, *d_weights, *d_sources
+    def backward(ctx: Any, d_out: Tensor, d_scores: object) -> tuple[Any, ...]:
+        d_sources, _, d_query, d_norm_weight, d_gain, *_ = _gradients(ctx, d_out, d_scores)
+        return None, d_query, d_norm_weight, d_gain, *d_sources

@@ -32,6 +32,7 @@ class Problem(NamedTuple):
     dtype: torch.dtype
     weight_dtype: torch.dtype
     aligned: bool  # whether every row is made of whole 16-byte runs
+    keeps_scores: bool = False
 
 
 class Tiling(NamedTuple):
@@ -127,6 +128,7 @@ def _constants(problem: Problem, tiling: Tiling) -> dict[str, int]:
         "RUNS": tiling.elements * problem.dtype.itemsize // 16,
         "RAGGED": problem.hidden < 32 * warps * tiling.elements,
         "ALIGNED": problem.aligned,
+        "KEEPS_SCORES": problem.keeps_scores,
         "GROUP": tiling.group,
         "ALL": tiling.group == problem.sources,
         "RESIDENT": tiling.resident,

@@ -16,6 +16,7 @@ class Weights(NamedTuple):
     output_norm_weight: Tensor | None
     eps: float
     output_norm_eps: float
+    scale: float = 1.0
 
 
 class Gradients(NamedTuple):
@@ -36,13 +37,19 @@ def attn_res(
 ) -> None:
     if delta is not None:
         prefix += delta
+    mix([blocks[:, :num_blocks].transpose(0, 1), prefix[None]], weights, out)
     if block_write_idx >= 0:
         blocks[:, block_write_idx] = prefix
-    mix([blocks[:, :num_blocks].transpose(0, 1), prefix[None]], weights, out)
 
 
-def mix(stacks: Sequence[Tensor], weights: Weights, out: Tensor) -> None:
-    mixed = _attend(stacks, weights).mixed
+def mix(
+    stacks: Sequence[Tensor], weights: Weights, out: Tensor, scores: Tensor | None = None
+) -> None:
+    """`scores` is [sources, tokens]. The softmax needs no score of a lone source, so that is 0."""
+    attention = _attend(stacks, weights)
+    if scores is not None:
+        scores[:] = attention.scores[..., 0] if len(scores) > 1 else 0
+    mixed = attention.mixed
     if weights.output_norm_weight is not None:
         mixed = mixed * _inverse_rms(mixed, weights.output_norm_eps) * weights.output_norm_weight
     out.copy_(mixed)
@@ -65,13 +72,14 @@ def mix_backward(
         d_values += d_dots * (product - values * scores * inverse_rms / hidden)
     gradients.sources.copy_(d_values)
     d_product = (d_dots * values).sum((0, 1)) if len(values) > 1 else torch.zeros_like(product)
+    d_product *= weights.scale
     gradients.query.copy_(d_product * weights.norm_weight)
     gradients.norm_weight.copy_(d_product * weights.query)
 
 
 class _Attention(NamedTuple):
     values: Tensor
-    product: Tensor  # of the query and the scoring gain
+    product: Tensor  # of the query, the scoring gain and the scale
     inverse_rms: Tensor
     scores: Tensor
     shares: Tensor
@@ -80,7 +88,7 @@ class _Attention(NamedTuple):
 
 def _attend(stacks: Sequence[Tensor], weights: Weights) -> _Attention:
     values = torch.cat([stack.float() for stack in stacks])
-    product = weights.query.float() * weights.norm_weight
+    product = weights.query.float() * weights.norm_weight * weights.scale
     inverse_rms = _inverse_rms(values, weights.eps)
     scores = _dot(values, product) * inverse_rms
     shares = scores.softmax(0) if len(values) > 1 else torch.ones_like(scores)

@@ -16,6 +16,7 @@ struct Inputs {
   u32 wave;      // the blocks of the backward
   u32 zeros[3];  // for `Run::again` and `issue_before_use`
   float inverse_hidden, eps, output_norm_eps;
+  float scale;  // of the scores
   Rows sources[MOST_SOURCES];  // newest first
 
   __device__ int count() const { return ALL ? GROUP : source_count; }
@@ -61,8 +62,8 @@ __device__ inline Score score(const Inputs& in, const Group& group, const Floats
     sums[2 * i + 1] = fmaf(v, v, sums[2 * i + 1]);
   }
   const float sum = row_sums(sums);
-  const float dot = from_lane(lane_id() & ~1, sum), scale = in.inverse_rms(from_lane(lane_id() | 1, sum), in.eps);
-  return {group.has(in, lane_id() / 2) ? dot * scale : minus_infinity(), scale};
+  const float dot = from_lane(lane_id() & ~1, sum) * in.scale, inverse_rms = in.inverse_rms(from_lane(lane_id() | 1, sum), in.eps);
+  return {group.has(in, lane_id() / 2) ? dot * inverse_rms : minus_infinity(), inverse_rms};
 }
 
 struct Softmax {

@@ -14,7 +14,7 @@ struct Arguments {
   __device__ float* partials_of(i64 block) const { return partials + block * (inputs.output_norm_weight ? 2 : 1) * WIDTH; }
 };
 
-static_assert(sizeof(Arguments) == 8 * 17 + 16 * MOST_SOURCES, "as kernels.py packs them");
+static_assert(sizeof(Arguments) == 8 * 18 + 16 * MOST_SOURCES, "as kernels.py packs them");
 
 struct Shared {
   Tables tables;
@@ -76,7 +76,7 @@ __device__ inline Factors factors_of(const Inputs& in, const Group& group, const
   const Score score = scores[group.first + lane_id()];
   const float weight = softmax.numerator(score.value) * ptx::reciprocal(softmax.total);
   const float d_dot = weight * lead * score.inverse_rms;
-  return {weight, d_dot, -d_dot * score.value * score.inverse_rms * in.inverse_hidden};
+  return {weight, d_dot * in.scale, -d_dot * score.value * score.inverse_rms * in.inverse_hidden};
 }
 
 __device__ inline void write_gradients(const Arguments& args, u32 token, const Group& group, const Floats& d_mixed, Factors mine, float* d_product) {

@@ -9,8 +9,16 @@ constexpr bool EARLY_QUERY = ALL && WEIGHT_DTYPE != F32;  // else its factors do
 
 struct Arguments {
   Rows out, delta, slot;  // `delta` is added to the newest source in place, and `slot` gets a copy of that source
+  float* scores;          // [sources, tokens], oldest first, if the kernel KEEPS_SCORES
   Inputs inputs;
 };
+
+__device__ inline void keep(const Arguments& args, u32 token, const Group& group, Score score) {
+  const Inputs& in = args.inputs;
+  const int member = thread_of_row() / 2;
+  if (thread_of_row() % 2 || !group.has(in, member)) return;
+  args.scores[i64(in.count() - 1 - group.first - member) * in.tokens + token] = score.value;
+}
 
 template <class Sums>
 __device__ inline void step(const Arguments& args, u32 token, Sums& row_sums) {
@@ -39,13 +47,18 @@ __device__ inline void step(const Arguments& args, u32 token, Sums& row_sums) {
   if (!EARLY_QUERY) EACH(r, RUNS) query[r] = Query::load(in, r);
 
   Floats mixed;
-  attend(in, token, query, group, row_sums, mixed, [&](Score) {
+  attend(in, token, query, group, row_sums, mixed, [&](Score score) {
+    if constexpr (KEEPS_SCORES) keep(args, token, group, score);
     if (ALL && !ALONE) load_gain();  // into the registers that the query has left
     if (group.first > 0) return;
     if (args.delta.data) store(in.sources[0][token], prefix, in.hidden);
-    if (args.slot.data) store(args.slot[token], prefix, in.hidden);
+    if (ALL && args.slot.data) store(args.slot[token], prefix, in.hidden);
   });
   if (!ALL) load_gain();
+  if (!ALL && args.slot.data) {  // only now, since the slot may be a source of a later group
+    load(prefix, in.sources[0][token], in.hidden);
+    store(args.slot[token], prefix, in.hidden);
+  }
 
   if (in.output_norm_weight) {
     float squares[1] = {};
