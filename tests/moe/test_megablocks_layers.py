@@ -213,7 +213,7 @@ def test_an_override_that_would_not_be_called_is_refused():
         cls(settings())
 
 
-@pytest.mark.parametrize("change", [None, "mlp", "forward_once"])
+@pytest.mark.parametrize("change", [None, "mlp", "permute_and_compute", "forward_once"])
 @LAYERS
 def test_markers_add_nothing_and_strays_are_loud(native_target, cls, factor, change):
     device = native_target.device
@@ -222,9 +222,11 @@ def test_markers_add_nothing_and_strays_are_loud(native_target, cls, factor, cha
     _, weights, ids = layer.router(x)
     ids[-1, 0], ids[-1, 1] = -1, E
     run = partial(layer.experts.eval(), x, None, weights)
-    if change == "mlp":
+    if change:  # rows that belong to no expert are then not zero
         layer.experts.mlp.register_forward_hook(lambda module, inputs, output: output + 1)
-    elif change:  # which would hide a stray
+    if change == "permute_and_compute":
+        layer.experts.permute_and_compute = doubled(layer.experts.permute_and_compute)
+    elif change == "forward_once":  # which would hide a stray
         once = layer.experts.forward_once
         layer.experts.forward_once = lambda x, weights, ids: once(x, weights, ids.clamp(-1, E))
     assert not run(ids)[-1].any()

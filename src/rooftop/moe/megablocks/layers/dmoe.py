@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ... import steps, unfused
+from ...routing import Routing
 from .. import ops
 from . import dmlp_registry, mpu
 from .arguments import Arguments
@@ -26,7 +28,14 @@ class ParallelDroplessMLP(ParallelMLP):
         return 0
 
     def _bin_size(self, capacity: int, counts: Tensor) -> int:
-        return -1
+        return -1  # as MegaBlocks passes it
+
+    def _through_mlp(self, capacity: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """FSDP's hooks lead here. It uses the routing's own maps, which `ops` would rebuild."""
+        routing = Routing(*steps.route(ids, self.shard.expert_count))
+        slots = unfused.sorted_slots(routing)
+        rows = self.mlp(unfused.gather(x, routing.positions, slots), routing.counts)
+        return unfused.scatter(rows, routing.positions, slots, weights)
 
     @stock
     def permute_and_compute(

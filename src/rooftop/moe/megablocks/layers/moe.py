@@ -207,13 +207,17 @@ class ParallelMLP(nn.Module):
         return run_on_owners(compute, x, ids, weights, shard.expert_count, group)
 
     def _local_experts(self, capacity: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        is_changed = self._overrides("indices_and_bins") or self._overrides("permute_and_compute")
-        if is_changed or not _is_stock(self.mlp):
+        if self._overrides("indices_and_bins") or self._overrides("permute_and_compute"):
             return self._step_by_step(capacity, x, ids, weights)
+        if not _is_stock(self.mlp):
+            return self._through_mlp(capacity, x, ids, weights)
         gate_up, down = self.mlp.matrices()
         ids = within_capacity(ids, down.shape[0], capacity)
         activation, gated = self.args.activation_fn, isinstance(gate_up, tuple)
         return experts(x, gate_up, down, ids, weights, activation=activation, gated=gated)
+
+    def _through_mlp(self, capacity: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return self._step_by_step(capacity, x, ids, weights)
 
     def _step_by_step(self, capacity: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         positions, held = self._route(ids).positions, self.shard.expert_count
