@@ -8,6 +8,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM_COMMIT = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # so that its answers stay the same
 SMOLLM_EXCEPTIONS = 0.018e-2  # to packing, in the worst of its phases' matrices
 VOCABULARY = 331
 

@@ -3,11 +3,12 @@ import shutil
 
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 from hypothesis import settings
 
 from rooftop.runtime.card import OLDEST
 
-from .checkpoints import SMOLLM, byte_tokenizer, model_of
+from .checkpoints import SMOLLM, SMOLLM_COMMIT, byte_tokenizer, model_of
 from .hub import Hub
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -25,8 +26,11 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def smollm():
-    """The hub id, or the folder that ROOFTOP_TEST_MODEL names on a machine without a network."""
-    return os.environ.get("ROOFTOP_TEST_MODEL", SMOLLM)
+    """Gives its folder: the one that ROOFTOP_TEST_MODEL names, on a machine without a network."""
+    files = ["*config.json", "model.safetensors", "tokenizer.json", "special_tokens_map.json"]
+    return os.environ.get("ROOFTOP_TEST_MODEL") or snapshot_download(
+        SMOLLM, revision=SMOLLM_COMMIT, allow_patterns=files
+    )
 
 
 @pytest.fixture(scope="session")

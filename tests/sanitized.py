@@ -26,18 +26,23 @@ MODELS = [
 
 
 def engine():
-    """Sizes that need padding, two slabs, two spans, both widths of step and every filter."""
+    """Sizes that need padding, two slabs, two spans, every width of step and every filter."""
     for config, format, length in MODELS:
         model = describe(SIZES | config, {})
         weights = {t.name: 0.1 * torch.randn(t.shape) for t in compile_program(model).tensors()}
         checkpoint = Checkpoint(model, None, {}, None, weights.copy)
-        executor = load(checkpoint, choose_target("cuda"), 144, 512, Launch(blocks=4), format)
-        sampling = Sampling(max_tokens=3, temperature=1, top_k=40, top_p=0.9, logprobs=True)
-        surveyed = replace(sampling, top_logprobs=3, frequency_penalty=0.5)
+        executor = load(checkpoint, choose_target("cuda"), 144, 2048, Launch(blocks=4), format)
+        sampling = Sampling(max_tokens=3, temperature=1, top_k=40, top_p=0.9, logprobs=True, seed=0)
+        adjusted = replace(sampling, top_logprobs=3, frequency_penalty=0.5)
         with Engine(executor, None) as running:
             prompts = [list(range(length)), [330], [1, 2]]
-            completions = running.generate_batch(prompts, [sampling, surveyed, sampling])
+            completions = running.generate_batch(prompts, [sampling, adjusted, sampling])
             assert [len(completion.token_ids) for completion in completions] == [3, 3, 3]
+            wide = running.generate_batch([prompts[0], *([t] for t in range(17))], adjusted)
+            assert (wide[0].token_ids, len(wide)) == (
+                running.generate(prompts[0], adjusted).token_ids,
+                18,
+            )
             assert running.logits(list(range(9))).isfinite().all()
             assert len(running.score([1, 2, 3])) == 2
 

@@ -85,6 +85,9 @@ class EmulatedCard:
         address, sizes, strides, box_rows = description
         return struct.pack("9q", address, *sizes, *strides, box_rows)
 
+    def compile(self, sources):
+        pass
+
     def graph(self, calls):
         def launch():
             for call in calls:

@@ -1,11 +1,9 @@
 """The public face of the engine."""
 
-import contextlib
 import dataclasses
 import os
 import secrets
 import weakref
-from collections import defaultdict
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from functools import partial
 from queue import SimpleQueue
@@ -22,7 +20,7 @@ from .executor import Executor, Sampled, not_finite_error
 from .generation import Answer, Generation, Inbox, checked_logprobs
 from .loading import choose_target, load
 from .options import Launch, Sampling, WeightFormat
-from .results import Completion, Piece, Stats, join
+from .results import Completion, Piece, Stats
 from .scheduler.request import Command, Event, Request, Ticket
 from .scheduler.worker import Worker, closed_error
 from .text.detokenizer import TextStream
@@ -156,28 +154,19 @@ class Engine:
         self, prompt: Prompt, sampling: Sampling | None = None, **fields: Any
     ) -> Completion:
         """Continues a string, token ids or chat messages. `fields` override those of `sampling`."""
-        with contextlib.closing(self.stream(prompt, sampling, **fields)) as pieces:
-            return join(list(pieces))
+        return self._one(prompt, sampling, fields).start()._collect()[0]
 
     def generate_batch(
         self, prompts: Iterable[Prompt], sampling: Sampling | Sequence[Sampling] | None = None
     ) -> list[Completion]:
         """Continues each prompt, with one `Sampling` for all or one for each."""
-        pieces: dict[int, list[Piece]] = defaultdict(list)
-        generation = self.submit(prompts, sampling)
-        try:
-            for piece in generation:
-                pieces[piece.index].append(piece)
-        finally:
-            generation.cancel()
-        return [join(pieces[index]) for index in range(len(pieces))]
+        return self.submit(prompts, sampling)._collect()
 
     def stream(
         self, prompt: Prompt, sampling: Sampling | None = None, **fields: Any
     ) -> Generator[Piece, None, None]:
         """Continues one prompt piece by piece. Closing or dropping the iterator stops the work."""
-        batch = _Batch(self)
-        batch.add(prompt, dataclasses.replace(_checked(sampling), **fields), is_chat(prompt))
+        batch = self._one(prompt, sampling, fields)
 
         def pieces() -> Generator[Piece, None, None]:
             generation = batch.start()
@@ -271,6 +260,11 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _one(self, prompt: Prompt, sampling: Sampling | None, fields: dict[str, Any]) -> "_Batch":
+        batch = _Batch(self)
+        batch.add(prompt, dataclasses.replace(_checked(sampling), **fields), is_chat(prompt))
+        return batch
 
     def _ids_to_read(self, token_ids: Sequence[int]) -> list[int]:
         ids = checked_ids(token_ids, self.vocab_size, self.max_context)

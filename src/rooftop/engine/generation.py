@@ -8,17 +8,18 @@ import contextlib
 import math
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Iterable
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Self
 
 from .executor import Sampled, not_finite_error
-from .results import Piece
+from .results import Completion, Piece, join
 from .scheduler.request import Event, Request, Ticket
 from .text.detokenizer import TextStream
 
 # A piece costs far more to send on than a token does to make, and all readers share one GIL with
 # the worker. So an event loop's reader rests after each batch, and then gets all that has come.
 REST_SECONDS = 0.004
+COLLECTING_SECONDS = 0.1  # between two looks of a reader who wants only whole answers
 BATCH_TOKENS = 128  # the most at a time, so that a reader who fell behind holds up no other task
 
 
@@ -82,6 +83,20 @@ class Generation:
         await self._wait()
         pieces, self._ready = list(self._ready), deque()
         return [] if self._is_cancelled else pieces
+
+    def _collect(self) -> list[Completion]:
+        """Waits for the whole answers. Nobody sees their pieces, so it makes few and large ones."""
+        pieces: list[list[Piece]] = [[] for _ in self._open]
+        has_stops = any(answer.request.sampling.stop for answer in self._open.values())
+        try:
+            while self._open:
+                self._read(self._inbox.drain(REST_SECONDS if has_stops else COLLECTING_SECONDS))
+                while self._ready:
+                    piece = self._ready.popleft()
+                    pieces[piece.index].append(piece)
+        finally:
+            self.cancel()
+        return list(map(join, pieces))
 
     @property
     def _is_running(self) -> bool:
@@ -162,6 +177,7 @@ class Inbox:
 
     def __init__(self) -> None:
         self._events: SimpleQueue[Event] = SimpleQueue()  # which even a finaliser may add to
+        self._endings: SimpleQueue[None] = SimpleQueue()
         self._loop: asyncio.AbstractEventLoop | None = None  # set once a task reads
         self._bell = asyncio.Event()
         self._is_resting = False  # then only an ending rings
@@ -169,13 +185,21 @@ class Inbox:
 
     def put(self, event: Event, /) -> None:
         self._events.put(event)
-        if (loop := self._loop) and (not self._is_resting or event.finish_reason or event.error):
+        if is_ending := event.finish_reason or event.error:
+            self._endings.put(None)
+        if (loop := self._loop) and (is_ending or not self._is_resting):
             self._is_resting = True
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(self._bell.set)
 
     def get(self) -> Event:
         return self._events.get()
+
+    def drain(self, seconds: float) -> list[Event]:
+        """Waits that long, or until a request ends, and returns all that has come."""
+        with contextlib.suppress(Empty):
+            self._endings.get(timeout=seconds)
+        return [self._events.get() for _ in range(self._events.qsize())]
 
     async def take(self) -> list[Event]:
         """Waits for events. The end of a request cuts a rest short."""

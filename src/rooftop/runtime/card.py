@@ -6,7 +6,8 @@ import os
 import re
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -115,6 +116,11 @@ class Card:
             (kilobytes,) = re.findall(r"^MemAvailable: +(\d+)", MEMORY_INFO.read_text(), re.M)
             return 1024 * int(kilobytes) + spare
         return torch.cuda.mem_get_info(self.device)[0] + spare
+
+    def compile(self, sources: Iterable[Source]) -> None:
+        """Fills the cache, several at a time, so that no later `kernel` waits for the compiler."""
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(lambda source: cubin(source, self.architecture), sources))
 
     def kernel(self, source: Source, name: str) -> Kernel:
         """The kernel stays loaded for as long as this object lives."""

@@ -15,9 +15,10 @@ from ..options import PASS_ROWS, Launch
 from ..program import Program
 from ..weights.binding import Parts, Weights
 from .config import SEQUENCE_ROWS, STEP_ROWS, STEPPED_TOKENS, shape_of
-from .decode.kernel import PersistentKernel
+from .decode.kernel import PersistentKernel, kernel_source
 from .mailbox import Mailbox
 from .memory import Memory, logit_rows, pass_spans
+from .prefill.launches import pass_sources
 from .prefill.runner import Passes
 from .slots import Slots
 
@@ -35,8 +36,10 @@ class KernelExecutor:
         self.program, self.capacity, self.device, self._card = program, capacity, card.device, card
         self.shape = shape_of(program)
         self.page_tokens = self.shape.page
-        self.kernel = PersistentKernel(program, weights.formats, card)
-        self.memory = Memory(program, weights.formats, capacity, card.device)
+        formats = weights.formats
+        card.compile([kernel_source(program, formats, card), *pass_sources(program, formats, card)])
+        self.kernel = PersistentKernel(program, formats, card)
+        self.memory = Memory(program, formats, capacity, card.device)
         self.memory.operands.fill(weights.parts)
         card.wait_for_current_stream()
         self.configure(launch)

@@ -1,7 +1,6 @@
 """The host's side of gemm.cu: its tiles, and the choice among them."""
 
 import functools
-from collections.abc import Collection
 from typing import NamedTuple
 
 from ....runtime.card import Card
@@ -71,15 +70,11 @@ def choose_tiling(
 
 
 class Gemm:
-    def __init__(self, card: Card, formats: Collection[Format], blocks: int) -> None:
+    def __init__(self, card: Card, blocks: int) -> None:
         self._shared, self._tilings = card.shared_bytes, tilings_for(card)
         self._cluster = 1 if card.is_portable else 2
         self._blocks = max(1, blocks // self._cluster) * self._cluster
-        self._kernels = {
-            (tiling, format): card.kernel(gemm_source(tiling, format, card), "gemm")
-            for tiling in self._tilings
-            for format in formats
-        }
+        self._kernel = functools.cache(lambda *key: card.kernel(gemm_source(*key, card), "gemm"))
 
     def tiling_of_groups(self, mean_rows: float) -> Tiling:
         return self._tilings[0] if mean_rows > 48 else TILINGS[1]
@@ -91,5 +86,5 @@ class Gemm:
         blocks, tiles = self._blocks, arguments.expert_tiles
         if tiling is None:
             tiling, blocks = choose_tiling(self._tilings, rows, tiles, blocks, self._cluster)
-        kernel, threads = self._kernels[tiling, format], 128 * (tiling.warpgroups + 1)
+        kernel, threads = self._kernel(tiling, format), 128 * (tiling.warpgroups + 1)
         return Call(kernel, blocks, threads, arguments.bytes_with(rows=rows), self._shared)

@@ -6,6 +6,7 @@ from typing import NamedTuple, assert_never
 from torch import Tensor
 
 from ....runtime.card import Card
+from ....runtime.compiler import Source
 from ....runtime.graph import Call
 from ....runtime.structs import Struct, address
 from ...program import (
@@ -22,14 +23,14 @@ from ...program import (
     Sample,
     Stage,
 )
-from ...weights.formats import Format
+from ...weights.formats import Format, Formats
 from ..config import TILE, round_up, shape_of
 from ..memory import Memory, grouped_rows
 from ..weights import layout
 from . import gemm
-from .attention import Attention
-from .rows import TABLE_FORMATS, RowKernels
-from .steps import Steps
+from .attention import Attention, SpanPlan, TilePlan
+from .rows import SOURCE, TABLE_FORMATS, RowKernels
+from .steps import Steps, steps_source
 
 
 class Size(NamedTuple):
@@ -40,6 +41,15 @@ class Size(NamedTuple):
     tiles: tuple[int, ...]  # of prompts' queries, for each variant of attention
 
 
+def pass_sources(program: Program, formats: Formats, card: Card) -> Iterator[Source]:
+    shape = shape_of(program)
+    for format in layout.kernel_formats(program, formats):
+        yield from (gemm.gemm_source(tiling, format, card) for tiling in gemm.tilings_for(card))
+    for variant in range(len(shape.variants)):
+        yield from (plan(shape, variant, card).source for plan in (TilePlan, SpanPlan))
+    yield from (SOURCE, steps_source(program.model.vocabulary))
+
+
 class Launches:
     def __init__(
         self, program: Program, memory: Memory, buffers: dict[str, Tensor], card: Card, blocks: int
@@ -47,8 +57,7 @@ class Launches:
         shape = self._shape = shape_of(program)
         self._program, self._memory, self._operands = program, memory, memory.operands
         self._buffers, self._capacity = buffers, len(buffers["scales"]) // 4
-        formats = {matrix.format for matrix in memory.operands.matrices.values()}
-        self._gemm = gemm.Gemm(card, formats, blocks)
+        self._gemm = gemm.Gemm(card, blocks)
         self._rows = RowKernels(shape, buffers, self._capacity, card)
         self._steps = Steps(program, buffers, memory.end_tokens, card, blocks)
         self._attentions = [
