@@ -65,12 +65,17 @@ def test_passes_give_the_logits_and_kv_of_steps(where, case, length, weight_form
 @pytest.mark.parametrize("where", KERNELS)
 @pytest.mark.parametrize("weight_format", ["bf16", "packed"])
 def test_every_tiling_gives_the_same_bits(where, weight_format, monkeypatch):
-    ids, results = random_ids(300 if where == "gpu" else 37), []
+    ids, results = random_ids(250 if where == "gpu" else 37), []
     model = model_of("wide" if where == "gpu" else "llama")
     with engine_on(where, model, weight_format=weight_format) as engine:
         for tiling in gemm.tilings_for(executor_of(engine)._card):
-            monkeypatch.setattr(gemm, "choose_tiling", lambda *_, tiling=tiling: (tiling, 2))
-            results.append(logits_and_cache(engine, ids))
+            for most in (1, 8):
+
+                def choose(tilings, rows, tiles, strips, *_, tiling=tiling, most=most):
+                    return gemm.Choice(tiling, min(most, strips))
+
+                monkeypatch.setattr(gemm, "choose", choose)
+                results.append(logits_and_cache(engine, ids))
     for result in results[1:]:
         assert_same(result, results[0])
 

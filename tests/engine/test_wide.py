@@ -36,6 +36,7 @@ def test_a_wide_batch_gets_its_solo_answers(where, case, weight_format, monkeypa
     prompts, samplings = requests_of(lengths, 40 if where == "gpu" else 2)
     compared = slice(None, None, 1 if where == "gpu" else 4)
     options = {"weight_format": weight_format, "kv_tokens": 60_000 if where == "gpu" else 2048}
+    options["max_context"] = 800
     with engine_on(where, model_of(case), **options) as engine:
         expected = alone(engine, prompts[compared], samplings[compared])
         poison(engine)
@@ -89,20 +90,18 @@ def test_mixed_requests_with_cancels_on_a_small_pool_get_their_solo_answers(case
     ]
     with engine_on("gpu", model_of(case)) as roomy:
         expected = alone(roomy, prompts, samplings)
-    page = 16 if case == "wide-gemma" else 32
-    with engine_on(
-        "gpu", model_of(case), prefix_cache=True, kv_tokens=13_000 + 280 * page
-    ) as engine:
+    with engine_on("gpu", model_of(case), prefix_cache=True, kv_tokens=21_000) as engine:
+        executor, widths = executor_of(engine), []
+        run = executor.run
+        executor.run = lambda work, should_stop: widths.append(len(work)) or run(work, should_stop)
         generations = [engine.submit([p], s) for p, s in zip(prompts, samplings, strict=True)]
-        widest = 0
         for number, (generation, solo) in enumerate(zip(generations, expected, strict=True)):
-            widest = max(widest, engine.stats().running)
             if number % 7 == 0 and (ahead := number + chance.randint(1, 300)) < len(prompts):
                 generations[ahead].cancel()
             pieces = list(generation)
             assert not pieces or [t for piece in pieces for t in piece.token_ids] == solo.token_ids
             assert not pieces or [p for piece in pieces for p in piece.logprobs] == solo.logprobs
-        assert widest == 256
+        assert max(widths) == 256
         assert engine.stats().preemptions > 0
 
 

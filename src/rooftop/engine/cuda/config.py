@@ -17,7 +17,7 @@ TILE = 8  # rows of a matrix that a block takes at a time
 STRIP = 128  # columns that a warp takes at a time
 STEP_ROWS = 16  # of a step of the persistent kernel
 SEQUENCE_ROWS = 16  # of those, for one sequence
-STEPPED_TOKENS = 2 * STEP_ROWS  # of prompts, for which two steps are quicker than a pass
+MOST_SPLIT_OUTPUTS = 1 << 20  # of a pass's product whose segments go to different blocks
 
 MAX_PHASES = 570  # the program must fit a kernel's 32 KB of arguments
 MAX_HEAD_SIZE = 512

@@ -14,16 +14,17 @@ from ..executor import Progress, Stop, Work
 from ..options import PASS_ROWS, Launch
 from ..program import Program
 from ..weights.binding import Parts, Weights
-from .config import SEQUENCE_ROWS, STEP_ROWS, STEPPED_TOKENS, shape_of
-from .decode.kernel import PersistentKernel, kernel_source
+from . import slots
+from .config import SEQUENCE_ROWS, STEP_ROWS, shape_of
+from .decode.kernel import SLICE_SECONDS, PersistentKernel, kernel_source
 from .mailbox import Mailbox
-from .memory import Memory, logit_rows, pass_spans
+from .memory import Memory, pass_spans
 from .prefill.launches import pass_sources
-from .prefill.runner import Passes
-from .slots import Slots
+from .prefill.runner import Passes, body_rows
 
 DEFAULT_STEPS = 1024
-POLL_SECONDS = 20e-6
+NARROW_CHOICES = 32  # of an expert by a row
+POLL_SECONDS, WIDE_POLL_SECONDS = 20e-6, 500e-6
 # Of wide steps. Another thread may hold the GIL for 5 ms, but a new request waits for them all.
 QUEUED_SECONDS = 0.012
 
@@ -35,9 +36,10 @@ class KernelExecutor:
         self.name = f"CUDA kernel on {card.name}"
         self.program, self.capacity, self.device, self._card = program, capacity, card.device, card
         self.shape = shape_of(program)
-        self.page_tokens = self.shape.page
+        self.page_tokens, self._narrow = self.shape.page, narrow_rows(program)
         formats = weights.formats
-        card.compile([kernel_source(program, formats, card), *pass_sources(program, formats, card)])
+        of_passes = pass_sources(program, formats, card)
+        card.compile([kernel_source(program, formats, card), *of_passes, slots.SOURCE])
         self.kernel = PersistentKernel(program, formats, card)
         self.memory = Memory(program, formats, capacity, card.device)
         self.memory.operands.fill(weights.parts)
@@ -49,8 +51,8 @@ class KernelExecutor:
         self._launch, self.chunk = launch, launch.chunk or PASS_ROWS
         steps = 1 if launch.per_phase else launch.steps or DEFAULT_STEPS
         with self._card.current():
-            slots, vocabulary = self.capacity.sequences, self.program.model.vocabulary
-            self._mailbox = Mailbox(self._card, slots, steps, vocabulary)
+            vocabulary = self.program.model.vocabulary
+            self._mailbox = Mailbox(self._card, self.capacity.sequences, steps, vocabulary)
         self.bind()
 
     def bind(self) -> None:
@@ -58,7 +60,7 @@ class KernelExecutor:
         memory, mailbox, card = self.memory, self._mailbox, self._card
         with card.current():
             memory.bind()
-            self._slots = Slots(self.program.model, memory)
+            self._slots = slots.Slots(self.program.model, memory, card)
             self.kernel.bind(memory, mailbox, self._launch)
             blocks = self.kernel.blocks
             self._passes = Passes(self.program, self.capacity, memory, mailbox, card, blocks)
@@ -73,7 +75,7 @@ class KernelExecutor:
         self, work: list[Work], should_stop: Callable[[], Stop]
     ) -> Generator[Progress, None, None]:
         work, mailbox = sorted(self._fitting(work), key=lambda w: len(w.tokens) > 1), self._mailbox
-        is_wide = len(work) > STEP_ROWS
+        is_wide = len(work) > self._narrow
         has_pass = is_wide or self._prompts_need_pass(work)
         with self._card.current():
             try:
@@ -86,12 +88,10 @@ class KernelExecutor:
                 if is_wide and goes_on:
                     yield from self._step_widely(should_stop)
                 elif goes_on or not has_pass:
-                    self.kernel.launch()
+                    yield from self._step_narrowly(should_stop)
                 mailbox.read_back()
                 while not self._card.is_idle():
                     yield from mailbox.deliver()
-                    if should_stop():
-                        mailbox.stop.fill_(1)
                     time.sleep(POLL_SECONDS)
             finally:  # whatever happened, the kernels must be gone before their memory is reused
                 mailbox.stop.fill_(1)
@@ -110,27 +110,52 @@ class KernelExecutor:
     def _prompts_need_pass(self, work: list[Work]) -> bool:
         if any(each.scored for each in work):
             return True
-        prompts = [each for each in work if len(each.tokens) > 1]
-        is_cut = any(len(each.tokens) == self.chunk for each in prompts)  # and so more will follow
-        is_long = is_cut or sum(len(each.tokens) for each in prompts) > STEPPED_TOKENS
+        prompts = [len(each.tokens) for each in work if len(each.tokens) > 1]
+        # Two steps are quicker than a pass, unless further chunks are to come.
+        is_long = sum(prompts) > 2 * self._narrow or self.chunk in prompts
         return is_long and self.chunk > SEQUENCE_ROWS
+
+    def _step_narrowly(self, should_stop: Callable[[], Stop]) -> Iterator[Progress]:
+        """Launches the persistent kernel, and halfway through its slice of time the next."""
+        mailbox, launched, due = self._mailbox, 0, 0.0
+        while not launched or not self._card.is_idle():
+            if not launched or (launched < mailbox.control.slices + 2 and time.monotonic() > due):
+                if launched:
+                    mailbox.rearm()
+                self.kernel.launch()
+                due, launched = time.monotonic() + SLICE_SECONDS / 2, launched + 1
+            yield from mailbox.deliver()
+            if should_stop():
+                mailbox.stop.fill_(1)
+                return
+            time.sleep(POLL_SECONDS)
 
     def _step_widely(self, should_stop: Callable[[], Stop]) -> Iterator[Progress]:
         """Keeps some passes queued behind the first, until a smaller size would serve."""
-        mailbox, queued, depth, began = self._mailbox, 1, 2, 0.0
-        smaller = max(STEP_ROWS, logit_rows(len(mailbox.sampled)) // 2)
+        mailbox, queued, depth, rows = self._mailbox, 1, 2, body_rows(len(self._mailbox.sampled))
+        first: tuple[int, float] | None = None  # steps done, and when
         while queued < mailbox.steps:
             is_idle = self._card.is_idle()
             yield from mailbox.deliver()
-            done = int(mailbox.sampled.max())
+            done, now = int(mailbox.sampled.max()), time.monotonic()
             live = int((mailbox.sampled >= done - 1).sum())
-            if should_stop() or live <= smaller or (is_idle and done < queued):
+            has_shrunk = live <= self._narrow or body_rows(live) < rows
+            if has_shrunk or (is_idle and done < queued) or should_stop():
                 return
-            if done and not began:
-                began, first = time.perf_counter(), done
-            elif done and done > first:
-                depth = 2 + int(QUEUED_SECONDS * (done - first) / (time.perf_counter() - began))
+            if first is None:
+                first = (done, now) if done else None
+            elif done > first[0]:
+                depth = 2 + int(QUEUED_SECONDS * (done - first[0]) / (now - first[1]))
             while queued < min(mailbox.steps, done + depth):
                 self._passes.repeat()
                 queued += 1
-            time.sleep(POLL_SECONDS)
+            time.sleep(WIDE_POLL_SECONDS)
+
+
+def narrow_rows(program: Program) -> int:
+    """The persistent kernel is the faster path for up to this many sequences.
+
+    It multiplies every row by every expert that some row chose, and a pass only those that did.
+    """
+    chosen = max((phase.experts.chosen for phase in program.products() if phase.experts), default=1)
+    return max(1, min(STEP_ROWS, NARROW_CHOICES // chosen))

@@ -10,7 +10,7 @@ import torch
 from ...runtime.card import Card
 from ..executor import Progress, Work, not_finite_error
 from ..reference.sampling import NOT_FINITE
-from .config import STEP_ROWS, STEPPED_TOKENS, round_up
+from .config import SEQUENCE_ROWS, STEP_ROWS, round_up
 from .decode.structs import Control
 from .sampler.journal import Journal
 from .sampler.structs import Sequence
@@ -26,7 +26,7 @@ class Mailbox:
         sizes = {
             "control": ctypes.sizeof(Control),
             "arrivals": 4,
-            "tokens": 4 * STEP_ROWS * STEPPED_TOKENS,
+            "tokens": 4 * STEP_ROWS * SEQUENCE_ROWS,
             "sequences": ctypes.sizeof(Sequence) * max(slots, STEP_ROWS),
         }
         lengths = [round_up(size, LINE_BYTES) for size in sizes.values()]
@@ -77,6 +77,11 @@ class Mailbox:
     def read_back(self) -> None:
         """Queues the copy that brings `control` and `sequences` up to date."""
         self._staged[: self._size].copy_(self._uploaded[: self._size], non_blocking=True)
+
+    def rearm(self) -> None:
+        """Queues what must come between two launches of the persistent kernel."""
+        self.read_back()
+        self.buffers["arrivals"].zero_()
 
     def deliver(self) -> Iterator[Progress]:
         """Hands over the tokens that have arrived."""

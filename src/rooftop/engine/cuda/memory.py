@@ -12,7 +12,17 @@ from ..executor import SCORED_ROWS
 from ..options import PASS_ROWS, Launch
 from ..program import Buffer, Product, Program
 from ..weights.formats import Formats
-from .config import MAX_EXPERTS, STEP_ROWS, STRIP, WARPS, Heads, Shape, round_up, shape_of
+from .config import (
+    MAX_EXPERTS,
+    MOST_SPLIT_OUTPUTS,
+    STEP_ROWS,
+    STRIP,
+    WARPS,
+    Heads,
+    Shape,
+    round_up,
+    shape_of,
+)
 from .decode.structs import step_struct
 from .sampler.structs import RowTotals
 from .weights import layout
@@ -51,11 +61,10 @@ class Memory:
         for matrix in self.operands.matrices.values():
             matrix.bind()
 
-    def pages_of(self, layer: int) -> Tensor:
-        """Returns the KV pages that a layer reads."""
+    def pages_of(self, layer: int) -> int:
+        """Returns the address of the KV pages that a layer reads."""
         lender = self._lenders[layer]
-        pages: list[Tensor] = self.cache.view(torch.uint8).split(self._cache_bytes)
-        return pages[layer if lender is None else lender]
+        return self.cache.data_ptr() + sum(self._cache_bytes[: layer if lender is None else lender])
 
     def adjustment_table(self, slot: int, size: int) -> Tensor | None:
         """Replaces a slot's table. Few sequences need one, so they are made on demand."""
@@ -138,12 +147,14 @@ def pass_bytes(program: Program, shape: Shape, capacity: Capacity) -> dict[str, 
 
     queries = max(heads.queries * heads.width for heads in shape.variants)
     per_row = _common_bytes(shape) | {"scales": 4, "last_rows": 4, "queries": 2 * queries}
+    widest = max(map(layout.expert_rows, program.products()))
     logits = logit_rows(capacity.sequences) * shape.model.vocabulary
     sizes = {
         **{name: rows * size for name, size in per_row.items()},
         **{name: capacity.sequences * size for name, size in _sequence_bytes(shape).items()},
         "products": 4 * max(outputs(_writers(program, Buffer.PRODUCTS) + sparse), logits),
         "gated": 2 * outputs(_writers(program, Buffer.GATED)),
+        "segments": 4 * WARPS * min(MOST_SPLIT_OUTPUTS, rows * widest),
         "span_parts": spans * _span_bytes(shape),
     }
     for variant in range(len(shape.variants)):

@@ -5,17 +5,22 @@ from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
-import torch
 
-from ...runtime.structs import address
+from ...runtime.card import Card
+from ...runtime.integers import ceil_div
+from ...runtime.structs import address, read_struct
 from ..executor import Setup, Work
 from ..models import Model
 from ..reference.sampling import inverse_temperature, log_min_p
+from .config import source
 from .memory import Memory
 from .sampler import adjust
 from .sampler.structs import Sequence
 
-RECORD = np.dtype(Sequence)
+THREADS = 256
+SOURCE = source("pages.cu").where(THREADS=THREADS)
+Arguments = read_struct(SOURCE.path, "Arguments")
+CHANGE, RECORD = np.dtype(read_struct(SOURCE.path, "Change")), np.dtype(Sequence)
 
 
 @dataclass
@@ -25,8 +30,9 @@ class Slot:
 
 
 class Slots:
-    def __init__(self, model: Model, memory: Memory) -> None:
-        self._model, self._memory = model, memory
+    def __init__(self, model: Model, memory: Memory, card: Card) -> None:
+        self._model, self._memory, self._card = model, memory, card
+        self._kernel, self._changes = card.kernel(SOURCE, "change_pages"), np.empty(0, CHANGE)
         self._slots: dict[int, Slot] = {}
         self._records = np.zeros(len(memory.page_tables), RECORD)
 
@@ -45,8 +51,7 @@ class Slots:
                 pages += new[kept:]
             slot.pages = list(map(list, each.pages))
         if places:
-            changes = torch.from_numpy(np.array([places, pages], np.int64)).to(tables.device)
-            tables.view(-1)[changes[0]] = changes[1].int()
+            self._change_pages(places, pages)
 
     def records(self, work: list[Work]) -> npt.NDArray[np.void]:
         """Returns a `Sequence` for each, with those fields set that no run changes."""
@@ -54,6 +59,14 @@ class Slots:
 
     def table_start(self, slot: int) -> int:
         return slot * self._memory.page_tables.stride(0)
+
+    def _change_pages(self, places: list[int], pages: list[int]) -> None:
+        if (count := len(places)) > len(self._changes):
+            self._changes = self._card.host_memory(2 * count * CHANGE.itemsize).numpy().view(CHANGE)
+        self._changes["place"][:count], self._changes["page"][:count] = places, pages
+        tables, changes = self._memory.page_tables.data_ptr(), self._changes.ctypes.data
+        arguments = Arguments(page_tables=tables, changes=changes, count=count)
+        self._kernel.launch(ceil_div(count, THREADS), THREADS, arguments)
 
     def _open(self, work: Work) -> Slot:
         setup, sampling, tables = work.setup, work.setup.sampling, self._memory.page_tables

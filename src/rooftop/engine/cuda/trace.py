@@ -104,11 +104,12 @@ def record(
     size = steps + 2, len(program.phases), len(Mark), blocks
     stamps = torch.zeros(size, dtype=torch.int64).to(executor.device)
     executor.configure(Launch(steps=steps + 1, blocks=blocks))
-    executor.kernel.arguments.stamps = stamps.data_ptr()
+    arguments, slice_ns = executor.kernel.arguments, executor.kernel.arguments.slice_ns
+    arguments.stamps, arguments.slice_ns = stamps.data_ptr(), 1 << 60  # all in one launch
     try:
         run(work)
     finally:
-        executor.kernel.arguments.stamps = None
+        arguments.stamps, arguments.slice_ns = None, slice_ns
 
     def bytes_of(phase: Phase) -> float:
         if isinstance(phase, Attend):

@@ -19,10 +19,10 @@ __device__ inline int deal_rows(int wanted) {
 __device__ inline void plan_step(const Arguments& args, bool halts) {
   const int lane = lane_id();
   Control& control = *args.control;
-  const int steps_left = control.steps_left;
+  const int steps_left = control.fault ? 0 : control.steps_left;  // the launch before may have left a step half done
   Sequence mine = {};
   if (lane < STEP_ROWS) mine = args.sequences[lane];
-  if (lane < STEP_ROWS && mine.row >= 0) append_token(mine, args.totals[mine.row], args.logits + u64(mine.row) * VOCABULARY, args.end_tokens);
+  if (lane < STEP_ROWS && mine.row >= 0 && !control.fault) append_token(mine, args.totals[mine.row], args.logits + u64(mine.row) * VOCABULARY, args.end_tokens);
 
   // A sequence without room for a token is only read. The host can hand over its results once the launch has ended.
   const bool is_only_read = mine.length > 0 && mine.length >= mine.limit;
@@ -73,9 +73,18 @@ __device__ inline void plan_step(const Arguments& args, bool halts) {
   }
 }
 
+// Launches are kept short, so that other work gets its turn on the card. The host queues the next one behind.
+__device__ inline bool is_out_of_time(const Arguments& args) {
+  const u64 now = ptx::nanoseconds();
+  if (!shared().slice_end) shared().slice_end = now + args.slice_ns;
+  if (now <= shared().slice_end) return false;
+  ++args.control->slices;
+  return true;
+}
+
 __device__ inline bool advance(const Arguments& args) {
   // The flag crosses PCIe while the other blocks finish.
-  const bool told_to_stop = threadIdx.x == 0 && ptx::load_from_host(args.stop);
+  const bool told_to_stop = threadIdx.x == 0 && (is_out_of_time(args) || ptx::load_from_host(args.stop));
   if (!await_inputs()) return false;
   const bool halts = compute_any(told_to_stop);
   if (warp_id() == 0) plan_step(args, halts);

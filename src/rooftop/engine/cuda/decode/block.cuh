@@ -52,6 +52,7 @@ struct Scratch {
     Sequence sequences[STEP_ROWS];
   };
   Step step;
+  u64 slice_end;  // zero until the first step
   int first_item[VARIANTS][STEP_ROWS + 1];  // of each row's attention
   Routing routing;
   volatile bool is_late;

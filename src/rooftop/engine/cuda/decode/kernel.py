@@ -43,6 +43,7 @@ from ..weights import layout
 from ..weights.matrix import layout_constants, unit_bytes
 from .structs import Flag, Mark, PhaseArgument, arguments_struct
 
+SLICE_SECONDS = 0.04
 THREADS = 32 * (WARPS + 4)
 TIMEOUT_SECONDS = 20  # far above any step, since other programs may take turns on the card
 
@@ -140,6 +141,7 @@ class PersistentKernel:
         model = program.model
         self.arguments = arguments_struct(len(program.phases))(
             timeout_ns=TIMEOUT_SECONDS * 10**9,
+            slice_ns=round(SLICE_SECONDS * 1e9),
             epsilon=model.epsilon,
             clip=model.stack[0].mixer.clip or 0,
             cap=model.logit_cap or 0,
@@ -190,7 +192,7 @@ class PersistentKernel:
             encoded.epilogue = phase.epilogue
             encoded.rows = buffers[shape.input_name(phase)].data_ptr()
         elif isinstance(phase, Attend):
-            encoded.matrix.data = memory.pages_of(phase.layer or 0).data_ptr()
+            encoded.matrix.data = memory.pages_of(phase.layer or 0)
             encoded.rows = buffers[shape.attended_name(phase.mixer)].data_ptr()
             encoded.scale = score_scale(phase.mixer)
         return encoded

@@ -44,7 +44,8 @@ struct Step {
 // Uploaded before a launch and read back after it.
 struct Control {
   int steps_left;
-  u32 fault;  // see Signaller::report
+  int slices;  // launches that have used up their time
+  u32 fault;   // see Signaller::report
 };
 
 struct Arguments {
@@ -65,6 +66,7 @@ struct Arguments {
   const u32* stop;           // host memory
   u64* stamps;               // [steps][PHASES][MARKS][blocks], or null
   u64 timeout_ns;            // of a step
+  u64 slice_ns;              // after which a launch begins no further step
   EndTokens end_tokens;
   float epsilon, clip, cap;
   int first, last;           // the phases [first, last) to run; the whole program repeats

@@ -48,6 +48,9 @@ class TilePlan:
             SHARED_BYTES=self.shared_bytes,
         )
 
+    def whole_tiles(self, rows: int) -> int:
+        return ceil_div(rows * self.heads.group, self.queries)
+
     def tiles(self, chunks: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
         """Cuts each (start, end, first row) into `QueryTile`s. The longest go first."""
         group, listed = self.heads.group, []
@@ -83,8 +86,10 @@ class Attention:
         card: Card,
         blocks: int,
     ) -> None:
-        self._card, self._blocks = card, blocks
+        self._card = card
         self._tiles, self._spans = TilePlan(shape, variant, card), SpanPlan(shape, variant, card)
+        self._attend_spans = card.kernel(self._spans.source, "attend_spans")
+        self._blocks = blocks * self._attend_spans.resident_blocks(32, self._spans.shared_bytes)
         self._for_tiles = TileArguments(epsilon=shape.model.epsilon, capacity=capacity)
         decoders = buffers["plan"].data_ptr() + PassPlan.decoders.offset
         self._for_spans = SpanArguments(decoders=decoders, capacity=capacity)
@@ -99,7 +104,7 @@ class Attention:
     def calls(
         self,
         mixer: models.Attention,
-        pages: Tensor,
+        pages: int,
         rotary: int | None,
         gains: int | None,
         rows: int,
@@ -107,7 +112,7 @@ class Attention:
         has_decoders: bool,
     ) -> Iterator[Call]:
         plan, heads, kernel = self._tiles, self._tiles.heads, self._card.kernel
-        layer = {"cache": pages.data_ptr(), "scale": score_scale(mixer)}
+        layer = {"cache": pages, "scale": score_scale(mixer)}
         borrows, threads = mixer.borrows is not None, 2 * plan.queries
         arguments = self._for_tiles.bytes_with(
             **layer,
@@ -124,6 +129,5 @@ class Attention:
             blocks = tiles * heads.kv_heads * plan.slices
             yield Call(kernel(plan.source, "attend"), blocks, threads, arguments, plan.shared_bytes)
         if has_decoders:
-            attend, shared = kernel(self._spans.source, "attend_spans"), self._spans.shared_bytes
-            blocks = self._blocks * attend.resident_blocks(32, shared)
-            yield Call(attend, blocks, 32, self._for_spans.bytes_with(**layer), shared)
+            arguments, shared = self._for_spans.bytes_with(**layer), self._spans.shared_bytes
+            yield Call(self._attend_spans, self._blocks, 32, arguments, shared)

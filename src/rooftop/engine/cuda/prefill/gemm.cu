@@ -4,12 +4,14 @@
 // The weights are the first operand and go through registers, where they are unpacked. Four warps take 64 of
 // the matrix's rows and TOKENS input rows, and a lane holds two neighbouring outputs, as in decoding.
 // On Hopper two blocks load the input once for both, since the L2 is what bounds this tile.
+//
+// Where few rows and a narrow matrix would leave blocks idle, each segment is a piece of its own. `add_segments` then adds them.
 #include <hopper.cuh>
 #include "common/fetch.cuh"
 #include "prefill/gemm_outputs.cuh"
 
 using F = Format<0>;
-constexpr int UNIT_BYTES = F::UNIT_BYTES;
+constexpr int UNIT_BYTES = F::UNIT_BYTES, SUMS = TOKENS / 2;  // of a lane
 constexpr int BLOCKS = PORTABLE ? 1 : 2;  // of a cluster
 constexpr int TILES = 8 * WARPGROUPS, CONSUMERS = 128 * WARPGROUPS;
 constexpr int UNIT_STRIDE = F::CODE == BF16 ? UNIT_BYTES + 16 : UNIT_BYTES;  // two tiles' even rows together fill the banks
@@ -43,38 +45,62 @@ struct Stage {
   }
 };
 
-// Calls visit(rows, first tile within their expert). Clusters that run together share their weights.
+// What a block does at a time.
+struct Piece {
+  Group rows;
+  int first_tile;  // within their expert
+  int first_segment, end_segment;
+
+  // Tiles past the expert's end repeat its last.
+  __device__ const char* unit(const Arguments& args, int tile, int strip) const {
+    return args.matrix.unit(rows.expert * args.expert_tiles + min(first_tile + tile, args.expert_tiles - 1), strip);
+  }
+};
+
+__device__ inline int segments_of(const Arguments& args) { return min(WARPS, int(args.matrix.strips)); }
+
+// Clusters that run together share their weights, or read neighbouring ones.
 template <class Visit>
-__device__ inline void for_each_piece(const Arguments& args, Visit visit) {
+__device__ inline void for_each_piece(const Arguments& args, Visit visit, int most = 1 << 30) {
   const int down = ceil_div(args.expert_tiles, BLOCKS * TILES), across = args.groups ? __ldcg(args.group_count) : ceil_div(args.rows, TOKENS);
-  for (int number = blockIdx.x / BLOCKS; number < across * down; number += gridDim.x / BLOCKS) {
-    const int first_row = number % across * TOKENS;
-    const Group group = args.groups ? args.groups[number / down] : Group{0, first_row, args.rows};
-    visit(group, ((args.groups ? number % down : number / across) * BLOCKS + cluster_rank()) * TILES);
+  const int splits = args.segments ? segments_of(args) : 1;
+  for (int number = blockIdx.x / BLOCKS; number < across * splits * down && most--; number += gridDim.x / BLOCKS) {
+    const Group rows = args.groups ? args.groups[number / down] : Group{0, number % across * TOKENS, args.rows};
+    const int segment = number / across % splits, tile = args.groups ? number % down : number / across / splits;
+    visit(Piece{rows, (tile * BLOCKS + cluster_rank()) * TILES, segment, args.segments ? segment + 1 : segments_of(args)});
   }
 }
 
-// Each of four warps has a share. Tiles past the expert's end repeat its last.
+// The weights depend on no kernel, so the first of them come to the L2 while the one before is still running.
+__device__ inline void prefetch(const Arguments& args) {
+  constexpr int LINES = ceil_div(UNIT_BYTES, 128);
+  int left = PREFETCHED_STRIPS;
+  for_each_piece(args, [&](const Piece& piece) {
+    for (int segment = piece.first_segment; segment < piece.end_segment; ++segment)
+      for (int strip = segment; strip < args.matrix.strips && left > 0; strip += WARPS, --left)
+        if (threadIdx.x < TILES * LINES) ptx::prefetch_to_l2(piece.unit(args, threadIdx.x / LINES, strip) + threadIdx.x % LINES * 128);
+  }, 2);
+}
+
+// Each of four warps has a share.
 __device__ inline void load(const Arguments& args, int share) {
   const Matrix& matrix = args.matrix;
   const bool is_read_once = args.rows <= TOKENS;
   Stage stage;
-  for_each_piece(args, [&](Group group, int first_tile) {
-    for (int segment = 0; segment < WARPS; ++segment)
+  for_each_piece(args, [&](const Piece& piece) {
+    for (int segment = piece.first_segment; segment < piece.end_segment; ++segment)
       for (int strip = segment; strip < matrix.strips; strip += WARPS, stage.advance()) {
         ptx::mbarrier_wait_or_trap(stage.drained(), stage.lap ^ 1);
         const Fetch fetch(stage.filled(), TILES / 4 * UNIT_BYTES + (share < 2 ? HALF_BYTES : 0));
-        const char* const input = args.input + swizzled_offset(group.first_row, strip * STRIP + share * 64, args.capacity);
+        const char* const input = args.input + swizzled_offset(piece.rows.first_row, strip * STRIP + share * 64, args.capacity);
         if constexpr (BLOCKS == 1) {
           if (share < 2) fetch.copy<HALF_BYTES>(stage.input(share), input, HALF_BYTES, false);
         } else if (share == cluster_rank()) {
           ptx::bulk_copy_for_pair(stage.input(share), input, HALF_BYTES, stage.filled());
         }
 #pragma unroll
-        for (int i = 0; i < TILES / 4; ++i) {
-          const int tile = group.expert * args.expert_tiles + min(first_tile + 4 * i + share, args.expert_tiles - 1);
-          fetch.copy<UNIT_BYTES>(ptx::shared_address(shared().units[stage.index][4 * i + share]), matrix.unit(tile, strip), UNIT_BYTES, is_read_once);
-        }
+        for (int i = 0; i < TILES / 4; ++i)
+          fetch.copy<UNIT_BYTES>(ptx::shared_address(shared().units[stage.index][4 * i + share]), piece.unit(args, 4 * i + share, strip), UNIT_BYTES, is_read_once);
       }
   });
   if constexpr (PORTABLE) ptx::wait_copies();
@@ -122,9 +148,9 @@ __device__ inline void consume(const Arguments& args) {
   const LevelsInLanes levels;
   const int strips = args.matrix.strips;
   Stage stage;
-  for_each_piece(args, [&](Group group, int first_tile) {
+  for_each_piece(args, [&](const Piece& piece) {
     float total[SUMS] = {}, sums[SUMS] = {};
-    for (int segment = 0; segment < min(WARPS, strips); ++segment) {
+    for (int segment = piece.first_segment; segment < piece.end_segment; ++segment) {
       for (int strip = segment; strip < strips; strip += WARPS, stage.advance()) {
         ptx::mbarrier_wait_or_trap(stage.filled(), stage.lap);
         __syncwarp();
@@ -136,10 +162,32 @@ __device__ inline void consume(const Arguments& args) {
 #pragma unroll
       for (int i = 0; i < SUMS; ++i) total[i] += sums[i];
     }
-    const int column = (first_tile + 2 * warp_id()) * TILE + lane_id() / 4 * 2;
-    if (column < args.expert_tiles * TILE)
-      with_epilogue<EPILOGUES>(args.epilogue, [&](auto epilogue) { store_outputs<decltype(epilogue)>(args, column, group, total); });
+    const int column = (piece.first_tile + 2 * warp_id()) * TILE + lane_id() / 4 * 2;
+    if (column >= args.expert_tiles * TILE) return;
+    if (!args.segments) return finish(args, column, piece.rows, total);
+    for_each_row<SUMS>(piece.rows, [&](int i, int distance) {
+      *segment_pair(args, piece.first_segment, piece.rows.first_row + lane_id() % 4 * 2 + distance, column) = make_float2(total[i / 2 * 4 + i % 2], total[i / 2 * 4 + i % 2 + 2]);
+    });
   });
+}
+
+// A warp takes 8 rows and 16 columns, and holds them as a product would.
+extern "C" __global__ void __launch_bounds__(128) add_segments(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
+  const int across = ceil_div(args.expert_tiles, 8);
+  const Group rows = {0, int(blockIdx.x) / across * 8, args.rows};
+  const int column = (blockIdx.x % across * 8 + 2 * warp_id()) * TILE + lane_id() / 4 * 2;
+  if (column >= args.expert_tiles * TILE) return;
+  float2 parts[2][WARPS] = {};
+  for_each_row<4>(rows, [&](int i, int distance) {
+#pragma unroll
+    for (int segment = 0; segment < WARPS; ++segment)
+      if (segment < segments_of(args)) parts[i][segment] = __ldcg(segment_pair(args, segment, rows.first_row + lane_id() % 4 * 2 + distance, column));
+  });
+  float total[4] = {};
+#pragma unroll
+  for (int i = 0; i < 2 * WARPS; ++i) total[i % 2] += parts[i % 2][i / 2].x, total[i % 2 + 2] += parts[i % 2][i / 2].y;
+  finish(args, column, rows, total);
 }
 
 // Other cards may not even be told of a cluster of one.
@@ -158,13 +206,14 @@ extern "C" __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(CONS
   }
   if constexpr (BLOCKS == 2) ptx::cluster_barrier();
   else __syncthreads();
+  if (!PORTABLE && !args.groups) prefetch(args);
   ptx::follow_previous();
   const int warp = __shfl_sync(ALL_LANES, warp_id(), 0);  // tells the compiler that no warp diverges here
   if (warp < CONSUMERS / 32) {
-    if constexpr (!PORTABLE && WARPGROUPS == 2) ptx::take_registers<232>();
+    if constexpr (!PORTABLE && TOKENS == 128) ptx::take_registers<232>();
     consume(args);
   } else {
-    if constexpr (!PORTABLE && WARPGROUPS == 2) ptx::give_up_registers<40>();
+    if constexpr (!PORTABLE && TOKENS == 128) ptx::give_up_registers<40>();
     if (lane_id() < FETCHING_LANES) load(args, warp % 4);
   }
   if constexpr (BLOCKS == 2) ptx::cluster_barrier();  // the other block may still signal to this one

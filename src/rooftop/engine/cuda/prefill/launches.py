@@ -57,14 +57,16 @@ class Launches:
         shape = self._shape = shape_of(program)
         self._program, self._memory, self._operands = program, memory, memory.operands
         self._buffers, self._capacity = buffers, len(buffers["scales"]) // 4
-        self._gemm = gemm.Gemm(card, blocks)
+        self._gemm = gemm.Gemm(card, buffers["segments"], blocks)
         self._rows = RowKernels(shape, buffers, self._capacity, card)
         self._steps = Steps(program, buffers, memory.end_tokens, card, blocks)
         self._attentions = [
             Attention(shape, variant, buffers, self._capacity, card, blocks)
             for variant in range(len(shape.variants))
         ]
-        self._head = program.phases.index(program.products()[-1])
+        phases = enumerate(program.phases)
+        self._products = {n: self._product(n, p) for n, p in phases if isinstance(p, Product)}
+        self._head = max(self._products)
 
     def body(self, size: Size) -> list[Call]:
         """Lists the launches up to the output layer."""
@@ -78,15 +80,15 @@ class Launches:
     def head(self, rows: int, stages: frozenset[Stage]) -> list[Call]:
         """Lists those that take each sequence's last row to its next token."""
         norm = self._final_norm(rows, sources=self._buffers["last_rows"].data_ptr())
-        product = self._gemm.call(*self._product(self._head), rows)
-        return [norm, product, *self._steps.sample(rows, stages)]
+        product = self._gemm.calls(*self._products[self._head], rows)
+        return [norm, *product, *self._steps.sample(rows, stages)]
 
     def logits(self, residual: Tensor, logits: Tensor) -> list[Call]:
         """Lists those that fill `logits`, from this row of the residual on."""
-        arguments, format = self._product(self._head)
-        arguments.output = logits.data_ptr()
+        head, format = self._products[self._head]
+        arguments = gemm.Arguments.from_buffer_copy(head.bytes_with(output=logits.data_ptr()))
         norm = self._final_norm(len(logits), residual=residual.data_ptr())
-        return [norm, self._gemm.call(arguments, format, len(logits))]
+        return [norm, *self._gemm.calls(arguments, format, len(logits))]
 
     def softmax(self, logits: Tensor, softmax: Tensor) -> Call:
         """The launch finds each row's largest logit, and the log of its mass."""
@@ -114,9 +116,9 @@ class Launches:
                     width=round_up(model.layers * model.layer_embedding, TILE),
                 )
             case Product() if phase.experts or isinstance(phase, Route):
-                yield from self._sparse(phase, *self._product(number), rows)
+                yield from self._sparse(phase, *self._products[number], rows)
             case Product():
-                yield self._gemm.call(*self._product(number), rows)
+                yield from self._gemm.calls(*self._products[number], rows)
             case Attend():
                 variant = self._shape.variant_of(phase.mixer)
                 pages, tiles = self._memory.pages_of(phase.layer or 0), size.tiles[variant]
@@ -137,7 +139,7 @@ class Launches:
         assert experts
         tiling = self._gemm.tiling_of_groups(rows * experts.chosen / experts.count)
         given = {
-            "width": layout.expert_rows(phase),
+            "width": product.expert_tiles * TILE,
             "experts": experts.count,
             "chosen": experts.chosen,
             "sums_chosen": experts.normalised,
@@ -145,18 +147,17 @@ class Launches:
             "group_rows": tiling.tokens,
         }
         if isinstance(phase, Route):
-            yield self._gemm.call(product, format, rows)
+            yield from self._gemm.calls(product, format, rows)
             yield self._rows.call("route", rows, **given)
         elif phase.sums_experts:
-            yield self._gemm.call(product, format, rows, tiling)
+            yield self._gemm.grouped(product, format, rows, tiling)
             yield self._rows.call("combine", rows, **given)
         else:
             yield self._rows.call("gather", rows, **given)
-            yield self._gemm.call(product, format, rows, tiling)
+            yield self._gemm.grouped(product, format, rows, tiling)
 
-    def _product(self, number: int) -> tuple[Struct, Format]:
-        phase, shape, buffers = self._program.phases[number], self._shape, self._buffers
-        assert isinstance(phase, Product)
+    def _product(self, number: int, phase: Product) -> tuple[Struct, Format]:
+        shape, buffers = self._shape, self._buffers
         matrix = self._operands.matrices[phase.matrix.name]
         source, scales = shape.input_name(phase), "scales"
         if phase.experts and not phase.sums_experts:

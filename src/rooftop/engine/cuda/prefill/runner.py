@@ -25,12 +25,12 @@ from .launches import Launches, Size
 from .steps import PassPlan, stages_of
 
 KEPT_GRAPHS = 128
-TILE_MULTIPLE = 8
+SPARE_TILES = 16  # for the prompts that end inside a tile
 
 
 def body_rows(rows: int) -> int:
-    """The products' tiles have 64 rows or more, so rounding up costs little."""
-    return 32 if rows <= 32 else round_up(rows, 64)
+    """Rounds up to the products' tiles, which therefore costs little."""
+    return round_up(rows, 32 if rows <= 32 else 64 if rows <= 512 else 128)
 
 
 class Passes:
@@ -48,7 +48,7 @@ class Passes:
         self._plans = [TilePlan(shape, variant, card) for variant in range(len(shape.variants))]
         lists = {"plan": (PassPlan, 1)}
         for variant, plan in enumerate(self._plans):
-            most = rows * plan.heads.group // plan.queries + capacity.sequences + TILE_MULTIPLE
+            most = plan.whole_tiles(rows) + capacity.sequences + SPARE_TILES
             lists[f"tiles {variant}"] = QueryTile, most
         lists["rows"] = PassRow, rows
         sizes = [round_up(ctypes.sizeof(kind) * count, 16) for kind, count in lists.values()]
@@ -102,9 +102,10 @@ class Passes:
         counts = []
         for plan, tiles in zip(self._plans, self._tiles, strict=True):
             listed = plan.tiles(chunks)
-            listed += [(0, 0, 0)] * (-len(listed) % TILE_MULTIPLE)
-            tiles[: len(listed)] = listed
-            counts.append(len(listed))
+            whole = plan.whole_tiles(body_rows(row))
+            count = whole + round_up(max(1, len(listed) - whole), SPARE_TILES) if listed else 0
+            tiles[:count] = listed + [(0, 0, 0)] * (count - len(listed))
+            counts.append(count)
         self._uploaded.copy_(self._staged, non_blocking=True)
         return Size(body_rows(row), decoders > 0, tuple(counts))
 
