@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rooftop.engine.generation import Inbox
 
-from .servers import ledger_engine, served
+from .servers import ledger_engine, served, with_alternatives
 
 CAP_BYTES = 900 << 20  # beyond what the idle server has
 
@@ -18,13 +18,7 @@ def memory_of(pid, field):
 
 
 def main():
-    put = Inbox.put
-
-    def put_with_alternatives(inbox, event):  # which `Ledger` does not make
-        count = event.request.sampling.top_logprobs
-        put(inbox, event._replace(top_logprobs={300 + i: i - 20.5 for i in range(count)}))
-
-    Inbox.put = put_with_alternatives
+    Inbox.put = with_alternatives(Inbox.put)
     with served(ledger_engine(context=2048, kv_tokens=1 << 15), grace_seconds=0) as server:
         gc.freeze()
         cap = memory_of("self", "VmData") + CAP_BYTES

@@ -76,6 +76,16 @@ def ledger_engine(template=None, special=(), generation_config=None, **options):
     return Engine(Ledger(**options), tokenizer, generation_config=generation_config)
 
 
+def with_alternatives(put):
+    """Makes a listener's `put` add the top log-probs that `Ledger` does not compute."""
+
+    def adding(listener, event):
+        count = event.request.sampling.top_logprobs
+        put(listener, event._replace(top_logprobs={300 + i: -i - 0.5 for i in range(count)}))
+
+    return adding
+
+
 def connect(url, path, body=b"", header=None):
     """Sends a POST on a socket that buffers little, so that a reader who stops is soon felt."""
     address, header = urlsplit(url), header or f"Content-Length: {len(body)}"

@@ -13,12 +13,23 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from rooftop.engine.generation import Inbox
 from rooftop.serve import admission
 from rooftop.serve import server as server_module
 from rooftop.serve.settings import MAX_BODY_BYTES
 
 from ..engine.executors import Brake, eventually
-from .servers import CHAT, HELLO, TEXT, connect, events_of, ledger_engine, response_on, served
+from .servers import (
+    CHAT,
+    HELLO,
+    TEXT,
+    connect,
+    events_of,
+    ledger_engine,
+    response_on,
+    served,
+    with_alternatives,
+)
 
 WIDE = {"messages": HELLO, "n": 128, "max_tokens": 50, "ignore_eos": True, "logprobs": True}
 LARGEST = WIDE | {"max_tokens": 1560, "top_logprobs": 20}
@@ -68,13 +79,14 @@ def small_buffers(monkeypatch):
 
 
 @pytest.mark.usefixtures("small_buffers")
-def test_a_reader_who_pauses_and_reads_on_holds_up_nobody(longest_turn):
+def test_a_reader_who_pauses_and_reads_on_holds_up_nobody(longest_turn, monkeypatch):
+    monkeypatch.setattr(Inbox, "put", with_alternatives(Inbox.put))
     with served(ledger_engine()) as server:
-        connection = posting(server, CHAT, **WIDE | {"max_tokens": 300}, stream=True)
-        eventually(lambda: server.executor.computed > 128 * 300)
+        connection = posting(server, CHAT, **WIDE | {"top_logprobs": 20}, stream=True)
+        eventually(lambda: server.executor.computed > 128 * 50)
         _, text = response_on(connection)
     choices = [chunk["choices"][0] for chunk in events_of(text)]
-    assert sum(len(choice["logprobs"]["content"]) for choice in choices) == 128 * 300
+    assert sum(len(choice["logprobs"]["content"]) for choice in choices) == 128 * 50
     assert longest_turn() < 0.1
 
 
