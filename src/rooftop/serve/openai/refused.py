@@ -61,7 +61,6 @@ EVERYWHERE: Refusals = {
         "this sampler",
         typical_p=1,
         tfs_z=1,
-        top_a=0,
         top_n_sigma=(-1, 0),
         mirostat=0,
         dynatemp_range=0,
@@ -86,7 +85,7 @@ EVERYWHERE: Refusals = {
         thinking_budget_tokens=-1,
         reasoning_budget=-1,
     ),
-    **_each("this switch; use reasoning_effort", reasoning={}, enable_thinking=(), thinking=()),
+    **_each("this switch; use reasoning_effort", reasoning={}),
     **_each(
         "other ways to report reasoning and calls",
         include_reasoning=True,
