@@ -8,11 +8,15 @@ from rooftop.bench import serve
 from ..engine.executors import Ledger
 
 
-@pytest.fixture
-def engine():
+def ledger_engine(prefix_cache=True):
     ledger = Ledger(context=2200, kv_tokens=8192, page_tokens=64, vocabulary=2000)
     ledger.chunk = 2048
-    with Engine(ledger, serve.word_tokenizer(2000)) as engine:
+    return Engine(ledger, serve.word_tokenizer(2000), prefix_cache)
+
+
+@pytest.fixture
+def engine():
+    with ledger_engine() as engine:
         yield engine
 
 
@@ -38,7 +42,7 @@ def test_an_answer_that_depends_on_the_load_fails_it(engine):
         serve.measure(engine, "ledger", new_tokens=4, samples=1)
 
 
-def test_a_prefix_that_was_not_cached_fails_it(engine):
-    engine._worker.policy._caches = False
-    with pytest.raises(RuntimeError, match="found 0 tokens cached"):
+def test_a_prefix_that_was_not_cached_fails_it():
+    engine = ledger_engine(prefix_cache=False)
+    with engine, pytest.raises(RuntimeError, match="found 0 tokens cached"):
         serve.measure(engine, "ledger", new_tokens=1, samples=1)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rooftop import Sampling
-from rooftop.engine.scheduler.request import Request
+from rooftop.engine.generation import Inbox
 from rooftop.serve.jobs import checkpoint_defaults
 
 from ..checkpoints import byte_tokenizer, random_ids
@@ -150,10 +150,8 @@ def test_offsets_and_bytes_spell_the_text(server):
 
 def test_an_impossible_token_is_no_infinity_in_json(monkeypatch):
     with served(ledger_engine()) as server:
-        append = Request.append
-        monkeypatch.setattr(
-            Request, "append", lambda self, token, _: append(self, token, -torch.inf)
-        )
+        put = Inbox.put
+        monkeypatch.setattr(Inbox, "put", lambda to, e: put(to, e._replace(logprob=-torch.inf)))
         reply = server.post(TEXT, prompt=[5], max_tokens=1, logprobs=0)
         assert reply["choices"][0]["logprobs"]["token_logprobs"] == [-9999]
 

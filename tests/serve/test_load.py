@@ -91,7 +91,7 @@ def check_load(engine, count, clients, scores):
     cancelled = {
         number: chance.randrange(12) for number in chance.sample(range(count), count // 10)
     }
-    pages, scheduler = free_pages(engine), engine._worker
+    pages = free_pages(engine)
     with served(engine) as server:
         with ThreadPoolExecutor(clients) as threads:
             calls = [
@@ -110,9 +110,8 @@ def check_load(engine, count, clients, scores):
         assert sum(answer is not None for answer in answers) == count - count // 10
         for number, ((path, body), answer) in enumerate(zip(requests, answers, strict=True)):
             if answer is not None:
-                scheduler.join()
-                scheduler.pool.forget()
-                assert send(server.url, path, body | {"stream": False}) == answer, number
+                uncached = {"stream": False, "cache_salt": str(number)}
+                assert send(server.url, path, body | uncached) == answer, number
 
 
 def test_a_small_load():

@@ -92,7 +92,7 @@ class ServedModel:
 
     def sampling(self, **fields: Any) -> Sampling:
         """Sets the fields that are not None over the defaults."""
-        given = {"seed": secrets.randbits(SEED_BITS)}
+        given: dict[str, Any] = {"seed": secrets.randbits(SEED_BITS)}
         given |= {name: value for name, value in fields.items() if value is not None}
         try:
             return replace(self._defaults, **given)
