@@ -65,6 +65,7 @@ inline uint4 load_matrices_transposed(u32 row) { return load_matrices(row, true)
 void mma(float (&c)[4], uint4 a, u32 b0, u32 b1);
 void mma_tf32(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]);
 
+inline void subtract_if(u32& value, u32 amount, u32 condition) { value -= condition ? amount : 0; }
 u32 round_tf32(float value);
 u32 pack_bf16(float low, float high);
 float2 unpack_e4m3(u16 pair);

@@ -23,7 +23,7 @@ from .prefill.launches import pass_sources
 from .prefill.runner import Passes, body_rows
 
 DEFAULT_STEPS = 1024
-NARROW_CHOICES = 32  # of an expert by a row
+NARROW_CHOICES = 72  # of an expert by a row
 POLL_SECONDS, WIDE_POLL_SECONDS = 20e-6, 500e-6
 # Of wide steps. Another thread may hold the GIL for 5 ms, but a new request waits for them all.
 QUEUED_SECONDS = 0.012

@@ -19,7 +19,7 @@ FAR_TOKENS = 1024  # of free pages
 NEAR_TOKENS = 64  # at the expense of the cache
 # Rows of prompts bound the pause between another sequence's tokens. A wide step is long anyway.
 ROWS_BESIDE_DECODING = 512
-ROWS_A_DECODER = 8
+ROWS_A_DECODER = 32
 
 
 class Policy:

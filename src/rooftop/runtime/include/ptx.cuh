@@ -246,6 +246,11 @@ __device__ inline void mma_tf32(float (&c)[4], const u32 (&a)[4], const u32 (&b)
 
 // Arithmetic.
 
+// One predicated instruction, where the compiler would select and then subtract.
+__device__ inline void subtract_if(u32& value, u32 amount, u32 condition) {
+  asm("{.reg .pred p; setp.ne.u32 p, %2, 0; @p sub.u32 %0, %0, %1;}" : "+r"(value) : "r"(amount), "r"(condition));
+}
+
 __device__ inline u32 round_tf32(float value) {
   u32 bits;
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));

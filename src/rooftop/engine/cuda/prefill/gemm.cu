@@ -1,9 +1,9 @@
-// Prefill's product of many rows with a matrix, in the order of multiply.cuh: strip s belongs to segment
+// A pass's product of many rows with a matrix, in the order of multiply.cuh: strip s belongs to segment
 // s % WARPS, a segment is one chain from zero, and the segments are added in order.
 //
 // The weights are the first operand and go through registers, where they are unpacked. Four warps take 64 of
 // the matrix's rows and TOKENS input rows, and a lane holds two neighbouring outputs, as in decoding.
-// On Hopper two blocks load the input once for both, since the L2 is what bounds this tile.
+// On Hopper two blocks load the input once for both, which spares the L2.
 //
 // Where few rows and a narrow matrix would leave blocks idle, each segment is a piece of its own. `add_segments` then adds them.
 #include <hopper.cuh>
@@ -61,25 +61,14 @@ __device__ inline int segments_of(const Arguments& args) { return min(WARPS, int
 
 // Clusters that run together share their weights, or read neighbouring ones.
 template <class Visit>
-__device__ inline void for_each_piece(const Arguments& args, Visit visit, int most = 1 << 30) {
+__device__ inline void for_each_piece(const Arguments& args, Visit visit) {
   const int down = ceil_div(args.expert_tiles, BLOCKS * TILES), across = args.groups ? __ldcg(args.group_count) : ceil_div(args.rows, TOKENS);
   const int splits = args.segments ? segments_of(args) : 1;
-  for (int number = blockIdx.x / BLOCKS; number < across * splits * down && most--; number += gridDim.x / BLOCKS) {
+  for (int number = blockIdx.x / BLOCKS; number < across * splits * down; number += gridDim.x / BLOCKS) {
     const Group rows = args.groups ? args.groups[number / down] : Group{0, number % across * TOKENS, args.rows};
     const int segment = number / across % splits, tile = args.groups ? number % down : number / across / splits;
     visit(Piece{rows, (tile * BLOCKS + cluster_rank()) * TILES, segment, args.segments ? segment + 1 : segments_of(args)});
   }
-}
-
-// The weights depend on no kernel, so the first of them come to the L2 while the one before is still running.
-__device__ inline void prefetch(const Arguments& args) {
-  constexpr int LINES = ceil_div(UNIT_BYTES, 128);
-  int left = PREFETCHED_STRIPS;
-  for_each_piece(args, [&](const Piece& piece) {
-    for (int segment = piece.first_segment; segment < piece.end_segment; ++segment)
-      for (int strip = segment; strip < args.matrix.strips && left > 0; strip += WARPS, --left)
-        if (threadIdx.x < TILES * LINES) ptx::prefetch_to_l2(piece.unit(args, threadIdx.x / LINES, strip) + threadIdx.x % LINES * 128);
-  }, 2);
 }
 
 // Each of four warps has a share.
@@ -116,7 +105,7 @@ __device__ inline void take_weights(const Matrix& matrix, const LevelsInLanes& l
     for (int i = 0; i < STRIP / 16; ++i) weights[i] = ptx::load_matrices(first + i * 256);
   } else {
     const char* const unit = units[2 * warp_id() + lane_id() / 16];
-    unpack<F>({unit, unit}, {lane_id() / 4 % 4 * 2, lane_id() / 4 % 4 * 2 + 1}, levels, [&] { return matrix.spills(); }, weights);
+    unpack<F, true>({unit, unit}, {lane_id() / 4 % 4 * 2, lane_id() / 4 % 4 * 2 + 1}, levels, [&] { return matrix.spills(); }, weights);
 #pragma unroll
     for (uint4& w : weights) w = make_uint4(ptx::settled(w.x), ptx::settled(w.y), ptx::settled(w.z), ptx::settled(w.w));  // not between the products
   }
@@ -206,14 +195,13 @@ extern "C" __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(CONS
   }
   if constexpr (BLOCKS == 2) ptx::cluster_barrier();
   else __syncthreads();
-  if (!PORTABLE && !args.groups) prefetch(args);
   ptx::follow_previous();
   const int warp = __shfl_sync(ALL_LANES, warp_id(), 0);  // tells the compiler that no warp diverges here
   if (warp < CONSUMERS / 32) {
-    if constexpr (!PORTABLE && TOKENS == 128) ptx::take_registers<232>();
+    if constexpr (!PORTABLE && WARPGROUPS == 2) ptx::take_registers<232>();
     consume(args);
   } else {
-    if constexpr (!PORTABLE && TOKENS == 128) ptx::give_up_registers<40>();
+    if constexpr (!PORTABLE && WARPGROUPS == 2) ptx::give_up_registers<40>();
     if (lane_id() < FETCHING_LANES) load(args, warp % 4);
   }
   if constexpr (BLOCKS == 2) ptx::cluster_barrier();  // the other block may still signal to this one

@@ -16,9 +16,9 @@ from ...weights.formats import Format
 from ..config import MOST_SPLIT_OUTPUTS, ROOT, STRIP, TILE, WARPS, constants_of, source
 from ..weights.matrix import MatrixArgument, layout_constants
 
-L2_BYTES_A_BLOCK = 43  # in a nanosecond, when all blocks load at once
-ADDING_NANOSECONDS, SUMS_A_NANOSECOND = 2500, 500  # of `add_segments`
-PREFETCHED_STRIPS = 4
+# Fitted on an H200, in nanoseconds. A multiprocessor takes in bytes more slowly than it multiplies.
+BYTES_A_NANOSECOND, STRIP_COST, BLOCK_COST = 85, 100, 20
+SUMS_A_NANOSECOND, ADDING_COST = 1000, 3000  # of `add_segments`
 
 Arguments = read_struct(ROOT / "prefill/gemm_outputs.cuh", "Arguments", MatrixArgument)
 
@@ -26,17 +26,19 @@ Arguments = read_struct(ROOT / "prefill/gemm_outputs.cuh", "Arguments", MatrixAr
 class Tiling(NamedTuple):
     warpgroups: int  # 64 rows of the matrix each
     tokens: int
-    nanoseconds: int  # for a strip, when the loads keep up
 
-    def loads(self, cluster: int) -> int:
-        """Counts the bytes that a block loads for a strip in bf16."""
-        return 2 * STRIP * (64 * self.warpgroups + self.tokens // cluster)
+    def strip_bytes(self, format: Format) -> int:
+        return format.nbytes(64 * self.warpgroups, STRIP) + 2 * self.tokens * STRIP
 
-    def pieces(self, groups: int, tiles: int, cluster: int) -> int:
-        return groups * cluster * ceil_div(tiles * TILE, 64 * self.warpgroups * cluster)
+    def pieces(self, rows: int, tiles: int, cluster: int) -> int:
+        return (
+            ceil_div(rows, self.tokens)
+            * cluster
+            * ceil_div(tiles * TILE, 64 * self.warpgroups * cluster)
+        )
 
 
-TILINGS = Tiling(2, 128, 800), Tiling(2, 64, 620), Tiling(1, 64, 520)
+TILINGS = Tiling(2, 128), Tiling(2, 64), Tiling(1, 64), Tiling(2, 32)
 
 
 def gemm_source(tiling: Tiling, format: Format, card: Card) -> Source:
@@ -45,7 +47,6 @@ def gemm_source(tiling: Tiling, format: Format, card: Card) -> Source:
         **constants_of(Epilogue),
         EPILOGUES=(1 << len(Epilogue)) - 1,
         FETCHING_WARPS=1,
-        PREFETCHED_STRIPS=PREFETCHED_STRIPS,
         WARPGROUPS=tiling.warpgroups,
         TOKENS=tiling.tokens,
         PORTABLE=card.is_portable,
@@ -65,17 +66,23 @@ class Choice(NamedTuple):
 
 @functools.lru_cache(1024)
 def choose(
-    tilings: tuple[Tiling, ...], rows: int, tiles: int, strips: int, blocks: int, cluster: int
+    tilings: tuple[Tiling, ...],
+    rows: int,
+    tiles: int,
+    strips: int,
+    format: Format,
+    blocks: int,
+    cluster: int,
 ) -> Choice:
     """Returns the fastest way to cut a product into pieces."""
 
     def time(choice: Choice) -> float:
         tiling, splits = choice
-        pieces = splits * tiling.pieces(ceil_div(rows, tiling.tokens), tiles, cluster)
-        loading = pieces * tiling.loads(cluster) / (blocks * L2_BYTES_A_BLOCK)
-        a_strip = max(ceil_div(pieces, blocks) * tiling.nanoseconds, loading)
-        adding = ADDING_NANOSECONDS + splits * rows * tiles * TILE / SUMS_A_NANOSECOND
-        return a_strip * ceil_div(strips, splits) + adding * (splits > 1)
+        pieces = splits * tiling.pieces(rows, tiles, cluster)
+        a_strip = STRIP_COST + tiling.strip_bytes(format) / BYTES_A_NANOSECOND
+        multiplying = ceil_div(pieces, blocks) * ceil_div(strips, splits) * a_strip
+        adding = ADDING_COST + splits * rows * tiles * TILE / SUMS_A_NANOSECOND
+        return multiplying + BLOCK_COST * min(pieces, blocks) + adding * (splits > 1)
 
     can_split = strips > 1 and rows * tiles * TILE <= MOST_SPLIT_OUTPUTS
     options = (1, min(WARPS, strips)) if can_split else (1,)
@@ -96,8 +103,8 @@ class Gemm:
 
     def calls(self, arguments: Struct, format: Format, rows: int) -> Iterator[Call]:
         tiles, strips, cluster = arguments.expert_tiles, arguments.matrix.strips, self._cluster
-        tiling, splits = choose(self._tilings, rows, tiles, strips, self._blocks, cluster)
-        pieces = splits * tiling.pieces(ceil_div(rows, tiling.tokens), tiles, cluster)
+        tiling, splits = choose(self._tilings, rows, tiles, strips, format, self._blocks, cluster)
+        pieces = splits * tiling.pieces(rows, tiles, cluster)
         segments = self._segments.data_ptr() if splits > 1 else None
         given = arguments.bytes_with(rows=rows, segments=segments)
         yield self._call(given, format, tiling, min(pieces, self._blocks))

@@ -37,7 +37,8 @@ struct Matrix {
 using Operand = uint4[STRIP / 16];
 
 // In any format but bf16. This lane's upper and lower rows of the operand are `rows` of `units`.
-template <class F, class Levels, class Spills>
+// It is quicker if they are known to be NEIGHBOURS in one unit.
+template <class F, bool NEIGHBOURS = false, class Levels, class Spills>
 __device__ inline void unpack(const char* const (&units)[2], const int (&rows)[2], const Levels& levels, Spills spills, Operand& operand) {
   const u32 member = lane_id() % 4;
   RowWords words[2];
@@ -45,7 +46,8 @@ __device__ inline void unpack(const char* const (&units)[2], const int (&rows)[2
   for (int r = 0; r < 2; ++r) {
     if constexpr (F::CODE == NF4) unpack_nf4<F>(units[r], rows[r], member, words[r], levels);
     if constexpr (F::CODE == E4M3) unpack_e4m3<F>(units[r], rows[r], member, words[r]);
-    if constexpr (F::CODE == PACKED) unpack_lossless(units[r], rows[r], member, words[r], spills);
+    if constexpr (F::CODE == PACKED)
+      if (!NEIGHBOURS || r == 0) unpack_lossless<1 + NEIGHBOURS>(units[r], rows[r], member, words + r, spills);
   }
 #pragma unroll
   for (int i = 0; i < STRIP / 16; ++i) operand[i] = make_uint4(words[0][2 * i], words[1][2 * i], words[0][2 * i + 1], words[1][2 * i + 1]);
@@ -59,7 +61,7 @@ __device__ inline float2 weight_pair(const Matrix& matrix, u32 row, u32 column, 
   u32 pair = 0;
   if (matrix.is_packed()) {
     RowWords words;
-    unpack_lossless(unit, row % TILE, member, words, [&] { return matrix.spills(); });
+    unpack_lossless<1>(unit, row % TILE, member, &words, [&] { return matrix.spills(); });
 #pragma unroll
     for (u32 i = 0; i < STRIP / 8; ++i) pair |= i == word ? words[i] : 0;
   } else {

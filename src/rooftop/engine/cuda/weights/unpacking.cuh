@@ -21,41 +21,44 @@ __device__ inline const uint4* lane_bytes(const char* unit, u32 row, u32 member)
   return reinterpret_cast<const uint4*>(unit) + (row ^ (row >> 1 & 1)) * 4 + member;
 }
 
-// spills() gives the matrix's, or null if they must not be read. Few units ask.
-template <class Spills>
-__device__ inline void unpack_lossless(const char* unit, u32 row, u32 member, RowWords& words, Spills spills) {
+// Unpacks ROWS neighbouring rows of a unit. spills() gives the matrix's, or null if they must not be read. Few units ask.
+template <int ROWS, class Spills>
+__device__ inline void unpack_lossless(const char* unit, u32 first_row, u32 member, RowWords* words, Spills spills) {
   constexpr u32 KEPT = 0x87878787;
-  const uint4* const lanes = lane_bytes(unit, row, member);
-  const uint4 first = lanes[0], second = lanes[32], four = lanes[64];
-  const u32 low[] = {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
-  const u32 codes[] = {four.x, four.y, four.z, four.w};
   const char* const header = unit + UNIT_WEIGHTS * 3 / 2;
-  const u32 base = reinterpret_cast<const unsigned char*>(header)[row] * 0x01010101u;
   u64 exceptions = *reinterpret_cast<const u64*>(header + TILE);
-
-  u32 high[8];
+  u32 low[ROWS][8], high[ROWS][8];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    high[2 * i] = (codes[i] & KEPT) + base;
-    high[2 * i + 1] = ((codes[i] >> 4 | codes[i] << 28) & KEPT) + base;
+  for (int r = 0; r < ROWS; ++r) {
+    const uint4* const lanes = lane_bytes(unit, first_row + r, member);
+    const uint4 first = lanes[0], second = lanes[32], four = lanes[64];
+    const u32 lows[] = {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
+    const u32 codes[] = {four.x, four.y, four.z, four.w};
+    const u32 base = reinterpret_cast<const u8*>(header)[first_row + r] * 0x01010101u;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) low[r][i] = lows[i], high[r][i] = ((i % 2 ? codes[i / 2] >> 4 | codes[i / 2] << 28 : codes[i / 2]) & KEPT) + base;
   }
+
   if (exceptions) {
-    const u32 lane = row * 4 + member;
+    const u32 first_word = (first_row * 4 + member) * 8;  // of the unit's high bytes, which have 32 for each row
     if (i64(exceptions) >= 0) {
 #pragma unroll 1
       for (; exceptions; exceptions >>= 16) {
-        const u32 record = u16(exceptions), word = (record >> 2 & 255) - lane * 8, drop = record >> 10 << (3 + record % 4 * 8);
+        const u32 record = u16(exceptions), word = (record >> 2 & 255) - first_word, drop = record >> 10 << (3 + record % 4 * 8);
+        const u32 which = word & ~(32 * (ROWS - 1) + 7) ? 0 : 1 << (word % 8 + word / 32 * 8);
 #pragma unroll
-        for (u32 i = 0; i < 8; ++i) high[i] -= i == word ? drop : 0;
+        for (int i = 0; i < 8 * ROWS; ++i) ptx::subtract_if(high[i / 8][i % 8], drop, which & 1 << i);
       }
     } else if (const u32* const all = spills()) {
-      const u32* const spilled = all + u64(u32(exceptions)) * (UNIT_WEIGHTS / 4) + lane * 8;
+      const u32* const spilled = all + u64(u32(exceptions)) * (UNIT_WEIGHTS / 4) + first_word;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) high[i] = __ldg(spilled + i);
+      for (int i = 0; i < 8 * ROWS; ++i) high[i / 8][i % 8] = __ldg(spilled + i / 8 * 32 + i % 8);
     }
   }
 #pragma unroll
-  for (int i = 0; i < 8; ++i) words[2 * i] = __byte_perm(low[i], high[i], 0x5140), words[2 * i + 1] = __byte_perm(low[i], high[i], 0x7362);
+  for (int r = 0; r < ROWS; ++r)
+#pragma unroll
+    for (int i = 0; i < 8; ++i) words[r][2 * i] = __byte_perm(low[r][i], high[r][i], 0x5140), words[r][2 * i + 1] = __byte_perm(low[r][i], high[r][i], 0x7362);
 }
 
 // A quantised weight is its level times its group's scale in float32, rounded to bf16. The scales end the unit.
