@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rooftop import probes
-from rooftop.probes import rig
+from rooftop.probes import setup
 from rooftop.probes.latency import ring
 
 LACKING = [
@@ -30,7 +30,7 @@ def an_a100_that_cannot_launch(monkeypatch):
     )
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(rig, "shared_card", lambda index: card)
+    monkeypatch.setattr(setup, "shared_card", lambda index: card)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_what_the_card_lacks_is_unsupported_and_not_zero(probe):
 
 def test_default_sizes_shrink_to_the_free_memory():
     assert (
-        rig.memory_size(rig.current_card(), None, 4 << 30, 16, arrays=3)
+        setup.memory_size(setup.current_card(), None, 4 << 30, 16, arrays=3)
         == (4 << 30) // 3 // 16 * 16
     )
 

@@ -7,7 +7,7 @@ import torch
 
 from rooftop import probes
 from rooftop.probes import card, limits, suite, sync, tensor
-from rooftop.probes.rig import current_card
+from rooftop.probes.setup import current_card
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::rooftop.probes.TimingWarning")]
 

@@ -7,7 +7,7 @@ import torch
 
 from rooftop.engine.loading import choose_target
 from rooftop.moe import plan
-from rooftop.probes import limits, memory, rig, suite, tensor
+from rooftop.probes import limits, memory, setup, suite, tensor
 from rooftop.runtime import driver
 from rooftop.runtime.card import Card
 
@@ -76,7 +76,7 @@ def test_a_forced_card_reaches_the_probes_and_the_moe_plan(card_of, monkeypatch)
     monkeypatch.setattr(card, "free_bytes", lambda: 8 << 30)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    for module in rig, plan:
+    for module in setup, plan:
         monkeypatch.setattr(module, "shared_card", lambda index: card)
     assert tensor.wgmma_rate().value is memory.bulk_bandwidth().value is None
     assert plan.gpu_of.__wrapped__(card.device) == (True, 46, 101376)

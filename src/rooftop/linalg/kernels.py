@@ -10,7 +10,7 @@ import math
 from ..runtime.card import Card
 from ..runtime.integers import ceil_div
 from . import plan
-from .script import NOWHERE, SCRATCH, Launch, Layout, Script, View
+from .replay import NOWHERE, SCRATCH, Launch, Layout, Script, View
 
 LARGEST_COUNT = 1 << 30  # of matrices, rows or columns, which the kernels count in 32 bits
 TRANSPOSE_SHARED = 64 * 65 * 4

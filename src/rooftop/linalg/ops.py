@@ -12,7 +12,7 @@ from torch import Tensor
 from ..runtime.card import OLDEST, Card, shared_card
 from ..runtime.operators import LIBRARY, Function, define
 from . import kernels, reference
-from .script import batch_stride, layout_of
+from .replay import batch_stride, layout_of
 
 
 def column_major(like: Tensor, rows: int, columns: int) -> Tensor:

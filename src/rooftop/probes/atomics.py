@@ -3,7 +3,7 @@
 from ..runtime.checks import integer, one_of
 from .harness import rates
 from .measurement import Measurement, summarise
-from .rig import block_threads, current_card, grid_blocks, memory_size, source, words
+from .setup import block_threads, current_card, grid_blocks, memory_size, source, words
 
 UNROLL = 8
 AMOUNT = 3  # adding 1 has an instruction of its own

@@ -5,7 +5,7 @@ import torch
 from ..runtime.checks import integer
 from . import limits
 from .measurement import Measurement, summarise
-from .rig import block_threads, current_card, grid_blocks, source, words
+from .setup import block_threads, current_card, grid_blocks, source, words
 
 SOURCE = source("card")
 SAMPLES = 7

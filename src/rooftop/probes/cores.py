@@ -8,7 +8,7 @@ from ..runtime.kernel import Kernel
 from . import limits
 from .harness import rates
 from .measurement import Measurement, summarise
-from .rig import block_threads, current_card, grid_blocks, source, words
+from .setup import block_threads, current_card, grid_blocks, source, words
 
 UNROLL = 512
 OFFSET = -1.9

@@ -15,7 +15,7 @@ from time import perf_counter
 import torch
 
 from ..runtime.card import Card
-from .rig import noise, source, words
+from .setup import noise, source, words
 
 Work = Callable[[], object]
 

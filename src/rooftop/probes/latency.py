@@ -6,7 +6,7 @@ from ..runtime.card import Card
 from ..runtime.checks import integer
 from .harness import harness_of
 from .measurement import Measurement, summarise
-from .rig import current_card, generator, memory_size, placements, source, words
+from .setup import current_card, generator, memory_size, placements, source, words
 
 UNROLL, ROUNDS, SAMPLES = 64, 16, 7
 WARMING_THREADS = 256

@@ -12,7 +12,7 @@ from ..runtime.compiler import Source
 from . import limits
 from .harness import rates
 from .measurement import Measurement, summarise, unsupported
-from .rig import (
+from .setup import (
     MIB,
     PATIENCE_NANOSECONDS,
     block_threads,

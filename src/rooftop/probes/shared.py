@@ -9,7 +9,7 @@ from ..runtime.checks import integer, one_of
 from . import limits
 from .harness import Work, rates
 from .measurement import Measurement, summarise
-from .rig import block_threads, current_card, grid_blocks, source, words
+from .setup import block_threads, current_card, grid_blocks, source, words
 
 UNROLL = 16
 SOURCE = source("shared")

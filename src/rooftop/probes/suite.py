@@ -18,8 +18,8 @@ from . import atomics, cores, latency, memory, shared, sync, tensor
 from .card import clock_rate, occupancy, start_skew
 from .facts import describe_card, driver_version
 from .measurement import Measurement
-from .rig import MIB, current_card
 from .roof import Roof
+from .setup import MIB, current_card
 
 Probe = Callable[[], Measurement]
 KIB = 1024

@@ -5,7 +5,7 @@ import torch
 from ..runtime.checks import integer, one_of
 from .harness import captured, harness_of
 from .measurement import Measurement, summarise
-from .rig import MIB, PATIENCE_NANOSECONDS, current_card, memory_size, noise, source, words
+from .setup import MIB, PATIENCE_NANOSECONDS, current_card, memory_size, noise, source, words
 
 LAUNCHES = 200
 UNROLL, ROUNDS, SAMPLES = 4, 200, 9

@@ -9,7 +9,7 @@ from ..runtime.integers import ceil_div
 from . import limits
 from .harness import rates
 from .measurement import Measurement, summarise, unsupported
-from .rig import MIB, block_threads, current_card, grid_blocks, memory_size, noise, source, words
+from .setup import MIB, block_threads, current_card, grid_blocks, memory_size, noise, source, words
 
 # In the order of the kernels' enumerations.
 MMA_KINDS = ("fp16", "fp16 with fp16 sums", "bf16", "tf32", "int8", "fp8", "fp64")

@@ -12,8 +12,8 @@ from ..runtime.checks import integer, one_of
 from . import limits
 from .harness import Harness, Samples, Work, captured, harness_of
 from .measurement import TimingWarning, median_and_spread
-from .rig import current_card
 from .roof import PRECISIONS
+from .setup import current_card
 from .suite import measure
 
 Key = TypeVar("Key")

@@ -6,10 +6,12 @@ Everything here runs in the event loop.
 import asyncio
 import bisect
 import contextlib
+import logging
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from ..engine import Engine, Sampling
 from .clients import SLICE_BYTES, Client
 from .errors import ApiError, BadField
 from .jobs import Job
@@ -26,6 +28,9 @@ KEPT_BYTES = 256 << 20  # of logit biases, and of the tokenizer's unread replies
 BIAS_BYTES = 100  # of one entry
 LANE_BYTES = (32 << 10, 256 << 10)  # the most of one body, in each lane but the last
 LANE_THREADS = (4, 2, 1)  # tokenising takes over a hundred times the memory of its text
+PROBE_SECONDS = 5  # for the token that shows whether an engine has recovered
+
+logger = logging.getLogger("rooftop")
 
 
 class Budget:
@@ -189,3 +194,30 @@ def _busy(cause: str) -> ApiError:
 
 def _shutting_down() -> ApiError:
     return ApiError(503, "the server is shutting down", code="shutting_down")
+
+
+class Health:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._has_logged_closure = False
+
+    def check_open(self) -> None:
+        if not (stats := self._engine.stats()).closed:
+            return
+        if stats.fault and not self._has_logged_closure:
+            self._has_logged_closure = True
+            logger.error("The engine has closed, so restart the server: %s", stats.fault)
+        message = "the engine has closed, and the server needs a restart"
+        raise ApiError(503, message, code="engine_closed")
+
+    async def check(self) -> None:
+        """Tries one token after a fault, or else no traffic would ever show a recovery."""
+        self.check_open()
+        if (fault := self._engine.stats().fault) is None:
+            return
+        with contextlib.suppress(Exception):  # whatever an executor raised, or the timeout
+            async with asyncio.timeout(PROBE_SECONDS):
+                await self._engine.submit([[0]], Sampling(max_tokens=1)).ready()
+            return
+        logger.error("The engine has failed: %s", fault)
+        raise ApiError(503, "the engine has failed; the server's log says why")

@@ -10,9 +10,8 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..engine import Engine
-from .admission import Admission
+from .admission import Admission, Health
 from .chats import Chats
-from .health import Health
 from .jobs import Job, ServedModel
 from .metrics import Metrics
 from .middleware import guarded

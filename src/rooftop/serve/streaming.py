@@ -11,10 +11,9 @@ from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from ..engine import Engine, Generation, Piece
-from .admission import Admission, Lanes
+from .admission import Admission, Health, Lanes
 from .clients import SLICE_BYTES, Client
 from .errors import ApiError, ClientLost
-from .health import Health
 from .jobs import Job, Usage, Writer
 from .metrics import Metrics
 from .settings import MAX_BODY_BYTES

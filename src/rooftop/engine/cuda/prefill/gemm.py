@@ -94,9 +94,7 @@ class Gemm:
         self._shared, self._tilings, self._segments = card.shared_bytes, tilings_for(card), segments
         self._cluster = 1 if card.is_portable else 2
         self._blocks = max(1, blocks // self._cluster) * self._cluster
-        self._kernel = functools.cache(
-            lambda name, *key: card.kernel(gemm_source(*key, card), name)
-        )
+        self._source, self._card = functools.cache(functools.partial(gemm_source, card=card)), card
 
     def tiling_of_groups(self, mean_rows: float) -> Tiling:
         return self._tilings[0] if mean_rows > 48 else TILINGS[1]
@@ -109,7 +107,7 @@ class Gemm:
         given = arguments.bytes_with(rows=rows, segments=segments)
         yield self._call(given, format, tiling, min(pieces, self._blocks))
         if segments:
-            adder = self._kernel("add_segments", tiling, format)
+            adder = self._card.kernel(self._source(tiling, format), "add_segments")
             yield Call(adder, ceil_div(rows, 8) * ceil_div(tiles, 8), 128, given)
 
     def grouped(self, arguments: Struct, format: Format, rows: int, tiling: Tiling) -> Call:
@@ -117,5 +115,5 @@ class Gemm:
         return self._call(arguments.bytes_with(rows=rows), format, tiling, self._blocks)
 
     def _call(self, arguments: bytes, format: Format, tiling: Tiling, blocks: int) -> Call:
-        kernel, threads = self._kernel("gemm", tiling, format), 128 * (tiling.warpgroups + 1)
-        return Call(kernel, blocks, threads, arguments, self._shared)
+        kernel = self._card.kernel(self._source(tiling, format), "gemm")
+        return Call(kernel, blocks, 128 * (tiling.warpgroups + 1), arguments, self._shared)
