@@ -62,6 +62,9 @@ extern "C" __global__ void __launch_bounds__(512) from_registers(const Fragment*
   Fragment mine[2 + CHAINS];
 #pragma unroll
   for (int i = 0; i < 2 + CHAINS; ++i) mine[i] = operands[i * 32 + threadIdx.x % 32];
+  // Hopper holds fp8 operands widened. Sharing half of each spares the registers that NVRTC 12.6 would spill.
+  if constexpr (KIND == FP8)
+    for (int i = 1; i < CHAINS; ++i) mine[2 + i].front.at[1] = mine[2].front.at[1];
   Sum sums[CHAINS] = {};
 #pragma unroll 1
   for (int round = 0; round < rounds; ++round)

@@ -6,9 +6,12 @@ enum { FP16, BF16, TF32, INT8, FP8 };
 constexpr int TILE_BYTES = 256 * 128;
 
 // The sums are PTX registers d0 to d127, which spares an operand list of that length.
-#define EIGHT(tens) "d" #tens "0,d" #tens "1,d" #tens "2,d" #tens "3,d" #tens "4,d" #tens "5,d" #tens "6,d" #tens "7"
-#define TEN(tens) EIGHT(tens) ",d" #tens "8,d" #tens "9,"
-#define SUMS TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) EIGHT(12)
+#define SEVEN(f, tens) f(tens##0) f(tens##1) f(tens##2) f(tens##3) f(tens##4) f(tens##5) f(tens##6)
+#define TEN(f, tens) SEVEN(f, tens) f(tens##7) f(tens##8) f(tens##9)
+#define ALL_BUT_LAST(f) TEN(f, ) TEN(f, 1) TEN(f, 2) TEN(f, 3) TEN(f, 4) TEN(f, 5) TEN(f, 6) TEN(f, 7) TEN(f, 8) TEN(f, 9) TEN(f, 10) TEN(f, 11) SEVEN(f, 12)
+#define LISTED(number) "d" #number ","
+#define ZEROED(number) "mov.b32 d" #number ", 0;"
+#define SUMS ALL_BUT_LAST(LISTED) "d127"
 #define WGMMA(shape_and_types, modifiers)                                                                          \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; wgmma.mma_async.sync.aligned." shape_and_types " {" SUMS "}," \
                "{%0,%1,%2,%3}, %4, p" modifiers ";}"                                                               \
@@ -34,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(256) warpgroups(const Words<16>* le
   ptx::fence_before_bulk();
   __syncthreads();
 
-  asm volatile(".reg .b32 d<128>;");
+  asm volatile(".reg .b32 d<128>;" ALL_BUT_LAST(ZEROED) ZEROED(127));  // or NVRTC 12.6 would wait after each product
 #pragma unroll 1
   for (int round = 0; round < rounds; ++round) {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
