@@ -14,7 +14,7 @@ STEP_TENSORS = "qk_weight", "norm_weight", "output_norm_weight", "prefix", "delt
 
 
 def check_step(tensors: Sequence[Any], numbers: Sequence[Any]) -> None:
-    """Of `attn_res`: all that a trace knows."""
+    """Checks the arguments of `attn_res`, as far as a trace knows them."""
     qk_weight, norm_weight, output_norm_weight, prefix, delta, blocks, out = tensors
     num_blocks, block_write_idx, eps, output_norm_eps = numbers
     check_is_tensor("prefix", prefix)
@@ -66,7 +66,7 @@ def check_no_derivative(tensors: Sequence[object]) -> None:
 
 
 def check_no_transform(name: str) -> None:
-    """These would not see a launch, and go on without it."""
+    """Refuses torch.func and torch.jit, which would not see a launch and go on without it."""
     if torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state():
         raise RuntimeError(f"{name} works under torch.compile, but not torch.func or torch.jit")
 
@@ -100,7 +100,7 @@ def check_mix(
 
 
 def check_leader(name: str, rows: Tensor, shape: Sequence[int]) -> None:
-    """The tensor that the others must match. `shape` is that of one source."""
+    """Checks the tensor that the others must match. `shape` is that of one source."""
     if rows.dtype not in DTYPES:
         raise ValueError(f"{name} must be bfloat16, float16 or float32, not {rows.dtype}")
     if not (rows.is_cuda or rows.is_cpu or rows.is_meta):
@@ -139,7 +139,7 @@ def check_like(
 
 
 def check_weights(weights: Mapping[str, Tensor | None], rows: Tensor) -> None:
-    """They have the dtype of the rows, or all are float32."""
+    """Checks that the weights have the dtype of the rows, or are all float32."""
     first = next(iter(weights.values()))
     dtype = torch.float32 if isinstance(first, Tensor) and first.dtype == torch.float32 else None
     shape = (rows.shape[-1],)

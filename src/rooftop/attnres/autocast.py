@@ -17,7 +17,7 @@ def is_enabled(rows: object) -> bool:
 
 
 def alike(tensors: Sequence[Any], dtype: torch.dtype) -> list[Any]:
-    """Unless they all have `dtype`, they all become float32."""
+    """Casts all the tensors to float32, unless they all have `dtype`."""
     if all(x.dtype == dtype for x in tensors if _is_supported(x)):
         return list(tensors)
     return [x.float() if _is_supported(x) else x for x in tensors]

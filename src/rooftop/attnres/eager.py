@@ -30,7 +30,7 @@ def card_of(device: torch.device) -> Card | None:
 
 
 class Step:
-    """`attn_res`, of the tensors in `STEP_TENSORS`."""
+    """Computes `attn_res` on the tensors in `STEP_TENSORS`."""
 
     def __init__(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> None:
         check_step(tensors, numbers)
@@ -67,7 +67,7 @@ class Step:
 
 
 class Mix:
-    """`mix`, of the three weights and then the sources. It also returns any scores it keeps."""
+    """Computes `mix` of the three weights and then the sources, and returns any kept scores too."""
 
     def __init__(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> None:
         self._stacked, *self._numbers, self._keeps_scores = numbers
@@ -105,7 +105,7 @@ class Mix:
 
 
 class MixBackward:
-    """The gradients of `Mix`, of its tensors and then `d_out`."""
+    """Computes the gradients of `Mix`, given its tensors and then `d_out`."""
 
     def __init__(self, tensors: Sequence[Any], numbers: Sequence[Any]) -> None:
         self._stacked, *self._numbers = numbers
@@ -177,7 +177,7 @@ def _addresses(tensors: Sequence[Tensor | None]) -> list[int]:
 
 
 def _layout(tensor: Tensor) -> Tensor:
-    """A tensor without memory, to plan with."""
+    """Returns a tensor of the same layout without memory, to plan with."""
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
@@ -186,12 +186,12 @@ def _like(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def _stack(rows: Tensor, stacked: bool) -> Tensor:
-    """As [sources, tokens, hidden]."""
+    """Views the rows as [sources, tokens, hidden]."""
     return rows.view(rows.shape[0] if stacked else 1, -1, rows.shape[-1])
 
 
 def _has_rows(tensor: Tensor, stacked: bool) -> bool:
-    """Whether `_stack` can view it, with each row in one piece."""
+    """Tells whether `_stack` can view the tensor, with each row in one piece."""
     if tensor.stride(-1) != 1 and tensor.shape[-1] > 1:
         return False
     axes = list(zip(tensor.shape, tensor.stride(), strict=True))[stacked:-1]

@@ -25,7 +25,7 @@ def attn_res(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """One step of Attention Residuals for inference, with the signature of vLLM's.
+    """Takes one step of Attention Residuals for inference, with the signature of vLLM's.
 
     Adds `delta` to `prefix` [T, H] in place, copies `prefix` to slot `block_write_idx` of `blocks`
     [T, C, H] unless that is -1, and returns the `mix` of the first `num_blocks` slots and `prefix`.
@@ -117,7 +117,10 @@ def mix(
 
 
 def _needs_autograd(tensors: Sequence[Tensor | None]) -> bool:
-    """A tangent shows in no flag of its tensor, and must be refused, not dropped."""
+    """Tells whether a call must go through autograd.
+
+    A tangent shows in no flag of its tensor, and must be refused, not dropped.
+    """
     return forward_ad._current_level >= 0 or (
         torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
     )

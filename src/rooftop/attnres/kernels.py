@@ -35,7 +35,7 @@ _Words = list[int | _Address]
 
 
 class _Arguments:
-    """A kernel's struct. `head` is its own part, which `Inputs` follows."""
+    """Lays out a kernel's struct. `head` is the kernel's own part, which `Inputs` follows."""
 
     def __init__(
         self,
@@ -101,7 +101,7 @@ class Forward:
 def attn_res(
     card: Card, tensors: Tensors, num_blocks: int, block_write_idx: int, eps: Sequence[float]
 ) -> Forward:
-    """After the weights come the prefix, the delta, the bank and the result."""
+    """Prepares a step. After the weights come the prefix, the delta, the bank and the result."""
     prefix, delta, blocks = range(WEIGHTS, WEIGHTS + 3)
     bank = tensors[blocks]
     assert bank is not None
@@ -123,7 +123,10 @@ def mix(
 
 
 class Backward:
-    """After the weights come the stacks, `d_out` and the four contiguous gradients."""
+    """Launches the backward kernel.
+
+    After the weights come the stacks, `d_out` and the four contiguous gradients.
+    """
 
     def __init__(
         self,
@@ -181,7 +184,7 @@ def _newest_first(stacks: Sequence[Tensor]) -> _Words:
 
 
 def _problem(weights: Tensors, rows: Tensor, sources: _Words) -> plan.Problem:
-    """Aligned as far as the hidden size decides it."""
+    """Describes the problem, which counts as aligned as far as the hidden size decides it."""
     query, hidden = weights[0], rows.shape[1]
     assert query is not None
     aligned = hidden * rows.itemsize % 16 == 0

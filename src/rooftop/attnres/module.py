@@ -117,11 +117,11 @@ class AttnRes(nn.Module):
         return query, norm_weight
 
     def _finished_blocks(self, index: int) -> int:
-        """The embeddings count as one from the first add on."""
+        """Counts the finished blocks. The embeddings count as one from the first add on."""
         return -(-index // (2 * self.block_size))
 
     def _opens_block(self, index: int) -> bool:
-        """If that sublayer does, the prefix before it becomes a finished block."""
+        """Tells whether a sublayer opens a block, so that the prefix before it is finished."""
         return index % (2 * self.block_size) == 0 and index < 2 * self.num_layers
 
     def _check_state(self, state: Sequence[Tensor], index: int, last: int) -> None:
@@ -153,7 +153,7 @@ def _like(output: Tensor, shape: torch.Size, prefix: Tensor) -> Tensor:
 
 
 def _current_backward() -> int:
-    """Each backward pass has a number of its own, and outside of one this is -1."""
+    """Returns the number of the backward pass under way, or -1 outside of one. Each has its own."""
     return -1 if torch.compiler.is_compiling() else torch._C._current_graph_task_id()
 
 
@@ -165,14 +165,14 @@ def _refuse_reentrant(_: Tensor) -> NoReturn:
 
 
 class Stream(abc.ABC):
-    """The state of one forward pass. Reads and adds take turns, and no argument is changed."""
+    """Holds the state of one forward pass. Reads and adds take turns, and change no argument."""
 
     def __init__(self, module: AttnRes) -> None:
         self._module, self._backward = module, _current_backward()
         self._reads = self._adds = 0
 
     def read(self, output_norm_weight: Tensor | None = None) -> Tensor:
-        """The next sublayer's input, through an RMSNorm if that has a weight."""
+        """Returns the next sublayer's input, through an RMSNorm if that has a weight."""
         if _current_backward() != self._backward:
             raise RuntimeError(
                 "a stream has moved on by the time a checkpoint repeats its read: "
@@ -185,7 +185,7 @@ class Stream(abc.ABC):
         return result
 
     def add(self, output: Tensor) -> None:
-        """Takes that sublayer's output, cast to the dtype of the embeddings."""
+        """Adds the output of the sublayer just read, cast to the dtype of the embeddings."""
         if self._adds == 2 * self._module.num_layers:
             raise RuntimeError(f"all {self._adds} sublayers of the stream have been added")
         if self._reads == self._adds:

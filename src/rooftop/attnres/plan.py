@@ -36,7 +36,7 @@ class Problem(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """The first two fix the order of every sum, so they ignore tokens and alignment."""
+    """`elements` and `group` fix the order of every sum, so they ignore tokens and alignment."""
 
     elements: int  # of each row, for each thread
     group: int  # sources in registers at once
@@ -55,7 +55,7 @@ class Launch:
 
 @remembered
 def forward(problem: Problem, idle: int = 0, tiling: Tiling | None = None) -> Launch:
-    """`idle` multiprocessors, on a card with clusters, are there for each token."""
+    """Plans a forward launch. With clusters, `idle` multiprocessors are there for each token."""
     tiling = tiling or choose_tiling(problem, FORWARD_SPARE)
     warps = _warps(problem, tiling.elements)
     shared, width = _tables_bytes(warps), 32 * warps * tiling.elements
@@ -87,7 +87,7 @@ def backward(
 
 
 def choose_tiling(problem: Problem, spare: int, elements: int | None = None) -> Tiling:
-    """As many sources as a block's registers hold, and then as many blocks."""
+    """Chooses as many sources as a block's registers hold, and then as many blocks as fit."""
     elements = elements or (8 if problem.hidden <= 256 else 16 if problem.hidden <= 8192 else 32)
     warps, row = _warps(problem, elements), elements * problem.dtype.itemsize // 4
 
@@ -105,7 +105,10 @@ def choose_tiling(problem: Problem, spare: int, elements: int | None = None) -> 
 
 
 def _registers(warps: int) -> int:
-    """For each thread. A multiprocessor's four schedulers have 512 a lane, and 12 warps each."""
+    """Returns the registers that each thread can have.
+
+    A multiprocessor's four schedulers have 512 a lane, and 12 warps each.
+    """
     each = ceil_div(warps, 4)
     return min(512 // each // 8 * 8, 255) if each <= 12 else 0
 

@@ -10,7 +10,10 @@ from .arguments import STEP_TENSORS
 
 
 class Writes:
-    """Of `attn_res`. Tensors at the `written` places are written whole, but `blocks` in `slot`."""
+    """Checks what `attn_res` writes.
+
+    Tensors at the `written` places are written whole, but `blocks` only in `slot`.
+    """
 
     def __init__(self, tensors: Sequence[Any], written: Sequence[int], slot: int) -> None:
         self._slot = slot

@@ -66,7 +66,7 @@ def _salt(salt: object) -> str | None:
 
 
 class _Biases(dict[int, float]):
-    """A private copy, which hashes so that a `Sampling` does."""
+    """Holds a private copy of the biases, which hashes so that a `Sampling` does."""
 
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(frozenset(self.items()))
@@ -85,7 +85,7 @@ def _biases(biases: object) -> _Biases:
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """How to choose tokens and when to stop.
+    """Says how to choose tokens and when to stop.
 
     The bias and the penalties change the logits first. Temperature 0 is then greedy. Otherwise
     temperature, top-k, top-p and min-p apply in that order. Log-probs come before all of these.
@@ -137,7 +137,7 @@ class Sampling:
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
-    """How the kernel is launched, for tuning and testing. No setting changes a bit of any result.
+    """Says how the kernel is launched, for tuning and testing. No setting changes a result's bits.
 
     steps: steps per launch (default 1024).
     chunk: prompt tokens of one sequence at a time, 1 to 2048. Up to 16 go through decoding's steps.

@@ -20,7 +20,7 @@ class _Result:
 
 @dataclass(frozen=True, kw_only=True)
 class Piece(_Result):
-    """A part of a stream. The first has the prompt's log-probs, and the last a `finish_reason`.
+    """Holds a part of a stream. The first has the prompt's log-probs, the last a `finish_reason`.
 
     `text` is empty while the newest characters are incomplete or could become a stop string.
     """
@@ -38,7 +38,7 @@ class Completion(_Result):
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """A glance at an engine, taken without stopping it."""
+    """Describes an engine at a glance, taken without stopping it."""
 
     running: int  # sequences
     waiting: int

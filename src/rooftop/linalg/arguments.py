@@ -13,7 +13,7 @@ DTYPES = (torch.float32, *HALVES, torch.float64, torch.complex64, torch.complex1
 
 
 def check(name: str, value: object, dimensions: int, like: Tensor | None = None) -> None:
-    """That it is a tensor of at least so many dimensions, with the dtype and device of `like`."""
+    """Requires a tensor of at least so many dimensions, with the dtype and device of `like`."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
     if value.dtype not in DTYPES or value.layout != torch.strided:
@@ -46,7 +46,7 @@ def is_tf32(precision: str) -> bool:
 
 
 def is_ours(a: Tensor) -> bool:
-    """Otherwise PyTorch computes it."""
+    """Tells whether our kernels take the tensor. Otherwise PyTorch computes the result."""
     return a.is_cuda and (a.dtype == torch.float32 or a.dtype in HALVES)
 
 
@@ -55,7 +55,7 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def deliver(results: Sequence[Tensor], like: Tensor, out: Sequence[Tensor] | None) -> list[Tensor]:
-    """In the dtype of `like`, and in the tensors of `out` if there are any."""
+    """Returns the results in the dtype of `like`, and in the tensors of `out` if there are any."""
     if out is None:
         return [x.to(like.dtype) for x in results] if like.dtype in HALVES else list(results)
     if not isinstance(out, tuple | list) or len(out) != len(results):

@@ -16,7 +16,7 @@ from .reference import earlier, identity, substitute, vectors
 
 
 def _solve(r: Tensor, x: Tensor, transpose: bool = False) -> Any:
-    """Reads only r's upper triangle."""
+    """Solves a triangular system, and reads only r's upper triangle."""
     return torch.linalg.solve_triangular(r.mT if transpose else r, x, upper=not transpose)
 
 
@@ -86,7 +86,7 @@ def _reduced_factors(ctx: Any) -> tuple[Tensor, Tensor, int]:
 
 
 class _Product(torch.autograd.Function):
-    """Qc or Q'c, or without c the leading columns of Q."""
+    """Computes Qc or Q'c, or without c the leading columns of Q."""
 
     generate_vmap_rule = True
 
@@ -134,7 +134,10 @@ def _compact_form(ctx: Any) -> tuple[Tensor, ...]:
 
 
 class _LeastSquares(torch.autograd.Function):
-    """The solution and the squared residuals. b has all the batch dimensions; a may broadcast."""
+    """Computes the solution and the squared residuals.
+
+    b has all the batch dimensions; a may broadcast.
+    """
 
     generate_vmap_rule = True
 
@@ -171,7 +174,10 @@ class _LeastSquares(torch.autograd.Function):
 
 
 def _callable(function: Any) -> Callable[..., Any]:
-    """`apply` outlasts a small factorisation, and the compiler refuses a class that has `jvp`."""
+    """Wraps an autograd function, so that its `apply` and `jvp` are used only at need.
+
+    `apply` outlasts a small factorisation, and the compiler refuses a class that has `jvp`.
+    """
     two_way: Any = type(function.__name__, (function,), {"jvp": staticmethod(function.tangents)})
 
     def call(*arguments: Any) -> Any:

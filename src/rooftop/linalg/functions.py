@@ -21,7 +21,7 @@ return_types: Any = torch.return_types
 
 
 def geqrf(input: Tensor, *, precision: Precision = "fp32", out: Pair | None = None) -> Named:
-    """`torch.geqrf`: R with the reflectors below it, and their factors, as `(a, tau)`."""
+    """Returns `(a, tau)` as `torch.geqrf` does: R with the reflectors below, and their factors."""
     check("input", input, 2)
     a, tf32 = widened(input), is_tf32(precision)
     results = derivatives.geqrf(a, False, tf32) if is_ours(a) else torch.geqrf(a)
@@ -35,7 +35,7 @@ def qr(
     precision: Precision = "fp32",
     out: Pair | None = None,
 ) -> Named:
-    """`torch.linalg.qr`: `(Q, R)`. With mode "r", Q is empty."""
+    """Returns `(Q, R)` as `torch.linalg.qr` does. With mode "r", Q is empty."""
     check("A", A, 2)
     one_of("mode", mode, ("reduced", "complete", "r"))
     a, tf32, (m, n) = widened(A), is_tf32(precision), A.shape[-2:]
@@ -51,7 +51,7 @@ def qr(
 def householder_product(
     input: Tensor, tau: Tensor, *, precision: Precision = "fp32", out: Tensor | None = None
 ) -> Tensor:
-    """`torch.linalg.householder_product`: the leading columns of Q, from `geqrf`'s results."""
+    """Forms Q's leading columns from `geqrf`'s results, like `torch.linalg.householder_product`."""
     check("input", input, 2)
     check("tau", tau, 1, like=input)
     *batch, m, n = input.shape
@@ -76,7 +76,10 @@ def ormqr(
     precision: Precision = "fp32",
     out: Tensor | None = None,
 ) -> Tensor:
-    """`torch.ormqr`: `other` times the square Q of `geqrf`'s results, which is never formed."""
+    """Multiplies `other` by the square Q of `geqrf`'s results, as `torch.ormqr` does.
+
+    Q is never formed.
+    """
     check("input", input, 2)
     check("tau", tau, 1, like=input)
     check("other", other, 2, like=input)
@@ -105,9 +108,10 @@ def lstsq(
     driver: Literal["gels"] | None = None,
     precision: Precision = "fp32",
 ) -> Named:
-    """`torch.linalg.lstsq` with its driver "gels", for A of full rank that is not wide.
+    """Solves as `torch.linalg.lstsq` does with its driver "gels".
 
-    As there, `rcond` is not used, and `rank` and `singular_values` are empty.
+    A must have full rank and not be wide. As in PyTorch, `rcond` is not used, and `rank` and
+    `singular_values` are empty.
     """
     check("A", A, 2)
     check("B", B, 1, like=A)

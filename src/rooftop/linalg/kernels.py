@@ -21,7 +21,7 @@ remembered = functools.lru_cache(maxsize=256)
 
 @remembered
 def geqrf(card: Card, a: Layout, tf32: bool) -> Script:
-    """For the tensors (a, factored, tau). `a` may be `factored` itself."""
+    """Writes the script that factors the tensors (a, factored, tau). `a` may be `factored`."""
     writer, (m, n) = _Writer(card, a), a[0][-2:]
     factored, rows = View.dense(1, m, n), plan.working_rows(writer.batch, m, n)
     work = factored if rows == m else writer.scratch(rows, n)
@@ -33,7 +33,10 @@ def geqrf(card: Card, a: Layout, tf32: bool) -> Script:
 
 @remembered
 def qr(card: Card, a: Layout, columns: int, rows: int, tf32: bool) -> Script:
-    """For the tensors (a, q, r), where q has `columns` and r has `rows`. `a` may lie in either."""
+    """Writes the script for the tensors (a, q, r), where q has `columns` and r has `rows`.
+
+    `a` may lie in either.
+    """
     writer, (m, n) = _Writer(card, a), a[0][-2:]
     q, r, k = View.dense(1, m, columns), View.dense(2, rows, n), min(m, n)
     working_rows = plan.working_rows(writer.batch, m, n)
@@ -52,9 +55,10 @@ def qr(card: Card, a: Layout, columns: int, rows: int, tf32: bool) -> Script:
 def multiply(
     card: Card, v: Layout, tau: Layout, c: Layout | None, columns: int, transpose: bool, tf32: bool
 ) -> Script:
-    """For the tensors (v, tau, out, c): out = Qc or Q'c, or without c the leading columns of Q.
+    """Writes the script for the tensors (v, tau, out, c).
 
-    v has its rows 1 apart. c may be `out` itself.
+    It leaves Qc or Q'c in `out`, or without c the leading columns of Q. v has its rows 1 apart.
+    c may be `out` itself.
     """
     writer, m, k = _Writer(card, v, columns), v[0][-2], tau[0][-1]
     source, out = IDENTITY if c is None else View.of(3, c), View.dense(2, m, columns)
@@ -179,7 +183,7 @@ class _Writer:
     def _direct(
         self, v: View, tau: View, c: View, out: View, sizes: tuple[int, int, int], forward: bool
     ) -> bool:
-        """Launches nothing, and says so, if the work is large enough for tiles."""
+        """Adds the direct kernel, or returns False if the work is large enough for tiles."""
         if shape := plan.direct(self.batch, *sizes):
             kernel, integers = (
                 self._card.kernel(shape.source, "direct"),

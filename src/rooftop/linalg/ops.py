@@ -16,7 +16,10 @@ from .replay import batch_stride, layout_of
 
 
 def column_major(like: Tensor, rows: int, columns: int) -> Tensor:
-    """Not as a transposed view, which autograd would forbid users to change in place."""
+    """Allocates column-major matrices.
+
+    They are not a transposed view, which autograd would forbid users to change in place.
+    """
     *batch, _, _ = like.shape
     strides, size = [1, rows], rows * columns
     for count in reversed(batch):

@@ -100,7 +100,7 @@ class Direct:
 
 @remembered
 def direct(batch: int, rows: int, reflectors: int, columns: int) -> Direct | None:
-    """None if the work is large enough for tiles."""
+    """Plans the direct kernel, or returns None if the work is large enough for tiles."""
     if rows > 512 or (rows > BLOCK and reflectors * columns > 1024):
         return None
     lanes = 8 if rows <= BLOCK else 32
@@ -128,7 +128,7 @@ class Update:
 
 
 def update_slots(multiprocessors: int, shared_limit: int) -> int:
-    """The blocks of an update that the card holds at once. The driver adds 1 KB to each."""
+    """Counts the blocks of an update that the card holds at once. The driver adds 1 KB to each."""
     fitting = (shared_limit + 1024) // (max(PROJECT_SHARED, SUBTRACT_SHARED) + 1024)
     return multiprocessors * min(fitting, UPDATE_BLOCKS_AT_ONCE)
 
@@ -155,7 +155,10 @@ def update(batch: int, rows: int, columns: int, aligned: bool, tf32: bool, slots
 
 
 def _steps_a_block(steps: int, strips: int, slots: int, most_cuts: int) -> int:
-    """The cut of each strip whose last wave of blocks ends first. Starting a block costs a step."""
+    """Finds the cut of each strip whose last wave of blocks ends first.
+
+    Starting a block costs a step.
+    """
 
     def duration(length: int) -> int:
         return ceil_div(strips * ceil_div(steps, length), slots) * (length + 1)

@@ -20,7 +20,7 @@ def geqrf(a: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def ormqr(a: Tensor, tau: Tensor, c: Tensor, transpose: bool) -> Tensor:
-    """Qc or Q'c."""
+    """Returns Qc or Q'c."""
     k, result = tau.shape[-1], c.clone()
     starts = range(0, k, BLOCK)
     for start in starts if transpose else reversed(starts):
@@ -30,7 +30,7 @@ def ormqr(a: Tensor, tau: Tensor, c: Tensor, transpose: bool) -> Tensor:
 
 
 def reflector(column: Tensor) -> tuple[Tensor, Tensor]:
-    """LAPACK's xLARFG: the column as it is stored, with beta above v's tail, and tau."""
+    """Returns the column as it is stored, with beta above v's tail, and tau, as LAPACK's xLARFG."""
     largest = column.abs().amax(-1, keepdim=True)
     scale = torch.where(largest > 0, largest, 1)
     alpha, x = (column / scale).tensor_split([1], -1)
@@ -47,7 +47,7 @@ def identity(like: Tensor, columns: int) -> Tensor:
 
 
 def vectors(stored: Tensor) -> Tensor:
-    """V, whose unit diagonal and upper zeros are not stored."""
+    """Returns V, whose unit diagonal and upper zeros are not stored."""
     return stored.tril(-1) + identity(stored, stored.shape[-1])
 
 
@@ -63,7 +63,7 @@ def substitute(couplings: Tensor, right: Tensor, upper: bool) -> Tensor:
 
 
 def _reflect(stored: Tensor, tau: Tensor, c: Tensor, transpose: bool) -> None:
-    """The compact WY update c -= V T V'c, with T applied by substitution, so tau may be 0."""
+    """Applies the compact WY update c -= V T V'c, with T by substitution, so that tau may be 0."""
     v, tau = vectors(stored), tau[..., None]
     couplings = tau * earlier(v.mT @ v, transpose)
     c -= v @ substitute(couplings, tau * (v.mT @ c), upper=not transpose)

@@ -23,7 +23,7 @@ def layout_of(tensor: Tensor) -> Layout:
 
 
 def batch_stride(sizes: tuple[int, ...], strides: tuple[int, ...]) -> int | None:
-    """The one stride that steps through all these dimensions, if there is one."""
+    """Returns the one stride that steps through all these dimensions, if there is one."""
     real = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size > 1]
     last = real[-1][1] if real else 0
     spans = (math.prod(size for size, _ in real[i + 1 :]) for i in range(len(real)))
@@ -31,7 +31,7 @@ def batch_stride(sizes: tuple[int, ...], strides: tuple[int, ...]) -> int | None
 
 
 class View(NamedTuple):
-    """The kernels' `Matrices`, of float32."""
+    """Describes float32 matrices as the kernels' `Matrices` does."""
 
     place: int
     offset: int = 0  # from a multiple of 16 bytes
@@ -48,7 +48,7 @@ class View(NamedTuple):
 
     @classmethod
     def dense(cls, tensor: int, rows: int, columns: int = 1) -> "View":
-        """A fresh, column-major result."""
+        """Describes a fresh, column-major result."""
         return cls(FIRST_TENSOR + tensor, 0, rows * columns, 1, rows)
 
     def at(self, row: int, column: int = 0, matrix: int = 0) -> "View":
@@ -56,7 +56,7 @@ class View(NamedTuple):
         return self._replace(offset=self.offset + step)
 
     def is_aligned(self, rows: int) -> bool:
-        """Whether every column is made of whole 16-byte runs."""
+        """Tells whether every column is made of whole 16-byte runs."""
         steps = self.offset | self.matrix_stride | self.column_stride | rows
         return self.row_stride == 1 and steps % 4 == 0
 
@@ -88,7 +88,7 @@ class Script:
         self._words, self._places = np.frombuffer(arguments, np.int64), np.array(places)
 
     def run(self, *tensors: Tensor) -> None:
-        """On the current stream. The tensors have the layouts that it was written for."""
+        """Runs the script on the current stream, for tensors of the layouts it was written for."""
         scratch = tensors[0].new_empty(self._scratch_entries) if self._scratch_entries else None
         addresses = [0, 0 if scratch is None else scratch.data_ptr()]
         addresses += [tensor.data_ptr() & ~15 for tensor in tensors]

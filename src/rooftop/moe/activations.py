@@ -17,7 +17,7 @@ GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
 @dataclass(frozen=True)
 class ClampedSwiGLU:
-    """gpt-oss's gate: `(u + 1) * g * sigmoid(alpha * g)`.
+    """Computes gpt-oss's gate: `(u + 1) * g * sigmoid(alpha * g)`.
 
     g is the gate, at most `limit`, and u is the up projection, within `limit` of zero.
     """
@@ -41,7 +41,7 @@ class Activation(NamedTuple):
 
 
 def fusable(activation: ActivationLike) -> Activation | Callable[[Tensor], Tensor]:
-    """The fused form of an activation, or the callable itself where there is none."""
+    """Returns the fused form of an activation, or the callable itself where there is none."""
     if isinstance(activation, ClampedSwiGLU):
         return Activation("clamped_swiglu", float(activation.alpha), float(activation.limit))
     if callable(activation):
@@ -56,7 +56,7 @@ def fusable(activation: ActivationLike) -> Activation | Callable[[Tensor], Tenso
 
 
 def _name_of(function: object) -> str | None:
-    """Types must match exactly, since a subclass may compute anything."""
+    """Names a known activation. Types must match exactly, since a subclass may compute anything."""
     if function is functional.silu or type(function) is nn.SiLU:
         return "silu"
     if function is functional.relu or function is torch.relu or type(function) is nn.ReLU:

@@ -36,7 +36,10 @@ def check_tensor(
 def check_bins(
     name: str, bins: Tensor, end: int, holder: str, error: type[Exception] = ValueError
 ) -> None:
-    """Running totals up to `end`. Those on the GPU pass, since reading them means waiting."""
+    """Checks that the bins are running totals up to `end`.
+
+    Those on the GPU pass, since reading them means waiting.
+    """
     if bins.is_cpu and len(bins) and not torch.compiler.is_compiling():
         if bins[0] < 0 or (bins[1:] < bins[:-1]).any():
             raise error(f"{name} must be running totals, which never fall or go below 0")
@@ -45,7 +48,10 @@ def check_bins(
 
 
 def refuse_second_derivative(name: str) -> None:
-    """For the start of a backward, whose steps autograd would take for constants."""
+    """Raises if a backward is being recorded, since autograd would take its steps for constants.
+
+    Call it at the start of the backward.
+    """
     if torch.is_grad_enabled():
         raise RuntimeError(f"{name} has no second derivative, so create_graph must be False")
 

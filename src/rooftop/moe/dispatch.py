@@ -19,7 +19,7 @@ KERNEL_DEVICES = ("cuda",)
 
 
 def implementation(tensor: Tensor) -> ModuleType:
-    """`kernels` or `reference`: they have the same functions, with the same signatures."""
+    """Returns `kernels` or `reference`, which have the same functions and signatures."""
     return _kernels() if tensor.device.type in KERNEL_DEVICES else reference
 
 
@@ -50,7 +50,7 @@ def operator(
 
 
 def writer(*outputs: str) -> Callable[[Callable[P, Tensor]], Callable[P, Tensor]]:
-    """An `operator` that writes into the arguments named `outputs`, and returns the first.
+    """Makes an `operator` that writes into the arguments named `outputs`, and returns the first.
 
     Under `torch.ops` it returns nothing, since torch.compile refuses a result that is an argument.
     """

@@ -6,7 +6,7 @@ from torch import Tensor, distributed
 
 
 def is_dtensor(value: object) -> bool:
-    """The test is by duck type, since importing the class loads much of the compiler."""
+    """Recognises a DTensor by duck type, since importing the class loads much of the compiler."""
     return hasattr(value, "to_local")
 
 

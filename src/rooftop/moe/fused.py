@@ -17,7 +17,7 @@ from .routing import STRAY, Routing
 
 
 class Inputs(NamedTuple):
-    """Those that take a gradient."""
+    """Holds the layer's inputs that take a gradient."""
 
     x: Tensor
     weights: Tensor
@@ -44,7 +44,7 @@ def fused_experts(inputs: Inputs, ids: Tensor, gating: Gating) -> Tensor:
 
 
 def split_parts(packed: Tensor, gated: bool, interleaved: bool) -> Tensor:
-    """A view of [n, parts * F, ...] as [n, parts, F, ...], gate first."""
+    """Views [n, parts * F, ...] as [n, parts, F, ...], gate first."""
     if not gated:
         return packed.unsqueeze(1)
     width = packed.shape[1] // 2

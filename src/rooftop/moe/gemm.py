@@ -20,7 +20,7 @@ from .dispatch import implementation
 def multiply(
     a: Tensor, b: Tensor, offsets: Tensor, sources: Tensor | None, bias: Tensor | None, out: Tensor
 ) -> None:
-    """`out[i] = a[sources[i]] @ b[g] + bias[g]`, for each row i of each group g.
+    """Sets `out[i] = a[sources[i]] @ b[g] + bias[g]`, for each row i of each group g.
 
     a: [R, P]. b: [G, P, N]. bias: [G, N]. out: [M, N].
     """
@@ -31,7 +31,7 @@ def multiply(
 def multiply_transposed(
     a: Tensor, b: Tensor, offsets: Tensor, sources: Tensor | None, out: Tensor
 ) -> None:
-    """`out[g] = a[rows].T @ b[sources[rows]]` over the rows of g, and zero for an empty group.
+    """Sets `out[g] = a[rows].T @ b[sources[rows]]` over the rows of g, or zero if it has none.
 
     a: [M, P]. b: [R, N]. out: [G, P, N].
     """
@@ -50,7 +50,7 @@ def multiply_and_activate(
     pre: Tensor | None,
     hidden: Tensor,
 ) -> None:
-    """`pre[i] = x[sources[i]] @ (gate[g], up[g]) + bias[g]`, and `hidden[i]` is its activation.
+    """Sets `pre[i] = x[sources[i]] @ (gate[g], up[g]) + bias[g]`; `hidden[i]` is its activation.
 
     x: [T, H]. gate, up: [G, H, F]. bias: [G, parts, F], with two parts, or one without `up`.
     pre: [M, parts, F], contiguous. hidden: [M, F], contiguous, from the unrounded sums.
@@ -72,7 +72,7 @@ def multiply_and_differentiate(
     d_pre: Tensor,
     scaled_hidden: Tensor,
 ) -> Tensor:
-    """The backward of `scales[i] * hidden[i] @ down[g].T`, with `hidden` recomputed from `pre`.
+    """Differentiates `scales[i] * hidden[i] @ down[g].T`, with `hidden` recomputed from `pre`.
 
     With `d = dy[sources[i]] @ down[g]`, `d_pre[i]` is the activation's backward of `scales[i] * d`,
     and `scaled_hidden[i]` is `scales[i] * hidden[i]`. Returns `d . hidden[i]`, float32 [M].

@@ -27,7 +27,7 @@ _ARGUMENTS = Struct(f"{tensor_map.SIZE}s" * 6 + "8q3i2f44x")
 
 
 class Variant(NamedTuple):
-    """The constants that grouped.cu explains."""
+    """Holds the constants that grouped.cu explains."""
 
     bf16: bool
     transposed: bool = False
@@ -50,14 +50,14 @@ class Variant(NamedTuple):
 
 
 def card_of(tensor: Tensor) -> Card | None:
-    """None unless the kernel can run there. Its blocks come in pairs."""
+    """Returns the tensor's card if the kernel, whose blocks come in pairs, can run there."""
     if not tensor.is_cuda or (card := shared_card(tensor.device.index)).is_portable:
         return None
     return card if card.shared_bytes >= SHARED_BYTES and card.multiprocessors > 1 else None
 
 
 def takes(sorted_rows: int, by_rows: Sequence[Tensor], stacks: Sequence[Tensor]) -> bool:
-    """Whether groups are large enough for its tiles, and the copy engine can address everything.
+    """Tells whether groups are large enough for the tiles, and the copy engine can address all.
 
     `by_rows` have a row for each token or slot. `stacks` have a matrix for each group.
     """
@@ -142,7 +142,10 @@ def _stack(matrices: Tensor, box_rows: int) -> TensorMap:
 
 
 def _rows(matrix: Tensor, box_rows: int) -> TensorMap:
-    """As `clipped` in tiles.cuh reads it. Triton's ragged descriptors showed the way."""
+    """Maps a matrix as `clipped` in tiles.cuh reads it.
+
+    Triton's ragged descriptors showed the way.
+    """
     (rows, columns), stride = matrix.shape, 2 * matrix.stride(0)
     sizes = columns, MAP_ROWS, rows + 1, MAP_ROWS + 1
     strides = stride, stride, 2**64 // MAP_ROWS - stride

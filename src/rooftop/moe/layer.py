@@ -78,7 +78,10 @@ def checked_inputs(
     parts: int | None,
     group: "distributed.ProcessGroup | None" = None,
 ) -> Inputs:
-    """As autocast casts them. gate_up is `parts` times as wide as down; None allows any width."""
+    """Checks the inputs, and returns them as autocast casts them.
+
+    gate_up is `parts` times as wide as down; None allows any width.
+    """
     for name, value in ("x", x), ("ids", ids), ("weights", weights):
         if is_dtensor(value):
             raise TypeError(f"{name} must be this rank's own tensor, not a DTensor: use to_local()")

@@ -73,7 +73,7 @@ def exclusive_cumsum(x: Tensor, dim: int, out: Tensor) -> Tensor:
 
 @operator(fake=lambda x, num_bins: x.new_empty(*x.shape[:-1], num_bins, dtype=torch.int32))
 def histogram(x: Tensor, num_bins: int) -> Tensor:
-    """How often each value from 0 to `num_bins - 1` occurs in `x`, or in each of its rows."""
+    """Counts each value from 0 to `num_bins - 1` in `x`, or in each of its rows."""
     _check("x", x, ("length",) if x.dim() < 2 else ("rows", "length"), INTEGERS)
     _check_range("the length of x", x.shape[-1], 0)
     _check_range("num_bins", num_bins, 0)
@@ -83,7 +83,7 @@ def histogram(x: Tensor, num_bins: int) -> Tensor:
 
 @writer("x_out", "iota_out")
 def sort(x: Tensor, end_bit: int, x_out: Tensor, iota_out: Tensor) -> Tensor:
-    """A stable sort by the lowest `end_bit` bits. `iota_out` gets the original positions."""
+    """Sorts stably by the lowest `end_bit` bits. `iota_out` gets the original positions."""
     _check("x", x, ("length",), INTEGERS)
     _check("x_out", x_out, x.shape, [x.dtype], x.device)
     _check("iota_out", iota_out, x.shape, [x.dtype], x.device)
@@ -106,7 +106,10 @@ def indices(
     output_block_columns: int,
     out: Tensor,
 ) -> Tensor:
-    """The column of each block of a block-sparse matrix that gives every expert its own columns."""
+    """Lists the column of each block of a block-sparse matrix.
+
+    The matrix gives every expert its own columns.
+    """
     _check("padded_bins", padded_bins, ("experts",), [torch.int32])
     _check_range("block_size", block_size, 1)
     _check_range("output_block_rows", output_block_rows, 0)
@@ -128,7 +131,7 @@ def _check_bins(bins: Tensor, name: str, columns: int) -> None:
 
 @writer("out")
 def replicate_forward(x: Tensor, bins: Tensor, out: Tensor) -> Tensor:
-    """`out[b, j] = x[b, e]` for each j in bin e. Columns after the last bin are left alone."""
+    """Sets `out[b, j] = x[b, e]` for each j in bin e. Columns after the last bin are left alone."""
     _check("x", x, ("rows", "bins"), FLOATS + INTEGERS)
     _check("bins", bins, [x.shape[1]], [torch.int32], x.device)
     _check("out", out, (len(x), "length"), [x.dtype], x.device)
@@ -156,7 +159,7 @@ def replicate_backward(grad: Tensor, bins: Tensor, out: Tensor) -> Tensor:
 def gmm(
     a: Tensor, b: Tensor, c: Tensor, batch_sizes: Tensor, trans_a: bool, trans_b: bool
 ) -> Tensor:
-    """A matrix product for each group of `batch_sizes[g]` consecutive rows of `a`.
+    """Computes a matrix product for each group of `batch_sizes[g]` consecutive rows of `a`.
 
     `c_g = a_g @ b[g]`; with `trans_b`, `c_g = a_g @ b[g].T`; with `trans_a`, `c[g] = a_g.T @ b_g`.
     `batch_sizes` is on the CPU or beside `a`. Rows after the last group are left alone.

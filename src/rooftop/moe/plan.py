@@ -70,7 +70,7 @@ def _preferred(shape: Shape, gpu: Gpu) -> Tiles:
 
 
 def most_row_tiles(rows: int, groups: int, height: int) -> int:
-    """However the rows fall into groups, which the host does not know."""
+    """Bounds the row tiles however the rows fall into groups, which the host does not know."""
     return (rows + min(rows, groups) * (height - 1)) // height
 
 
@@ -81,7 +81,7 @@ class Operand(enum.IntEnum):
 
 
 def shared_operand(gathered: Operand, height: int, width: int, is_mean: bool) -> Operand:
-    """What two blocks of the Hopper kernel load together, for results of this size in each group.
+    """Chooses what two blocks of the Hopper kernel load together, given a group's result size.
 
     They need tiles side by side, or one above the other, and one of them idles where the count is
     odd, which sharing must make up for. A mean height is odd half the time.

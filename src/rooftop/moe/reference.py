@@ -135,7 +135,7 @@ def multiply_and_differentiate(
 
 
 def _activate(pre: Tensor, activation: Activation) -> tuple[Tensor, list[Tensor]]:
-    """The activation of `pre` [rows, parts, F], and its derivative by each part."""
+    """Returns the activation of `pre` [rows, parts, F], and its derivative by each part."""
     name, alpha, limit = activation
     if name == "clamped_swiglu":
         gate, up = pre.unbind(1)
@@ -178,7 +178,7 @@ def _gathered(x: Tensor, sources: Tensor | None, rows: slice) -> Tensor:
 
 
 def _picked(rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """`rows[positions]` in float32 with zeros for positions out of range, and which are in it."""
+    """Returns `rows[positions]` in float32, zero where out of range, and which are in range."""
     present = (positions >= 0) & (positions.long() < len(rows))
     picked = rows.new_zeros(*positions.shape, rows.shape[1], dtype=torch.float32)
     picked[present] = rows[positions[present].long()].float()

@@ -11,7 +11,10 @@ SKIPPED, STRAY = -1, -2
 
 
 class Routing(NamedTuple):
-    """All int32. The sort is stable, and slots whose id names no expert come last."""
+    """Maps slots to their rows, sorted by expert. All fields are int32.
+
+    The sort is stable, and slots whose id names no expert come last.
+    """
 
     order: Tensor  # [S]: the slot in each sorted row
     tokens: Tensor  # [S]: the token in each sorted row
@@ -31,13 +34,13 @@ def are_strays(ids: Tensor, experts: int) -> Tensor:
 
 
 def sort_keys(ids: Tensor, experts: int) -> Tensor:
-    """The ids of all slots, with `experts` in place of those that are out of range."""
+    """Returns the ids of all slots, with `experts` in place of those that are out of range."""
     ids = ids.reshape(-1).long()
     return ids.where((ids >= 0) & (ids < experts), experts)
 
 
 def routing_of_sorted(keys: Tensor, order: Tensor, ids: Tensor, experts: int) -> Routing:
-    """From `sort_keys` in ascending order, and the slots that they came from."""
+    """Makes a routing from `sort_keys` in ascending order, and the slots that they came from."""
     rows = torch.arange(len(order), dtype=torch.int32, device=ids.device)
     positions = torch.empty_like(rows).scatter_(0, order, rows.where(keys < experts, SKIPPED))
     positions = positions.view(ids.shape).masked_fill(are_strays(ids, experts), STRAY)

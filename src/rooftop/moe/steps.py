@@ -19,13 +19,16 @@ step = functools.partial(operator, prefix="_moe_")
 
 @step(fake=lambda ids, experts: tuple(empty_routing(ids, experts)))
 def route(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The fields of a Routing, for ids [T, K]."""
+    """Returns the fields of a Routing, for ids [T, K]."""
     return tuple(implementation(ids).route(ids, experts))
 
 
 @step(fake=lambda batch_sizes, a: a.new_empty(len(batch_sizes) + 1, dtype=torch.int32))
 def offsets_of_sizes(batch_sizes: Tensor, a: Tensor) -> Tensor:
-    """Offsets into the rows of `a`. Sizes on the GPU cannot be checked, so they are clamped."""
+    """Turns sizes into offsets into the rows of `a`.
+
+    Sizes on the GPU cannot be checked, so they are clamped.
+    """
     device = None if batch_sizes.is_cpu else a.device
     check_tensor("batch_sizes", batch_sizes, ("groups",), INTEGERS, device, RuntimeError)
     if batch_sizes.is_cpu:
@@ -62,7 +65,7 @@ def _dots(x: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
 
 @step(fake=_dots)
 def dot_rows(x: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
-    """`x[t] . rows[positions[t, k]]`, and zero for a position that is out of range."""
+    """Returns `x[t] . rows[positions[t, k]]`, and zero for a position that is out of range."""
     out = _dots(x, rows, positions)
     implementation(x).dot_rows(x, rows, positions, out)
     return out
@@ -74,7 +77,7 @@ def _sums(x: Tensor, offsets: Tensor, *_: object) -> Tensor:
 
 @step(fake=_sums)
 def sum_groups(x: Tensor, offsets: Tensor, sources: Tensor | None, scales: Tensor | None) -> Tensor:
-    """The sum of `scales[i] * x[sources[i]]` over the rows i of each group."""
+    """Sums `scales[i] * x[sources[i]]` over the rows i of each group."""
     out = _sums(x, offsets)
     implementation(x).sum_groups(x, offsets, sources, scales, out)
     return out
@@ -103,7 +106,7 @@ def multiply(
 def weight_gradient(
     weight: Tensor, a: Tensor, b: Tensor, offsets: Tensor, sources: Tensor | None
 ) -> Tensor:
-    """`gemm.multiply_transposed`, in the strides of `weight`, so that autograd need not copy it."""
+    """Returns `gemm.multiply_transposed` in `weight`'s strides, so autograd need not copy it."""
     out = torch.empty_like(weight)
     gemm.multiply_transposed(a, b, offsets, sources, out)
     return out
@@ -129,7 +132,7 @@ def multiply_and_activate(
     alpha: float,
     limit: float,
 ) -> tuple[Tensor, Tensor]:
-    """The pre-activation, which has no rows unless it is kept, and the activation."""
+    """Returns the pre-activation, which has no rows unless it is kept, and the activation."""
     pre, hidden = _pre_and_hidden(x, gate, up, sources, keep_pre)
     activation, kept = Activation(name, alpha, limit), pre if keep_pre else None
     gemm.multiply_and_activate(x, gate, up, offsets, sources, bias, activation, kept, hidden)
@@ -154,7 +157,7 @@ def multiply_and_differentiate(
     alpha: float,
     limit: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradient of `pre`, the scaled activation, and the gradient of `scales`."""
+    """Returns the gradient of `pre`, the scaled activation, and the gradient of `scales`."""
     d_pre, scaled_hidden = _d_pre_and_hidden(pre)
     activation = Activation(name, alpha, limit)
     d_scales = gemm.multiply_and_differentiate(

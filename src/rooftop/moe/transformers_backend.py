@@ -48,7 +48,7 @@ def experts_forward(
 
 
 def _gating(module: Any) -> tuple[ActivationLike, bool, bool]:
-    """The activation, whether gated, and whether interleaved.
+    """Returns the activation, whether it is gated, and whether gate and up are interleaved.
 
     `_apply_gate` defines the gate, whatever the module's flags say, so only a known one is fused.
     """

@@ -46,7 +46,7 @@ def unfused_experts(
 
 
 def sorted_slots(routing: Routing) -> Tensor:
-    """The slot in each sorted row, or -1 where it is skipped."""
+    """Returns the slot in each sorted row, or -1 where it is skipped."""
     return routing.order.where(routing.positions.view(-1)[routing.order] >= 0, -1)
 
 
@@ -58,7 +58,7 @@ def grouped_linear(
     tokens: Tensor | None = None,
     positions: Tensor | None = None,
 ) -> Tensor:
-    """`x[tokens[i]] @ weight[g].T + bias[g]` for the rows i of each group g, and zeros after them.
+    """Returns `x[tokens[i]] @ weight[g].T + bias[g]` for the rows i of each group g, then zeros.
 
     `tokens` and `positions` are a Routing's. Without them, x is sorted already.
     """
@@ -76,7 +76,7 @@ def gather(x: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
 
 
 def scatter(rows: Tensor, positions: Tensor, slots: Tensor, weights: Tensor | None) -> Tensor:
-    """The reverse of `gather`: each token sums its rows, times weights [T, K]."""
+    """Reverses `gather`: each token sums its rows, times weights [T, K]."""
     y: Tensor = Combine.apply(rows, weights, positions, slots[:, None])
     return y
 

@@ -53,5 +53,5 @@ __all__ = [
 
 
 def include_folder() -> Path:
-    """For a compiler's -I, so that a kernel can include <rooftop/stamps.cuh>."""
+    """Returns the folder for a compiler's -I, so that a kernel can include <rooftop/stamps.cuh>."""
     return INCLUDE

@@ -18,7 +18,10 @@ def atomic_rate(
     blocks: int | None = None,
     threads: int = 1024,
 ) -> Measurement:
-    """32-bit adds in "global" or "shared" memory, to `slots` words `stride` words apart."""
+    """Measures the rate of 32-bit adds in "global" or "shared" memory.
+
+    They go to `slots` words, which are `stride` words apart.
+    """
     card, is_shared = current_card(), one_of("kind", kind, ("global", "shared")) == "shared"
     threads, grid = block_threads(threads), grid_blocks(card, blocks)
     slots = integer("slots", slots, 1, threads if is_shared else grid * threads)

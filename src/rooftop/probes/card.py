@@ -12,7 +12,7 @@ SAMPLES = 7
 
 
 def clock_rate(microseconds: int = 2000) -> Measurement:
-    """The multiprocessor's real clock, from the cycles that pass during a timed spin."""
+    """Measures the multiprocessor's real clock, from the cycles that pass during a timed spin."""
     card, duration = current_card(), 1000 * integer("microseconds", microseconds, 1, 10**6)
     counts = words(card, 2 * SAMPLES, torch.int64).view(SAMPLES, 2)
     for row in counts:
@@ -24,7 +24,10 @@ def clock_rate(microseconds: int = 2000) -> Measurement:
 def block_stamps(
     *, blocks: int | None = None, threads: int = 128, shared: int = 0, microseconds: int = 20
 ) -> torch.Tensor:
-    """When each block of a spinning kernel starts and ends: seconds [2, blocks], on the CPU."""
+    """Records when each block of a spinning kernel starts and ends.
+
+    The result is seconds [2, blocks], on the CPU.
+    """
     card, threads = current_card(), block_threads(threads)
     grid, shared = grid_blocks(card, blocks), integer("shared", shared, 0, card.shared_bytes)
     duration = 1000 * integer("microseconds", microseconds, 0, 10_000)
@@ -34,13 +37,19 @@ def block_stamps(
 
 
 def start_skew() -> Measurement:
-    """From the first block's start to the last one's, with one block for each multiprocessor."""
+    """Measures the time from the first block's start to the last one's.
+
+    There is one block for each multiprocessor.
+    """
     samples = [block_stamps()[0].max().item() for _ in range(SAMPLES)]
     return summarise("block start skew", samples, "s", {})
 
 
 def occupancy(threads: int = 256, shared: int = 0) -> Measurement:
-    """Blocks that each multiprocessor really holds at once. The limit is the driver's answer."""
+    """Counts the blocks that each multiprocessor really holds at once.
+
+    The limit is the driver's answer.
+    """
     card, threads = current_card(), block_threads(threads)
     shared = integer("shared", shared, 0, card.shared_bytes)
     expected = card.kernel(SOURCE, "stamped").resident_blocks(threads, shared)

@@ -24,7 +24,7 @@ def _kernel(card: Card, kind: str, chains: int) -> Kernel:
 def fma_rate(
     kind: str = "fp32", *, chains: int = 8, blocks: int | None = None, threads: int = 1024
 ) -> Measurement:
-    """With `chains` independent chains in each thread.
+    """Measures the rate of multiply-adds, with `chains` independent chains in each thread.
 
     By default there is one block for each multiprocessor, so that `threads` is the occupancy.
     """
@@ -39,7 +39,7 @@ def fma_rate(
 
 
 def fma_latency(kind: str = "fp32") -> Measurement:
-    """Cycles from one multiply-add to the next that needs its result."""
+    """Measures the cycles from one multiply-add to the next that needs its result."""
     card, rounds = current_card(), 16
     cycles = words(card, card.multiprocessors, torch.int64)
     for _ in range(2):  # the first launch brings the instructions in

@@ -19,7 +19,7 @@ def driver_version(card: Card) -> str:
 
 
 def _ask(card: Card, field: str) -> str | None:
-    """For the few facts that the CUDA driver does not give."""
+    """Asks nvidia-smi for one of the few facts that the CUDA driver does not give."""
     query = f"--id=GPU-{card.uuid}", f"--query-gpu={field}", "--format=csv,noheader"
     try:
         answer = subprocess.check_output(["nvidia-smi", *query], text=True, timeout=10)

@@ -66,7 +66,7 @@ class Harness:
             return results
 
     def sample_wall(self, works: Sequence[Work], cold: bool, count: int | None) -> list[Samples]:
-        """By the host's clock, from an idle card to an idle card."""
+        """Times the callables by the host's clock, from an idle card to an idle card."""
         results = [Samples(*_host_and_tail(work)) for work in works]
         evict = self.evictor() if cold else None
         for _ in range(count or _count_for(results)):
@@ -78,7 +78,7 @@ class Harness:
         return results
 
     def evictor(self) -> Work:
-        """Work that replaces all of the L2's contents."""
+        """Returns work that replaces all of the L2's contents."""
         blocks = 3 * self._card.l2_bytes // FLUSH_BLOCK_BYTES
         data = noise(self._card, blocks * FLUSH_BLOCK_BYTES)
         return functools.partial(self._flush.launch, blocks, 256, data, words(self._card))
@@ -128,7 +128,7 @@ def rates(card: Card, amount: float, work: Work, cold: bool = False) -> list[flo
 
 
 def captured(work: Work) -> Work:
-    """`work` as the replay of a CUDA graph."""
+    """Returns `work` as the replay of a CUDA graph."""
     work()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.Stream()):

@@ -15,7 +15,7 @@ SOURCE = source("latency").where(UNROLL=UNROLL)
 
 
 def ring(order: torch.Tensor) -> torch.Tensor:
-    """Each node's successor on the one cycle that visits them in `order`."""
+    """Returns each node's successor on the one cycle that visits them in `order`."""
     return torch.empty_like(order).index_put_((order,), order.roll(-1))
 
 
@@ -28,7 +28,7 @@ def _per_hop(cycles: torch.Tensor) -> list[float]:
 
 
 def global_latency(size: int, *, stride: int = 128) -> Measurement:
-    """A random chase through `size` bytes of global memory, a node every `stride` bytes."""
+    """Times a random chase through `size` bytes of global memory, a node every `stride` bytes."""
     card, stride = current_card(), integer("stride", stride, 8, multiple=8)
     size = memory_size(card, size, 0, stride, arrays=2 + 48 // stride)  # with the shuffle's memory
     nodes = integer("size / stride", size // stride, 1, 2**31 - 1)
@@ -52,7 +52,7 @@ def global_latency(size: int, *, stride: int = 128) -> Measurement:
 
 
 def shared_latency(size: int = 4096) -> Measurement:
-    """A chase in random order through `size` bytes of shared memory."""
+    """Times a chase in random order through `size` bytes of shared memory."""
     card = current_card()
     nodes = integer("size", size, 4, card.shared_bytes, multiple=4) // 4
     cycles = words(card, SAMPLES, torch.int64)

@@ -10,7 +10,7 @@ Parameters = Mapping[str, int | str]
 
 
 class TimingWarning(UserWarning):
-    """A figure that is impossible, or that is not what it seems."""
+    """Warns of a figure that is impossible, or that is not what it seems."""
 
 
 @dataclass(frozen=True, kw_only=True)

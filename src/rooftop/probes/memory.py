@@ -51,9 +51,9 @@ def bandwidth(
     blocks: int | None = None,
     threads: int = 256,
 ) -> Measurement:
-    """One pass of read, write, copy or triad over arrays of `size` bytes, `width` bytes an access.
+    """Measures one pass of read, write, copy or triad over arrays of `size` bytes.
 
-    By default there are as many blocks as it takes for none to loop.
+    An access takes `width` bytes. By default there are as many blocks as it takes for none to loop.
     """
     card, arrays = current_card(), ARRAYS[one_of("kind", kind, ARRAYS)]
     width, threads = one_of("width", width, (4, 8, 16)), block_threads(threads)
@@ -81,7 +81,10 @@ def bandwidth(
 def footprint_bandwidth(
     size: int, *, blocks: int | None = None, threads: int = 1024
 ) -> Measurement:
-    """Repeated reads of `size` bytes by every block: L1, L2 or memory, as the footprint grows."""
+    """Measures repeated reads of `size` bytes by every block.
+
+    They come from L1, L2 or memory, as the footprint grows.
+    """
     card, tile = current_card(), 16 * block_threads(threads)
     size, grid = memory_size(card, size, 0, tile), grid_blocks(card, blocks)
     per_round = grid * tile * UNROLL
@@ -99,7 +102,7 @@ def footprint_bandwidth(
 def gather_bandwidth(
     *, warps: int = 32, width: int = 32, size: int | None = None, blocks: int | None = None
 ) -> Measurement:
-    """Reads of random records of `width` bytes, with `warps` warps in each block.
+    """Measures reads of random records of `width` bytes, with `warps` warps in each block.
 
     By default there is one block for each multiprocessor, so that `warps` is the occupancy.
     """
@@ -121,7 +124,10 @@ def gather_bandwidth(
 def bulk_bandwidth(
     *, size: int | None = None, width: int = 16384, depth: int = 3, blocks: int | None = None
 ) -> Measurement:
-    """Reads by the bulk copy engine (TMA): `depth` copies of `width` bytes in flight a block."""
+    """Measures reads by the bulk copy engine (TMA).
+
+    Each block has `depth` copies of `width` bytes in flight.
+    """
     card = current_card()
     width, depth = integer("width", width, 16, multiple=16), integer("depth", depth, 1)
     shared = integer("depth * (width + 8)", depth * (width + 8), 1, card.shared_bytes)
@@ -140,7 +146,10 @@ def bulk_bandwidth(
 
 
 def host_bandwidth(kind: str = "to device", *, size: int | None = None) -> Measurement:
-    """A copy of `size` bytes (up to 4 GiB) "to device" or "to host", with pinned host memory."""
+    """Measures a copy of `size` bytes (up to 4 GiB) "to device" or "to host".
+
+    The host's memory is pinned.
+    """
     card, kind = current_card(), one_of("kind", kind, ("to device", "to host"))
     size = integer("size", memory_size(card, size, 128 * MIB, 4), 4, LARGE)
     data = noise(card, size)

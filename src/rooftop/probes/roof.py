@@ -26,12 +26,12 @@ class Roof:
 
     @property
     def read_bandwidth(self) -> float | None:
-        """Bytes per second, by loads or by bulk copies, whichever is faster."""
+        """Gives the bytes read per second, by loads or by bulk copies, whichever is faster."""
         return self._best("read", "bulk read")
 
     @property
     def copy_bandwidth(self) -> float | None:
-        """Bytes per second, read and written together."""
+        """Gives a copy's bytes per second, read and written together."""
         return self._best("copy")
 
     @property
@@ -44,27 +44,27 @@ class Roof:
 
     @property
     def shared_latency(self) -> float | None:
-        """Cycles."""
+        """Gives the latency of shared memory, in cycles."""
         return self._best("shared latency")
 
     @property
     def l2_latency(self) -> float | None:
-        """Cycles."""
+        """Gives the latency of the L2, in cycles."""
         return self._best("L2 latency")
 
     @property
     def dram_latency(self) -> float | None:
-        """Cycles."""
+        """Gives the latency of DRAM, in cycles."""
         return self._best("DRAM latency")
 
     @property
     def grid_barrier(self) -> float | None:
-        """Seconds, with a block on every multiprocessor of an idle card."""
+        """Gives a barrier's seconds, with a block on every multiprocessor of an idle card."""
         barriers = self.series("grid barrier")
         return barriers[-1].value if barriers else None
 
     def flops(self, precision: str) -> float | None:
-        """The best rate of any unit at bf16, fp16, fp8, int8, tf32, fp32 or fp64."""
+        """Returns the best rate of any unit at bf16, fp16, fp8, int8, tf32, fp32 or fp64."""
         one_of("precision", precision, PRECISIONS)
         return self._best(*(f"{unit} {precision}" for unit in ("fma", "mma", "wgmma", "cuBLAS")))
 
@@ -72,7 +72,7 @@ class Roof:
         return (measurement for group in self.groups.values() for measurement in group)
 
     def series(self, name: str) -> list[Measurement]:
-        """The measurements of that name that have a value."""
+        """Lists the measurements of that name that have a value."""
         return [m for m in self.measurements() if m.name == name and m.value is not None]
 
     def to_json(self) -> str:

@@ -31,7 +31,7 @@ def current_card() -> Card:
 def memory_size(
     card: Card, size: int | None, default: int, multiple: int, arrays: int = 1, name: str = "size"
 ) -> int:
-    """Bytes of each of `arrays`. The default shrinks to fit half of the free memory."""
+    """Returns the bytes of each of `arrays`. The default shrinks to fit half of the free memory."""
     room = card.free_bytes() // arrays
     if size is None:
         size = max(1, min(default, room // 2) // multiple) * multiple
@@ -44,9 +44,10 @@ def memory_size(
 
 
 def placements(card: Card, size: int, count: int) -> list[torch.Tensor]:
-    """Buffers of `size` bytes on different pages: `count` near the L2's size, and elsewhere one.
+    """Allocates buffers of `size` bytes on different pages.
 
-    The L2 hashes physical addresses, so how much of a footprint it holds depends on its pages.
+    There are `count` near the L2's size, and elsewhere one. The L2 hashes physical addresses, so
+    how much of a footprint it holds depends on its pages.
     """
     if not card.l2_bytes // 4 < size <= 2 * card.l2_bytes:
         return [torch.empty(size, dtype=torch.uint8, device=card.device)]
@@ -66,12 +67,15 @@ def grid_blocks(card: Card, blocks: int | None, per_multiprocessor: int = 1) -> 
 
 
 def generator(card: Card) -> torch.Generator:
-    """Our own, so that the user's random numbers are not disturbed."""
+    """Makes a generator of our own, so that the user's random numbers are not disturbed."""
     return torch.Generator(card.device).manual_seed(0)
 
 
 def noise(card: Card, size: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """`size` bytes of normal numbers. Zeros would draw less power, and so run at a higher clock."""
+    """Returns `size` bytes of normal numbers.
+
+    Zeros would draw less power, and so run at a higher clock.
+    """
     if dtype.itemsize == 1:
         values = noise(card, 4 * size)
         return (values if dtype.is_floating_point else (40 * values).clamp(-127, 127)).to(dtype)

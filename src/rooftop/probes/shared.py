@@ -30,7 +30,7 @@ def _reads(
 def shared_bandwidth(
     *, width: int = 16, stride: int = 1, blocks: int | None = None, threads: int = 1024
 ) -> Measurement:
-    """Reads of `width` bytes a lane, with the lanes `stride` such accesses apart."""
+    """Measures shared reads of `width` bytes a lane, with lanes `stride` such accesses apart."""
     card, rounds = current_card(), 256
     grid = grid_blocks(card, blocks)
     run, _ = _reads(card, width, stride, grid, threads, rounds)
@@ -40,7 +40,10 @@ def shared_bandwidth(
 
 
 def bank_conflicts(stride: int, *, width: int = 4, threads: int = 1024) -> Measurement:
-    """Cycles that one warp's read keeps shared memory busy, with its lanes `stride` apart."""
+    """Measures the cycles for which one warp's read keeps shared memory busy.
+
+    Its lanes are `stride` apart.
+    """
     card, rounds = current_card(), 32
     run, cycles = _reads(card, width, stride, card.multiprocessors, threads, rounds)
     run()

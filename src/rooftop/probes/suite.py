@@ -26,7 +26,7 @@ KIB = 1024
 
 
 def _footprints(card: Card, largest: int) -> list[int]:
-    """Doubling, and closer where the L1 and the L2 run out."""
+    """Lists sizes that double, and lie closer where the L1 and the L2 run out."""
     near_l1 = (96 * KIB, 192 * KIB, 384 * KIB)
     near_l2 = (card.l2_bytes * tenths // 10 // MIB * MIB for tenths in (4, 5, 8, 10, 15))
     sizes = {*(16 * KIB << i for i in range(20)), *near_l1, *near_l2}
@@ -111,7 +111,7 @@ GROUPS = {
 def measure(
     groups: str | Iterable[str] | None = None, *, device: DeviceLike = None, refresh: bool = False
 ) -> Roof:
-    """The card's roof. A group is measured if it is not cached for this card and driver.
+    """Returns the card's roof. A group is measured if it is not cached for this card and driver.
 
     groups: some of memory, latency, shared, cores, tensor, atomics, sync and card. Default: all.
     refresh: measure again whatever is cached.

@@ -15,7 +15,7 @@ EXPIRED = 33  # the word of the kernel's counters
 
 
 def launch_cost(kind: str = "driver") -> Measurement:
-    """Seconds for each of many empty kernels in a row.
+    """Measures the seconds for each of many empty kernels in a row.
 
     "driver": the card's pace when they are already queued. "graph": the same in a CUDA graph.
     "python": the pace at which a Python loop can launch them.
@@ -33,7 +33,7 @@ def launch_cost(kind: str = "driver") -> Measurement:
 
 
 def grid_barrier(blocks: int | None = None, *, loaded: bool = False) -> Measurement:
-    """Seconds for a barrier among `blocks` blocks, by default one for each multiprocessor.
+    """Times a barrier among `blocks` blocks in seconds, by default one for each multiprocessor.
 
     If `loaded`, every multiprocessor reads memory at full speed meanwhile.
     """

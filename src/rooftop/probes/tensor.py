@@ -43,7 +43,7 @@ def _unit(precision: str) -> str:
 def mma_rate(
     kind: str = "bf16", *, chains: int = 8, blocks: int | None = None, threads: int = 512
 ) -> Measurement:
-    """`mma.sync` from registers, with `chains` independent sums in each warp.
+    """Measures `mma.sync` from registers, with `chains` independent sums in each warp.
 
     Kinds: fp16, "fp16 with fp16 sums", bf16, tf32, int8, fp8 and fp64.
     """
@@ -70,7 +70,10 @@ def mma_rate(
 
 
 def mma_from_memory(size: int, *, blocks: int | None = None, threads: int = 512) -> Measurement:
-    """bf16 `mma.sync`, each with a new 16 x 16 operand from `size` bytes of global memory."""
+    """Measures bf16 `mma.sync`, each with a new 16 x 16 operand from global memory.
+
+    The operands come from `size` bytes.
+    """
     card, tile, chains = current_card(), 16 * block_threads(threads, 512), 8
     size, grid = memory_size(card, size, 0, tile), grid_blocks(card, blocks)
     per_round = grid * tile * chains
@@ -84,7 +87,7 @@ def mma_from_memory(size: int, *, blocks: int | None = None, threads: int = 512)
 
 
 def mma_tile_error(kind: str = "bf16") -> Measurement:
-    """The largest error of one 16 x 16 product in bf16 or fp16, against float64."""
+    """Measures the largest error of one 16 x 16 product in bf16 or fp16, against float64."""
     card, kind = current_card(), one_of("kind", kind, ("bf16", "fp16"))
     a, b = noise(card, 1024, DTYPES[kind]).view(2, 16, 16)
     product = torch.full((16, 16), torch.nan, dtype=torch.float32, device=card.device)
@@ -94,7 +97,7 @@ def mma_tile_error(kind: str = "bf16") -> Measurement:
 
 
 def wgmma_rate(kind: str = "bf16", *, blocks: int | None = None, threads: int = 256) -> Measurement:
-    """Hopper's `wgmma` on 64 x 256 tiles. Kinds: fp16, bf16, tf32, int8 and fp8."""
+    """Measures Hopper's `wgmma` on 64 x 256 tiles. The kinds are fp16, bf16, tf32, int8 and fp8."""
     card, threads = current_card(), block_threads(threads, 256, multiple=128)
     code, grid = wgmma_source(kind), grid_blocks(card, blocks)
     name, parameters = f"wgmma {kind}", {"warps": threads // 32}
@@ -123,7 +126,7 @@ def wgmma_rate(kind: str = "bf16", *, blocks: int | None = None, threads: int = 
 
 
 def cublas_rate(size: int = 8192) -> Measurement:
-    """PyTorch's product of two bf16 matrices of `size` x `size`, as a yardstick."""
+    """Measures PyTorch's product of two bf16 matrices of `size` x `size`, as a yardstick."""
     card, size = current_card(), integer("size", size, 1)
     matrix_bytes = memory_size(card, 2 * size * size, 0, 2, arrays=3, name="2 * size**2")
     a, b, c = noise(card, 3 * matrix_bytes, torch.bfloat16).view(3, size, size)

@@ -40,7 +40,7 @@ class Kernel:
         cooperative: bool = False,
         early: bool = False,
     ) -> None:
-        """On the current stream of the kernel's card, which must be the current card.
+        """Queues the kernel on the current stream of its card, which must be the current card.
 
         An int fills a parameter of any integer type, and a float one of float32. A cooperative
         launch has all its blocks resident at once, or the driver refuses it. An early one
@@ -66,7 +66,7 @@ class Kernel:
             raise RuntimeError(f"the launch of {self._name} failed with {status.name}")
 
     def resident_blocks(self, threads: int, shared: int = 0) -> int:
-        """On each multiprocessor."""
+        """Returns how many blocks each multiprocessor holds at once."""
         self._bind()
         query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
         return int(driver.call(query, self._function, threads, shared))

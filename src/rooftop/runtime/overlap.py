@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def span(tensor: Tensor) -> int:
-    """Bytes from its first element to the end of its last."""
+    """Counts the bytes from a tensor's first element to the end of its last."""
     if tensor.is_contiguous():
         return tensor.nbytes
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
@@ -23,14 +23,14 @@ def overlap(first: Tensor, second: Tensor) -> bool:
 
 
 def overlaps_itself(tensor: Tensor) -> bool:
-    """If two slices meet, then so do the first and a later one."""
+    """Tells whether elements share memory. If two slices meet, so do the first and a later one."""
     if tensor.is_contiguous():
         return False
     return overlap(tensor[0], tensor[1:]) or overlaps_itself(tensor[0])
 
 
 def _layout(tensor: Tensor) -> Any:
-    """An array at the tensor's addresses, for NumPy's solver. It must never be read."""
+    """Makes an array at the tensor's addresses, for NumPy's solver. It must never be read."""
     interface = {
         "version": 3,
         "data": (tensor.data_ptr(), True),

@@ -10,7 +10,10 @@ _UINT16, _NOT_INTERLEAVED, _SWIZZLE_128, _FETCH_256_BYTES, _FILL_WITH_ZEROS = 1,
 
 
 class TensorMap(NamedTuple):
-    """Of 16-bit elements. A box is `box_rows` rows of 64, swizzled in shared memory."""
+    """Describes a tensor of 16-bit elements to the copy engine.
+
+    A box is `box_rows` rows of 64, swizzled in shared memory.
+    """
 
     address: int  # must be mapped, even if no box reaches it
     sizes: tuple[int, int, int, int]  # the contiguous dimension first

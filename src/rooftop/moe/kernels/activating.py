@@ -17,7 +17,10 @@ def swish(x, alpha):
 
 @triton.jit
 def activate(x, NAME: tl.constexpr):
-    """The value and the slope. Like PyTorch, and unlike a maximum, `where` lets a NaN through."""
+    """Returns the activation's value and slope.
+
+    Like PyTorch, and unlike a maximum, `where` lets a NaN through.
+    """
     if NAME == "silu":
         value, slope = swish(x, 1.0)
     elif NAME == "gelu":
@@ -38,7 +41,7 @@ def activate(x, NAME: tl.constexpr):
 
 @triton.jit
 def activate_gated(gate, up, alpha, limit, NAME: tl.constexpr):
-    """The value, and its slopes by the gate and by up."""
+    """Returns the gated activation's value, and its slopes by the gate and by up."""
     if NAME == "clamped_swiglu":
         value, slope = swish(tl.where(gate > limit, limit, gate), alpha)
         factor = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + 1

@@ -80,13 +80,13 @@ def histogram(x: Tensor, bins: int) -> Tensor:
 
 
 def local_bins(bins: int) -> int | None:
-    """The size of a histogram in registers that has one bin to spare, for what is out of range."""
+    """Sizes a histogram in registers that has one bin to spare, for what is out of range."""
     return next((size for size in LOCAL_BINS if bins < size), None)
 
 
 @triton.jit
 def find_bin(ends, end_stride, bins, position):
-    """The first bin whose end lies beyond each position, or `bins`: a binary search."""
+    """Finds by binary search the first bin whose end lies beyond each position, or else `bins`."""
     low = tl.zeros(position.shape, tl.int64)
     remaining = bins
     while remaining > 0:

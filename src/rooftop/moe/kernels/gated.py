@@ -13,13 +13,13 @@ from .tiling import accumulate, choose_tiles, find_tile, row_starts, tile_option
 
 
 def _pieces(tiles: Tiles, values: int) -> int:
-    """An epilogue takes so many of a thread's values at once; all would not fit its registers."""
+    """Counts an epilogue's pieces of `values` a thread. All at once would not fit its registers."""
     return max(tiles.m * tiles.n // (32 * tiles.warps * values), 1)
 
 
 @triton.jit
 def piece_of(tile, INDEX: tl.constexpr, PIECES: tl.constexpr):
-    """One of PIECES equal runs of a tile's columns."""
+    """Returns one of PIECES equal runs of a tile's columns."""
     if PIECES == 1:
         piece = tile
     else:
@@ -113,7 +113,7 @@ def multiply_and_activate(
 
 
 def _alternate_in_memory(gate: Tensor, up: Tensor) -> bool:
-    """Then neither can be read in vectors, but the two together can."""
+    """Tells whether gate and up alternate, so that only together can they be read in vectors."""
     is_next = up.data_ptr() == gate.data_ptr() + gate.itemsize
     return is_next and gate.stride() == up.stride() and gate.stride(2) == 2
 

@@ -12,16 +12,17 @@ from .. import plan
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
-    """On the device of the first argument. Grids are flat: only that axis goes past 65,535."""
+    """Launches on the first argument's device. Grids are flat: only that axis goes past 65,535."""
     if programs:
         with torch.cuda.device_of(arguments[0]):
             kernel[(programs,)](*arguments, **options)
 
 
 def early(tensor: Tensor, starts: bool = True) -> dict[str, bool]:
-    """Options that let a kernel with `take_turn` start before the one ahead ends, and the next too.
+    """Returns options that let a kernel with `take_turn` start before the one ahead ends.
 
-    A GEMM behind another must not start so: its blocks would crowd the few free multiprocessors.
+    They let the next start early too. A GEMM behind another must not start so: its blocks would
+    crowd the few free multiprocessors.
     """
     is_possible = not tensor.is_cpu and not plan.gpu_of(tensor.device).is_portable
     return {"EARLY": is_possible, "launch_pdl": is_possible and starts}
@@ -35,5 +36,8 @@ def take_turn(EARLY: tl.constexpr):
 
 
 def strided(tensor: Tensor | None, dimensions: int = 0) -> tuple[object, ...]:
-    """A tensor and its strides, as a kernel takes them. An absent one needs its `dimensions`."""
+    """Returns a tensor and its strides, as a kernel takes them.
+
+    An absent tensor needs its `dimensions`.
+    """
     return (None,) * (1 + dimensions) if tensor is None else (tensor, *tensor.stride())

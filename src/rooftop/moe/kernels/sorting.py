@@ -25,7 +25,7 @@ SKIPPED_ROW, STRAY_ROW = tl.constexpr(SKIPPED), tl.constexpr(STRAY)
 
 @triton.jit
 def load_bins(keys, key_stride, index, length, last, shift, mask, flip):
-    """The bin of each key. Keys out of range, and places past the end, are in bin `last`."""
+    """Loads the bin of each key. Keys out of range, and places past the end, are in bin `last`."""
     key = tl.load(keys + index.to(tl.int64) * key_stride, index < length, 0)
     digit = ((key.to(tl.int64) >> shift) & mask) ^ flip
     return tl.where((index < length) & (digit >= 0) & (digit < last), digit, last).to(tl.int32)

@@ -47,7 +47,7 @@ def banded(program, row_tiles, column_tiles):
 
 @triton.jit
 def find_tile(offsets, groups, width, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr):
-    """This program's group, its first row, the end of the group's rows, and its column tile.
+    """Returns this program's group, first row, end of the group's rows, and column tile.
 
     Every group starts a new tile. The grid is a bound, and programs beyond the need get no rows.
     """
@@ -70,7 +70,7 @@ def find_tile(offsets, groups, width, BLOCK_M: tl.constexpr, BLOCK_N: tl.constex
 
 @triton.jit
 def row_starts(matrix, row_stride, sources, row, end):
-    """Where each row of a tile begins. Rows past the end repeat the last, so need no mask."""
+    """Finds where each row of a tile begins. Rows past the end repeat the last, so need no mask."""
     row = tl.minimum(row, end - 1)
     if sources is not None:
         row = tl.load(sources + row)
@@ -81,7 +81,7 @@ def row_starts(matrix, row_stride, sources, row, end):
 def accumulate(
     a, a_stride, b, b_stride, second_b, second_stride, column_exists, depth, BLOCK_K: tl.constexpr
 ):
-    """`a @ b`, and `a @ second_b` if there is one, given where their rows and columns begin."""
+    """Computes `a @ b` and any `a @ second_b`, given where their rows and columns begin."""
     k = tl.arange(0, BLOCK_K)
     a = a[:, None] + k.to(tl.int64)[None, :] * a_stride
     b = b[None, :] + k.to(tl.int64)[:, None] * b_stride

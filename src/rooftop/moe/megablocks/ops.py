@@ -155,7 +155,7 @@ def binned_scatter(
 
 
 def _rows(x: Tensor, indices: Tensor, bin_ids: Tensor | None, bins: Tensor) -> Tensor:
-    """The row of each sorted position. The three layouts differ in nothing else."""
+    """Returns the row of each sorted position. The three layouts differ in nothing else."""
     check_tensor("indices", indices, ("slots",), INTEGERS, x.device)
     check_tensor("bins", bins, ("experts",), INTEGERS, x.device)
     if len(bins) == 0:
@@ -205,7 +205,7 @@ def _scatter(
 
 
 def _maps(indices: Tensor, rows: Tensor, row_count: int, top_k: int) -> tuple[Tensor, Tensor]:
-    """The row of each slot and the slot in each row, leaving out pairs that are out of range."""
+    """Returns the row of each slot and the slot in each row, without pairs out of range."""
     slot_count, slots = len(indices), indices.long()
     if slot_count % integer("top_k", top_k, 1):
         raise ValueError(f"indices has {slot_count} slots, which is no multiple of top_k={top_k}")

@@ -16,7 +16,7 @@ def gmm(
     trans_b: bool = False,
     c: Tensor | None = None,
 ) -> Tensor:
-    """`native.gmm`. Without `c` it allocates one, whose rows after the last group are zero."""
+    """Calls `native.gmm`. Without `c` it allocates one, with zero rows after the last group."""
     if c is None:
         check_tensor("a", a, ("rows", "depth"), FLOATS, error=RuntimeError)
         check_tensor("batch_sizes", batch_sizes, ("groups",), INTEGERS, error=RuntimeError)

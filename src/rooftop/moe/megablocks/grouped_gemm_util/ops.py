@@ -10,7 +10,10 @@ __all__ = ["backend", "gmm"]
 
 
 def gmm(a: Tensor, b: Tensor, batch_sizes: Tensor, trans_b: bool = False) -> Tensor:
-    """`a_g @ b[g]`, or `a_g @ b[g].T`, with gradients. Rows after the last group are zero."""
+    """Returns `a_g @ b[g]`, or `a_g @ b[g].T`, with gradients.
+
+    Rows after the last group are zero.
+    """
     a, b = autocast(a), autocast(b)
     check_tensor("a", a, ("rows", "depth"), FLOATS)
     if a.shape[0] > MOST_ROWS:

@@ -71,7 +71,10 @@ class Arguments:
 
 
 def check_arguments(args: Arguments) -> None:
-    """When a layer is built, since fields are often set one by one after `from_megatron`."""
+    """Checks the arguments when a layer is built.
+
+    It waits until then because fields are often set one by one after `from_megatron`.
+    """
     one_of("mlp_type", args.mlp_type, ("mlp", "glu"))
     one_of("mlp_impl", args.mlp_impl, ("grouped", "sparse"))
     for name in ("hidden_size", "ffn_hidden_size", "moe_num_experts"):
@@ -95,5 +98,5 @@ def from_megatron(megatron_args: object) -> Arguments:
 
 
 def parameter_dtype(args: Arguments) -> torch.dtype | None:
-    """`fp16` wins, and is on by default."""
+    """Returns the dtype that the flags ask for. `fp16` wins, and is on by default."""
     return torch.float16 if args.fp16 else torch.bfloat16 if args.bf16 else None

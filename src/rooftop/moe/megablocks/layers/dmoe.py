@@ -31,7 +31,10 @@ class ParallelDroplessMLP(ParallelMLP):
         return -1  # as MegaBlocks passes it
 
     def _through_mlp(self, capacity: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """FSDP's hooks lead here. It uses the routing's own maps, which `ops` would rebuild."""
+        """Computes the experts by calling `mlp`, as FSDP's hooks need.
+
+        It uses the routing's own maps, which `ops` would rebuild.
+        """
         routing = Routing(*steps.route(ids, self.shard.expert_count))
         slots = unfused.sorted_slots(routing)
         rows = self.mlp(unfused.gather(x, routing.positions, slots), routing.counts)
@@ -58,7 +61,7 @@ class ParallelDroplessMLP(ParallelMLP):
 
 
 class dMoE(MoE):
-    """A router and experts that take every slot that is sent to them."""
+    """Routes each token to experts that take every slot that is sent to them."""
 
     def _init_experts_mlp(self, args: Arguments) -> ParallelMLP:
         return ParallelDroplessMLP(args)

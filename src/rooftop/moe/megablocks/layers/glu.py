@@ -23,7 +23,7 @@ class SparseGLU(SparseMLP):
 
 
 class GroupedGLU(SparseGLU):
-    """This is the same module, under the name that goes with `mlp_impl="grouped"`."""
+    """This is `SparseGLU`, under the name that goes with `mlp_impl="grouped"`."""
 
 
 class SharedGLU(SharedMLP):

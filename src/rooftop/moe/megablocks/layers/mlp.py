@@ -9,7 +9,7 @@ from .sharding import expert_parameter, initial_weights, local_weights, shard_of
 
 
 class MLP(nn.Module):
-    """The experts of `MoE`: w1 is [E, H, F], and w2 is [E, F, H]."""
+    """Holds the experts of `MoE`: w1 is [E, H, F], and w2 is [E, F, H]."""
 
     def __init__(self, args: Arguments) -> None:
         super().__init__()
@@ -19,17 +19,17 @@ class MLP(nn.Module):
         self.w1, self.w2 = expert_parameter(args, w1.mT), expert_parameter(args, w2)
 
     def matrices(self) -> tuple[Tensor, Tensor]:
-        """Views of the weights as `experts` takes them."""
+        """Returns views of the weights as `experts` takes them."""
         return local_weights(self.w1, self.shard).mT, local_weights(self.w2, self.shard).mT
 
     def forward(self, x: Tensor) -> Tensor:
-        """For x [E, capacity, H]."""
+        """Applies each expert to its part of x, which is [E, capacity, H]."""
         up, down = self.matrices()
         return torch.bmm(self.args.activation_fn(torch.bmm(x, up.mT)), down.mT)
 
 
 class SparseMLP(nn.Module):
-    """The experts of `dMoE`: w1 and w2 are [E * F, H]. No block-sparse matrix is ever formed."""
+    """Holds the experts of `dMoE`: w1 and w2 are [E * F, H]. No block-sparse matrix is formed."""
 
     def __init__(self, args: Arguments) -> None:
         super().__init__()
@@ -46,14 +46,14 @@ class SparseMLP(nn.Module):
         return local.view(self.shard.expert_count, -1, self.args.hidden_size)
 
     def matrices(self) -> tuple[Tensor | tuple[Tensor, Tensor], Tensor]:
-        """Views of the weights as `experts` takes them."""
+        """Returns views of the weights as `experts` takes them."""
         return self._by_expert(self.w1), self._by_expert(self.w2).mT
 
     def _hidden(self, x: Tensor, tokens_per_expert: Tensor) -> Tensor:
         return self.args.activation_fn(gmm(x, self._by_expert(self.w1), tokens_per_expert, True))
 
     def forward(self, x: Tensor, tokens_per_expert: Tensor) -> Tensor:
-        """For rows that are sorted by expert."""
+        """Applies the experts to rows that are sorted by expert."""
         if not isinstance(tokens_per_expert, Tensor):
             raise TypeError(
                 "tokens_per_expert must be a tensor of counts, also for mlp_impl='sparse', "
@@ -64,11 +64,11 @@ class SparseMLP(nn.Module):
 
 
 class GroupedMLP(SparseMLP):
-    """This is the same module, under the name that goes with `mlp_impl="grouped"`."""
+    """This is `SparseMLP`, under the name that goes with `mlp_impl="grouped"`."""
 
 
 class SharedMLP(nn.Module):
-    """A dense expert that every token passes through."""
+    """Every token passes through this dense expert."""
 
     def __init__(self, args: Arguments) -> None:
         super().__init__()

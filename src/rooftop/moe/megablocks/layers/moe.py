@@ -30,7 +30,7 @@ def save_load_balancing_loss(loss: tuple[Tensor, Tensor]) -> None:
 
 
 def get_load_balancing_loss() -> list[tuple[Tensor, Tensor]]:
-    """The tokens per expert and the scores of each forward since the list was cleared."""
+    """Returns the tokens per expert and the scores of each forward since the list was cleared."""
     return _COUNTS_AND_SCORES
 
 
@@ -39,7 +39,7 @@ def clear_load_balancing_loss() -> None:
 
 
 def batched_load_balancing_loss(args: Arguments) -> Tensor | float:
-    """`moe_loss_weight` if every layer is perfectly balanced."""
+    """Returns the balancing loss, which is `moe_loss_weight` if all layers are perfectly even."""
     if args.moe_loss_weight == 0:
         return 0.0
     layers = args.num_layers_per_virtual_pipeline_stage
@@ -56,14 +56,17 @@ def batched_load_balancing_loss(args: Arguments) -> Tensor | float:
 
 
 def _imbalance(counts: Tensor, scores: Tensor, top_k: int) -> Tensor:
-    """In float32: bfloat16 cannot count past 256, nor float16 past 65,504."""
+    """Measures imbalance in float32: bfloat16 cannot count past 256, nor float16 past 65,504."""
     tokens, expert_count = scores.shape
     scale = expert_count / (max(tokens, 1) ** 2 * top_k)  # a rank may have no tokens
     return (counts * scores.sum(0, dtype=torch.float32)).sum() * scale
 
 
 def _is_stock(mlp: nn.Module) -> bool:
-    """Whether reading its weights is as good as calling it. FSDP gathers them in a hook."""
+    """Tells whether reading an MLP's weights is as good as calling it.
+
+    FSDP gathers them in a hook.
+    """
     hooks = mlp._forward_pre_hooks, mlp._forward_hooks, mlp._backward_pre_hooks, mlp._backward_hooks
     is_changed = any(len(each) for each in hooks) or "forward" in mlp.__dict__
     return type(mlp) in (MLP, SparseMLP, GroupedMLP, SparseGLU, GroupedGLU) and not is_changed
@@ -85,7 +88,7 @@ def stock(method: Method) -> Method:
 
 
 class ParallelMLP(nn.Module):
-    """The experts of a layer, given a router's choices.
+    """Runs the experts of a layer, given a router's choices.
 
     `forward` calls `forward_once`, or across ranks `parallel_forward_once`, and these call
     `indices_and_bins`, `permute_and_compute` and `mlp`. While none of the last three is changed,
@@ -110,7 +113,7 @@ class ParallelMLP(nn.Module):
         return name in self.__dict__ or getattr(type(self), name) not in _STOCK[name]
 
     def expert_capacity(self, tokens: int) -> int:
-        """An expert takes at most so many slots. Zero stands for no limit."""
+        """Returns the most slots that an expert takes. Zero stands for no limit."""
         slots = self.top_k * tokens * self.shard.ranks
         return int(self.args.moe_capacity_factor * (slots / self.num_experts))
 
@@ -162,7 +165,7 @@ class ParallelMLP(nn.Module):
 
     @stock
     def indices_and_bins(self, top_expert: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """`indices`, `bin_ids`, `bins` and `tokens_per_expert`, as the functions of `ops` want."""
+        """Returns `indices`, `bin_ids`, `bins` and `tokens_per_expert`, as `ops` wants them."""
         ids = top_expert.reshape(-1, 1)
         routing = self._route(ids)
         return routing.order, ids[routing.order, 0].int(), routing.offsets[1:], routing.counts
@@ -232,12 +235,12 @@ class ParallelMLP(nn.Module):
         return self.expert_capacity(tokens)
 
     def _bin_size(self, capacity: int, counts: Tensor) -> int:
-        """Without a capacity, this waits for the GPU."""
+        """Returns the capacity or, without one, waits for the GPU to find the largest count."""
         return capacity or int(counts.max())
 
 
 class MoE(nn.Module):
-    """A router and ungated experts, each of which drops the slots beyond its capacity."""
+    """Routes each token to ungated experts, each of which drops the slots beyond its capacity."""
 
     def __init__(self, args: Arguments) -> None:
         super().__init__()
@@ -250,7 +253,7 @@ class MoE(nn.Module):
         return ParallelMLP(args)
 
     def forward(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        """y in the shape of x; or, with `bias` and `return_bias`, y and the bias to add to it."""
+        """Returns y in the shape of x; with `bias` and `return_bias`, y and the bias to add."""
         x = autocast(x)
         out: Tensor | tuple[Tensor, Tensor] = self.experts(x, *self.router(x))
         if self.shared_expert is None:

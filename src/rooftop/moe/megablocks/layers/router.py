@@ -15,7 +15,7 @@ def clear_router_zloss() -> None:
 
 
 def batched_router_zloss(args: Arguments) -> Tensor | int:
-    """One loss for each forward since the last `clear_router_zloss`."""
+    """Returns one loss for each forward since the last `clear_router_zloss`."""
     if args.moe_zloss_weight == 0:
         warnings.warn("moe_zloss_weight is 0, so no logits were saved", stacklevel=2)
         return 0
@@ -39,7 +39,7 @@ class LearnedRouter(nn.Module):
             args.init_method(self.layer.weight)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The scores [T, E], and the weights and ids [T, K] of the best."""
+        """Returns the scores [T, E], and the weights and ids [T, K] of the best."""
         args = self.args
         if x.shape[-1:] != (args.hidden_size,):
             raise ValueError(

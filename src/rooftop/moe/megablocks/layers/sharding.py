@@ -43,7 +43,7 @@ def shard_of(args: Arguments) -> Shard:
 
 
 def initial_weights(args: Arguments, shard: Shard, initialise: InitFn) -> Tensor:
-    """This rank's part of [E, F, H], which is drawn whole so that any number of ranks agree."""
+    """Returns this rank's part of [E, F, H], drawn whole so that any number of ranks agree."""
     shape = args.moe_num_experts, args.ffn_hidden_size, args.hidden_size
     whole = torch.empty(shape, dtype=parameter_dtype(args), device=args.device)
     initialise(whole)
@@ -57,7 +57,10 @@ def expert_parameter(args: Arguments, values: Tensor) -> nn.Parameter:
 
 
 def local_weights(parameter: Tensor, shard: Shard) -> Tensor:
-    """Its gradient sums over all ranks' tokens, so is divided as data parallelism would."""
+    """Returns this rank's weights.
+
+    Their gradient sums over all ranks' tokens, so it is divided as data parallelism would.
+    """
     local: Tensor = parameter.to_local() if hasattr(parameter, "to_local") else parameter
     return scale_gradient(local, 1 / shard.ranks if shard.ranks > 1 else None)
 
