@@ -24,6 +24,16 @@ def pytest_runtest_setup(item):
             pytest.skip("needs 80 GB of GPU memory")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except RuntimeError as error:
+        if "cannot compile for sm_1" in str(error):  # NVRTC knows Blackwell from 12.8 on
+            pytest.skip(str(error))
+        raise
+
+
 @pytest.fixture(scope="session")
 def smollm():
     """Gives its folder: the one that ROOFTOP_TEST_MODEL names, on a machine without a network."""

@@ -24,7 +24,7 @@ def on_ranks(check, ranks, folder):
 
 def _run(rank, check, ranks, meeting_place):
     torch.set_num_threads(1)
-    patience = datetime.timedelta(seconds=120)
-    distributed.init_process_group("gloo", meeting_place, patience, ranks, rank)
+    timeout = datetime.timedelta(seconds=120)
+    distributed.init_process_group("gloo", meeting_place, timeout, ranks, rank)
     check(rank, ranks)
     distributed.destroy_process_group()

@@ -109,6 +109,7 @@ class Ledger:
     def run(self, work, should_stop):
         self.widest = max(self.widest, len(work))
         assert len({each.slot for each in work}) == len(work) <= self.capacity.sequences
+        assert sum(each.limit for each in work) < self.capacity.attended_tokens + self.page_tokens
         for each in work:
             self._check_pages(each)
         while work:

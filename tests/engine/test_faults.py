@@ -1,6 +1,7 @@
 """One request's fault stays its own, and a broken engine says so."""
 
 import copy
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from queue import SimpleQueue
@@ -12,6 +13,7 @@ from rooftop import Engine, Launch, Sampling
 from rooftop.engine.capacity import Capacity
 from rooftop.engine.checkpoint import open_checkpoint
 from rooftop.engine.cuda.executor import KernelExecutor
+from rooftop.engine.cuda.sampler import adjust
 from rooftop.engine.executor import Progress, Sampled, Stop
 from rooftop.engine.loading import load
 from rooftop.engine.models import describe
@@ -47,6 +49,28 @@ def test_a_nan_does_not_reach_other_requests_through_the_cache(where):
         answer = engine.generate(ids, max_tokens=1)
         assert (len(answer.token_ids), answer.cached_tokens) == (1, 0)
         assert engine.generate(ids, max_tokens=1).cached_tokens == 64
+
+
+@pytest.mark.parametrize("where", ["torch", *KERNELS])
+def test_logits_go_when_their_caller_drops_them(where):
+    with engine_on(where, model_of("llama")) as engine:
+        logits = weakref.ref(engine.logits([1, 2, 3]))
+        engine._worker.join()
+        assert logits() is None
+
+
+@pytest.mark.parametrize("where", KERNELS)
+def test_a_request_whose_penalties_find_no_memory_fails_alone(where, monkeypatch):
+    def no_room(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(adjust, "fill_table", no_room)
+    with engine_on(where, model_of("llama")) as engine:
+        events, samplings = SimpleQueue(), [Sampling(), Sampling(presence_penalty=1)]
+        requests = [Request(tokens=[5], max_length=2, sampling=s, events=events) for s in samplings]
+        engine._worker.submit(requests)
+        errors = {event.request: event.error for event in (events.get(), events.get())}
+    assert [type(errors[request]) for request in requests] == [type(None), torch.OutOfMemoryError]
 
 
 def test_a_failed_plan_closes_the_engine(monkeypatch):
@@ -163,6 +187,7 @@ def test_a_graph_capture_in_another_thread_fails_neither(where):
     sampling = Sampling(max_tokens=30, ignore_eos=True, seed=0, top_logprobs=2, presence_penalty=1)
 
     def use(engine):
+        engine_on(where, model).generate([5], sampling)  # loaded, and dropped without a close
         engine.update_weights(model.state_dict())
         answers = engine.generate_batch([random_ids(5 * n + 1) for n in range(20)], sampling)
         return answers, engine.score([1, 2, 3]), len(engine.logits([1, 2, 3]))

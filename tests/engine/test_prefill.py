@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rooftop import Launch, Sampling
+from rooftop.engine.capacity import Capacity
 from rooftop.engine.cuda.prefill import gemm
 from rooftop.engine.options import PASS_ROWS
 from rooftop.engine.scheduler.cache import Cache
@@ -129,7 +130,7 @@ def test_scores_that_are_not_finite_are_an_error(where):
     st.sampled_from([1, 16, 17, 2048]),
 )
 def test_a_pass_is_bounded_and_somebody_always_advances(lengths, chunk):
-    policy = Policy(Cache(1, 1 << 14, 64, keeps_prefixes=False), 16)
+    policy = Policy(Cache(1, 1 << 14, 64, keeps_prefixes=False), Capacity(20000, 1 << 20, 16))
     policy.enqueue(
         Request(tokens=[0] * (done + unread), max_length=20000, events=SimpleQueue())
         for done, unread in lengths

@@ -8,6 +8,11 @@ import pytest
 import torch
 
 from rooftop import Engine, Sampling
+from rooftop.engine import capacity
+from rooftop.engine.capacity import Capacity
+from rooftop.engine.executor import Progress, Sampled
+from rooftop.engine.scheduler.cache import Cache
+from rooftop.engine.scheduler.policy import Policy
 from rooftop.engine.scheduler.request import Request
 
 from ..checkpoints import CASES, MORE_CASES, model_of, random_ids, random_model
@@ -23,8 +28,8 @@ def ledger(**options):
     return Engine(Ledger(**options), None)
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_any_traffic_on_a_small_pool_gets_its_solo_answers(seed):
+@pytest.mark.parametrize("seed", range(12))
+def test_any_traffic_on_a_small_pool_gets_its_solo_answers(seed, monkeypatch):
     chance = random.Random(seed)
     stems = [random_ids(60, stem) for stem in range(3)]
     prompts = [
@@ -36,6 +41,8 @@ def test_any_traffic_on_a_small_pool_gets_its_solo_answers(seed):
     with Engine(Ledger(), None, prefix_cache=False) as roomy:
         expected = list(map(roomy.generate, prompts, samplings))
     config = MORE_CASES["gemma3"] if seed % 2 else CASES["llama"]  # two cache groups, or one
+    if seed % 4 > 1:  # so that shared pages count against each who holds them
+        monkeypatch.setattr(capacity, "ATTENDED_TOKENS", 0)
     with ledger(kv_tokens=chance.randint(120, 240), config=config) as engine:
         chance.shuffle(engine._worker.cache.pools[-1].free)
         pages, answers = free_pages(engine), engine.generate_batch(prompts, samplings)
@@ -67,6 +74,28 @@ def test_a_short_answer_without_a_limit_does_not_evict_a_chat():
         executor_of(engine).script = [9, 9, 1]
         assert engine.generate(random_ids(30, 1), max_tokens=10**9).token_ids == [9, 9, 1]
         assert engine.generate(chat, ONE).cached_tokens == 200
+
+
+def test_pages_lent_ahead_come_back_before_a_cached_one_is_evicted():
+    policy = Policy(cache := Cache(1, 82, 16, keeps_prefixes=True), Capacity(1300, 1312))
+
+    def start(tokens, limit):
+        policy.enqueue([request := Request(tokens=tokens, max_length=limit, events=SimpleQueue())])
+        policy.plan()
+        return request
+
+    start(random_ids(225), 226).advance(Progress(0, 225, [Sampled(1)]))
+    start([1], 1300)
+    start([2], 1300)
+    assert cache.available - cache.free == 14
+
+
+def test_samples_that_share_more_than_a_step_can_attend_to_wait_their_turn(monkeypatch):
+    monkeypatch.setattr(capacity, "ATTENDED_TOKENS", 1000)
+    with ledger(kv_tokens=512) as engine:
+        answers = engine.generate_batch([random_ids(190)] * 16, SHORT)
+        assert executor_of(engine).widest == 1000 // 192
+    assert all(answer.token_ids == answers[0].token_ids for answer in answers)
 
 
 def test_a_page_is_found_only_after_the_same_pages():

@@ -35,6 +35,7 @@ def test_time_is_counted_from_the_end_of_the_phase_before():
 @pytest.mark.parametrize("where", KERNELS)
 def test_the_kernel_stamps_every_phase_that_it_runs(where):
     with engine_on(where, model_of("llama3")) as engine:
+        executor_of(engine).narrow_rows = 1  # as in an MoE, whose batch would go through passes
         trace = record(executor_of(engine), Sampling(temperature=1, top_p=0.5), 2, 20, 2)
     lines = {line.label: line for line in trace.lines()}
     assert {phase.label for phase in trace.phases} - lines.keys() == {"adjust", "top_k"}

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from rooftop import Engine, Launch, Sampling
-from rooftop.engine.cuda import memory
+from rooftop.engine import capacity
 
 from ..checkpoints import CASES, MORE_CASES, WIDE_CASES, model_of, random_ids
 from ..emulator import EMULATED, GPU, KERNELS, SLOW_KERNELS, on_kernels
@@ -62,10 +62,10 @@ def test_every_option_works_at_every_width(where):
 
 
 @pytest.mark.parametrize("where", KERNELS)
-@pytest.mark.parametrize("roomy_spans", [memory.ROOMY_SPANS, 1])
-def test_samples_of_a_prompt_that_crosses_a_span(where, roomy_spans, monkeypatch):
+@pytest.mark.parametrize("attended", [capacity.ATTENDED_TOKENS, 1])
+def test_samples_of_a_prompt_that_crosses_a_span(where, attended, monkeypatch):
     """They share its pages. Where a pass lacks the room for all their spans, some must wait."""
-    monkeypatch.setattr(memory, "ROOMY_SPANS", roomy_spans)
+    monkeypatch.setattr(capacity, "ATTENDED_TOKENS", attended)
     prompt = random_ids(1000 if where == "gpu" else 129)
     samplings = [Sampling(max_tokens=3, temperature=1, seed=n, logprobs=True) for n in range(18)]
     options = {"prefix_cache": True, "max_sequences": 18, "kv_tokens": len(prompt) + 700}

@@ -16,7 +16,8 @@ struct Inner {
   const float* b;
   u16 c, d[2];
 
-  __device__ int method() const { return a; }
+  __device__ int method() const { if (a) { return 1; } return a; }
+  int after;
 };
 
 struct Outer {
@@ -42,7 +43,7 @@ def test_a_compiler_agrees_on_every_offset(file):
         for name, _ in struct._fields_:
             offset = getattr(struct, name).offset
             checks.append(f"__builtin_offsetof({struct.__name__}, {name}) == {offset}")
-    assert len(checks) == 9
+    assert len(checks) == 10
     text = HEADER + "".join(f"static_assert({check});" for check in checks)
     subprocess.run(["g++", "-xc++", "-fsyntax-only", "-"], input=text, text=True, check=True)
 

@@ -1,5 +1,7 @@
 """The engine's speed through the public API, beside two baselines on the same weights."""
 
+import random
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -23,23 +25,18 @@ from .shapes import NAMED_SHAPES, SHAPES, random_model
 
 Answers = dict[tuple[tuple[int, ...], Sampling], list[list[int]]]
 
-LOSSLESS: tuple[WeightFormat, ...] = "bf16", "packed"
-SUBJECTS: dict[str, tuple[str, tuple[WeightFormat, ...]]] = {
-    **{shape: (shape, LOSSLESS) for shape in NAMED_SHAPES},
-    "Llama-3.1-8B-fp8": ("Llama-3.1-8B", ("fp8",)),
-    "Llama-3.1-8B-nf4": ("Llama-3.1-8B", ("nf4",)),
-}
-GROUPS = tuple(SUBJECTS)
 PROMPT_TOKENS = 128
 TIMED_TOKENS = 128
 MEAN_POSITION = PROMPT_TOKENS + TIMED_TOKENS // 2
 LONG_CONTEXT = 8192
-FIRST_TOKENS = 128, 2048
+ROLLOUT_LENGTHS = 100, 1000  # of each prompt, and of each answer
+ROLLOUT_KV_TOKENS = 300_000
 GREEDY = Sampling(ignore_eos=True)
 TOP_P = Sampling(ignore_eos=True, temperature=0.8, top_p=0.9, seed=0)
 # Two bf16 runs of these models differ by a few percent; unrelated logits by 140%.
 LOGIT_TOLERANCE = 0.15
 CHECKED_ROWS = 256
+CHECKED_PROMPTS = 16  # of a batch
 # Normal weights hold 0.008% of exceptions to packing. With these they pass SmolLM2's worst matrix.
 PLANTED_EXCEPTIONS = 0.012e-2
 
@@ -50,20 +47,36 @@ class Run(NamedTuple):
     prompt: int = PROMPT_TOKENS
 
 
-RUNS = {
-    "batch 1": Run(1, GREEDY),
-    "batch 8": Run(8, GREEDY),
-    "batch 16": Run(16, GREEDY),
+class Subject(NamedTuple):
+    shape: str
+    formats: tuple[WeightFormat, ...]
+    is_wide: bool = False  # it has large batches, a long prompt and a rollout
+
+
+NARROW_RUNS = {
+    **{f"batch {size}": Run(size, GREEDY) for size in (1, 8, 16)},
     "top-p": Run(1, TOP_P),
     f"context {LONG_CONTEXT}": Run(1, GREEDY, LONG_CONTEXT),
 }
+WIDE_RUNS = {f"batch {size}": Run(size, GREEDY) for size in (1, 16, 64, 256)}
+LOSSLESS: tuple[WeightFormat, ...] = "bf16", "packed"
+SUBJECTS = {
+    **{shape: Subject(shape, LOSSLESS) for shape in NAMED_SHAPES},
+    "Llama-3.1-8B-fp8": Subject("Llama-3.1-8B", ("fp8",)),
+    "Llama-3.1-8B-nf4": Subject("Llama-3.1-8B", ("nf4",)),
+    **{
+        f"{shape}-wide": Subject(shape, ("auto",), is_wide=True)
+        for shape in ("Qwen3-0.6B", "Llama-3.1-8B", "Qwen3-30B-A3B")
+    },
+}
+GROUPS = tuple(SUBJECTS)
 
 
 def run(group: str, device: torch.device, baselines: bool) -> Iterator[Case]:
     require_kernels(device)
-    (shape, formats), roof = SUBJECTS[group], probes.measure(["memory", "tensor"])
+    (shape, formats, is_wide), roof = SUBJECTS[group], probes.measure(["memory", "tensor"])
     model = plant_exceptions(random_model(shape, device))
-    generator, size = torch.Generator().manual_seed(0), (16, LONG_CONTEXT)
+    generator, size = torch.Generator().manual_seed(0), (256, LONG_CONTEXT)
     prompts = torch.randint(model.config.vocab_size, size, generator=generator).tolist()
     context = min(LONG_CONTEXT + 2 * TIMED_TOKENS, model.config.max_position_embeddings)
     answers: Answers = defaultdict(list)  # shared, so that both formats must give the same tokens
@@ -71,12 +84,16 @@ def run(group: str, device: torch.device, baselines: bool) -> Iterator[Case]:
     program = compile_program(open_checkpoint(model).model)  # whose bytes and products set the roof
     for format in formats:
         options: dict[str, Any] = {"weight_format": format, "prefix_cache": False}
+        options["kv_tokens"] = ROLLOUT_KV_TOKENS if is_wide else None
         with Engine.from_pretrained(model, device, context, **options) as engine:
             bench = Bench(engine, program, f"{shape}, {format}", format, roof, answers)
-            cases += [*bench.steps(prompts), *bench.first_tokens(prompts[0])]
-            if shape in SHAPES:
+            cases += bench.steps(prompts, WIDE_RUNS if is_wide else NARROW_RUNS)
+            cases += bench.first_tokens(prompts[0], [128, 2048] + [LONG_CONTEXT] * is_wide)
+            if is_wide:
+                cases.append(bench.rollout(prompts))
+            elif shape in SHAPES:
                 cases.append(bench.update(model))
-            if (held := NAMED_FORMATS[format]).is_quantised:
+            if (held := NAMED_FORMATS.get(format)) and held.is_quantised:
                 for weight in (p for p in model.model.layers.parameters() if p.ndim == 2):
                     weight.copy_(quantise(weight, held).dequantise())
             if format == formats[-1]:
@@ -112,8 +129,8 @@ class Bench:
         self._program = program
         self._formats = choose_formats(program, format)
 
-    def steps(self, prompts: list[list[int]]) -> Iterator[Case]:
-        runs = {name: run for name, run in RUNS.items() if run.prompt < self._engine.max_context}
+    def steps(self, prompts: list[list[int]], runs: dict[str, Run]) -> Iterator[Case]:
+        runs = {name: run for name, run in runs.items() if run.prompt < self._engine.max_context}
         generators = [
             partial(self._generate, [prompt[:length] for prompt in prompts[:batch]], sampling)
             for batch, sampling, length in runs.values()
@@ -125,9 +142,9 @@ class Bench:
             peers = {} if name == "batch 1" else {"batch 1": timed[0][0]}
             yield self._case(name, seconds, spread, size, baselines=peers)
 
-    def first_tokens(self, prompt: list[int]) -> Iterator[Case]:
+    def first_tokens(self, prompt: list[int], lengths: list[int]) -> Iterator[Case]:
         model, size = self._program.model, token_bytes(self._program, self._formats, 0)
-        for length in FIRST_TOKENS:
+        for length in lengths:
             work = partial(self._generate, [prompt[:length]], GREEDY, 1)
             timing = probes.time(work, wall=True, cold=False, samples=7)
             attention = length * sum(
@@ -136,8 +153,31 @@ class Bench:
             flops = 2 * length * (token_products(self._program) + attention)
             yield self._case(f"first token of {length}", timing.median, timing.spread, size, flops)
 
+    def rollout(self, prompts: list[list[int]]) -> Case:
+        """Times one round of seeded samples, over all its new tokens. Some are repeated alone."""
+        length = partial(random.Random(0).randint, *ROLLOUT_LENGTHS)
+        requests = [
+            (prompt[: length()], replace(GREEDY, temperature=1, seed=seed, max_tokens=length()))
+            for seed, prompt in enumerate(prompts)
+        ]
+        start = time.perf_counter()
+        done = self._engine.generate_batch(*zip(*requests, strict=True))
+        seconds = time.perf_counter() - start
+        for request, completion in zip(requests[::100], done[::100], strict=True):
+            if self._engine.generate(*request) != completion:
+                raise RuntimeError("a request of the rollout got another answer alone")
+        tokens = sum(len(completion.token_ids) for completion in done)
+        return Case(
+            group=self._group,
+            name="token of a rollout",
+            seconds=seconds / tokens,
+            spread=0,
+            baselines={},
+            share_of_roof=None,
+        )
+
     def update(self, model: Any) -> Case:
-        """With the same weights, which the check then finds in place."""
+        """Times an update with the same weights, which the check then finds in place."""
         work = partial(self._engine.update_weights, model.state_dict())
         timing = probes.time(work, wall=True, cold=False, samples=1)
         return self._case(
@@ -146,7 +186,7 @@ class Bench:
 
     def _generate(self, batch: list[list[int]], sampling: Sampling, count: int) -> None:
         done = self._engine.generate_batch(batch, replace(sampling, max_tokens=count))
-        for prompt, completion in zip(batch, done, strict=True):
+        for prompt, completion in zip(batch, done[:CHECKED_PROMPTS], strict=False):
             self._answers[tuple(prompt), sampling].append(completion.token_ids)
 
     def _case(
@@ -170,7 +210,7 @@ class Bench:
 
 
 def check(engine: Engine, model: Any, answers: Answers) -> None:
-    """Each prompt always got one answer, which logits that transformers confirms allow."""
+    """Each prompt must always get one answer, allowed by logits that transformers confirms."""
     for (prompt, sampling), repeats in answers.items():
         longest = max(repeats, key=len)
         if any(answer != longest[: len(answer)] for answer in repeats):
@@ -196,7 +236,7 @@ def _allowed(logits: torch.Tensor, tokens: list[int], sampling: Sampling) -> boo
 def _further_tokens(
     generators: Sequence[Callable[[int], object]], samples: int
 ) -> list[tuple[float, float]]:
-    """For each: the seconds of a token after the first, and their spread."""
+    """Returns for each the seconds of a token after the first, and their spread."""
     works = [partial(generate, count) for generate in generators for count in (1, 1 + TIMED_TOKENS)]
     timings = probes.time(works, wall=True, cold=False, samples=samples)
     return [

@@ -13,6 +13,7 @@ DEFAULT_CONTEXT = 4096
 DEFAULT_CONTEXTS = 16  # that the pool holds
 DEFAULT_KV_BYTES = 2 << 30
 MAX_KV_TOKENS = 1 << 30
+ATTENDED_TOKENS = 1 << 21
 
 logger = logging.getLogger("rooftop")
 
@@ -27,6 +28,11 @@ class Capacity:
     def longest(self) -> int:
         """No sequence has more tokens than this."""
         return min(self.context, self.kv_tokens)
+
+    @property
+    def attended_tokens(self) -> int:
+        """The running sequences' lengths add up to this at most, however many pages they share."""
+        return max(self.kv_tokens, ATTENDED_TOKENS)
 
     def pages(self, page_tokens: int) -> int:
         return ceil_div(self.kv_tokens, page_tokens)

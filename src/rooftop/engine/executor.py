@@ -17,7 +17,7 @@ SCORED_ROWS = 256  # the most logits that an executor holds at once for scoring
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Setup:
-    """This stays the same while a request holds a slot. Another one means another sequence."""
+    """A setup stays the same while a request holds a slot. Another one means another sequence."""
 
     sampling: Sampling
     seed: int
@@ -28,7 +28,7 @@ class Setup:
 
 
 class Work(NamedTuple):
-    """A sequence's part in a run: read `tokens`, and then sample until the length is `limit`."""
+    """In a run a sequence reads `tokens`, and then samples until its length is `limit`."""
 
     slot: int
     setup: Setup
@@ -59,7 +59,7 @@ class Sampled(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """What is new for a sequence. An error comes after the samples, and ends it."""
+    """A progress holds what is new for a sequence. An error follows the samples, and ends it."""
 
     slot: int
     position: int  # tokens whose KV is in the pages

@@ -5,7 +5,7 @@ from typing import get_args
 
 import torch
 
-from ..runtime.card import Card, DeviceLike, kernel_obstacle, resolve_device
+from ..runtime.card import Card, DeviceLike, beside_captures, kernel_obstacle, resolve_device
 from ..runtime.checks import one_of
 from .capacity import DEFAULT_SEQUENCES, choose_capacity
 from .checkpoint import Checkpoint
@@ -57,7 +57,8 @@ def load(
 
     program, weights = bind(checkpoint.model, checkpoint.tensors(), weight_format)
     report_conversion(weights, dtype)
-    with torch.inference_mode():
+    device = target if isinstance(target, torch.device) else target.device
+    with torch.inference_mode(), beside_captures(device):
         if isinstance(target, torch.device):
             return TorchExecutor(program, weights, capacity, launch, target, dtype)
         return KernelExecutor(program, weights, capacity, launch, target)

@@ -108,9 +108,9 @@ class Harness:
         return max(float(start.elapsed_time(end)) / 1e3 - self._overhead, 0.0)
 
     @contextlib.contextmanager
-    def _held(self, patience: float) -> Iterator[None]:
+    def _held(self, timeout: float) -> Iterator[None]:
         self._ticket += 1
-        self._hold.launch(1, 1, self._flags, self._ticket, int(patience * 1e9), self._flags[1:])
+        self._hold.launch(1, 1, self._flags, self._ticket, int(timeout * 1e9), self._flags[1:])
         try:
             yield
         finally:

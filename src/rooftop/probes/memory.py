@@ -14,7 +14,7 @@ from .harness import rates
 from .measurement import Measurement, summarise, unsupported
 from .setup import (
     MIB,
-    PATIENCE_NANOSECONDS,
+    TIMEOUT_NS,
     block_threads,
     current_card,
     generator,
@@ -136,7 +136,7 @@ def bulk_bandwidth(
     if card.capability < HOPPER or card.is_forced_portable:
         return unsupported("bulk read", "B/s", parameters)
     kernel, data, expired = card.kernel(BULK, "bulk_read"), noise(card, size), words(card)
-    arguments = data, size // width, width, depth, PATIENCE_NANOSECONDS, expired
+    arguments = data, size // width, width, depth, TIMEOUT_NS, expired
     samples = rates(
         card, size, lambda: kernel.launch(grid, 1, *arguments, shared=shared), cold=True
     )

@@ -12,7 +12,7 @@ MIB = 1 << 20
 PAGE = 2 * MIB
 MOST_PLACED = 4096 * MIB
 MAX_BLOCKS = 1 << 16  # of a probe in which every block does the same amount of work
-PATIENCE_NANOSECONDS = 10 * 10**9
+TIMEOUT_NS = 10 * 10**9
 
 
 def source(name: str) -> Source:

@@ -5,7 +5,7 @@ import torch
 from ..runtime.checks import integer, one_of
 from .harness import captured, harness_of
 from .measurement import Measurement, summarise
-from .setup import MIB, PATIENCE_NANOSECONDS, current_card, memory_size, noise, source, words
+from .setup import MIB, TIMEOUT_NS, current_card, memory_size, noise, source, words
 
 LAUNCHES = 200
 UNROLL, ROUNDS, SAMPLES = 4, 200, 9
@@ -48,7 +48,7 @@ def grid_barrier(blocks: int | None = None, *, loaded: bool = False) -> Measurem
     grid = max(members, card.multiprocessors) if loaded else members
     size = memory_size(card, None, 1024 * MIB, tile * grid) if loaded else 0
     counters, times = words(card, 64), words(card, 1 + SAMPLES, torch.int64)
-    timing = ROUNDS, len(times), times, PATIENCE_NANOSECONDS
+    timing = ROUNDS, len(times), times, TIMEOUT_NS
     traffic = noise(card, size), size // tile, words(card)
     kernel.launch(grid, threads, counters, members, *timing, *traffic, cooperative=True)
     if counters[EXPIRED]:

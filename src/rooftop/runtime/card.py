@@ -56,6 +56,7 @@ class Card:
         }
         if held := [words for words, holds in restrictions.items() if holds]:
             self.name += f" ({', '.join(held)})"  # so that no figure passes for the real card's
+        self._cubin = functools.cache(functools.partial(cubin, architecture=self.architecture))
         self._kernels: dict[tuple[Source, str], Kernel] = {}
 
     def attribute(self, name: str) -> int:
@@ -118,16 +119,14 @@ class Card:
         return torch.cuda.mem_get_info(self.device)[0] + spare
 
     def compile(self, sources: Iterable[Source]) -> None:
-        """Fills the cache, several at a time, so that no later `kernel` waits for the compiler."""
+        """Compiles several sources at a time, so that no later `kernel` waits for the compiler."""
         with ThreadPoolExecutor() as threads:
-            list(threads.map(lambda source: cubin(source, self.architecture), sources))
+            list(threads.map(self._cubin, sources))
 
     def kernel(self, source: Source, name: str) -> Kernel:
         """The kernel stays loaded for as long as this object lives."""
         if (found := self._kernels.get((source, name))) is None:
-            found = Kernel(
-                cubin(source, self.architecture), name, self.device.index, self.shared_bytes
-            )
+            found = Kernel(self._cubin(source), name, self.device.index, self.shared_bytes)
             self._kernels[source, name] = found
         return found
 

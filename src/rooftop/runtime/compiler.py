@@ -21,7 +21,7 @@ Constant = int | tuple[int, ...]
 
 @dataclass(frozen=True)
 class Source:
-    """A `.cu` file, with the constants that it is compiled for.
+    """A source is a `.cu` file, with the constants that it is compiled for.
 
     `#include "a/b.cuh"` is a path from `root`, which is the file's own folder unless it is given.
     `#include <b.cuh>` is one of the runtime's headers, or <constants.cuh>.

@@ -6,6 +6,8 @@ import importlib.util
 from typing import Any
 
 NO_BINDINGS = "Rooftop's kernels need the package cuda-bindings, and run on Linux only"
+LIBRARY = "libcuda.so.1"
+RELAXED_CAPTURE = 2  # of CUstreamCaptureMode
 
 
 @functools.cache
@@ -32,13 +34,21 @@ def call(function: str, *arguments: object) -> Any:
 @functools.cache
 def library() -> ctypes.PyDLL:
     """Its calls keep the GIL, so a busy thread cannot come between each two of them."""
-    return ctypes.PyDLL("libcuda.so.1")
+    return ctypes.PyDLL(LIBRARY)
 
 
 def call_directly(symbol: str, *arguments: object) -> None:
     """This is for short calls that the bindings' versions spell differently, or get wrong."""
     if status := getattr(library(), symbol)(*arguments):
         raise RuntimeError(f"{symbol} failed with {api().CUresult(status).name}")
+
+
+def destroy(symbol: str, handle: int | None) -> None:
+    """A finaliser may call this at any time: it neither fails a graph's capture nor raises."""
+    mode = ctypes.byref(ctypes.c_int(RELAXED_CAPTURE))
+    library().cuThreadExchangeStreamCaptureMode(mode)
+    getattr(ctypes.CDLL(LIBRARY), symbol)(ctypes.c_void_p(handle))  # it may wait for the card
+    library().cuThreadExchangeStreamCaptureMode(mode)
 
 
 @functools.cache

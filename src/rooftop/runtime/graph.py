@@ -44,10 +44,8 @@ class Graph:
     """
 
     def __init__(self, calls: Sequence[Call], device: int, early: bool) -> None:
-        self._device, self._kernels = (
-            device,
-            {call.kernel for call in calls},
-        )  # which must outlive it
+        self._device = device
+        self._kernels = {call.kernel for call in calls}  # which must outlive the graph
         driver.call("cuCtxSetCurrent", driver.primary_context(device))
         graph, self._executable = c_void_p(), c_void_p()
         driver.call_directly("cuGraphCreate", byref(graph), 0)
@@ -64,7 +62,8 @@ class Graph:
             driver.call_directly("cuGraphInstantiateWithFlags", made, graph, c_uint64(0))
         finally:
             driver.call_directly("cuGraphDestroy", graph)
-        weakref.finalize(self, driver.library().cuGraphExecDestroy, self._executable).atexit = False
+        handle = self._executable.value
+        weakref.finalize(self, driver.destroy, "cuGraphExecDestroy", handle).atexit = False
 
     def launch(self) -> None:
         """Queues the kernels on the current stream. Their card must be the current one."""

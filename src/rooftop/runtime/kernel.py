@@ -19,7 +19,7 @@ class Kernel:
         with torch.cuda.device(device):
             self._bind()
             module = driver.call("cuModuleLoadData", code)
-            weakref.finalize(self, driver.api().cuModuleUnload, module).atexit = False
+            weakref.finalize(self, driver.destroy, "cuModuleUnload", int(module)).atexit = False
             self._function = driver.call("cuModuleGetFunction", module, name.encode())
             attributes = driver.api().CUfunction_attribute
             static = attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES

@@ -1,7 +1,7 @@
 """A kernel's structures for the host, read from the one place that declares them: its own source.
 
-A structure can be read if its fields come before its methods, and each is a number, a pointer,
-another such structure, or an array of one of these. Anything else raises.
+A structure can be read if each field is a number, a pointer, another such structure, or an array
+of one of these. Anything else raises.
 """
 
 import ctypes
@@ -49,12 +49,10 @@ class Addressed(Protocol):
 def read_struct(file: Path, name: str, *inner: type[Struct], **lengths: int) -> type[Struct]:
     """`inner` are the structures within it, and `lengths` the constants that size its arrays."""
     text = re.sub(r"//.*", "", file.read_text("utf-8"))
-    if not (
-        body := re.search(rf"^struct {name} {{(.*?)(^}};|__device__|template <)", text, re.M | re.S)
-    ):
+    if not (body := re.search(rf"^struct {name} {{(.*?)^}};", text, re.M | re.S)):
         raise ValueError(f"{file.name} declares no struct {name}")
     types, fields = NUMBERS | {struct.__name__: struct for struct in inner}, []
-    for statement in filter(None, map(str.strip, body[1].split(";"))):
+    for statement in filter(None, map(str.strip, _without_methods(body[1]).split(";"))):
         try:
             fields += _fields(statement, types, lengths)
         except (KeyError, ValueError):
@@ -64,6 +62,12 @@ def read_struct(file: Path, name: str, *inner: type[Struct], **lengths: int) -> 
 
 def address(tensor: Addressed | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
+
+
+def _without_methods(body: str) -> str:
+    while (shorter := re.sub(r"{[^{}]*}", "@", body)) != body:
+        body = shorter
+    return re.sub(r"(template <|(static )?__device__)[^;@]*@", "", body)
 
 
 def _fields(statement: str, types: dict[str, Any], lengths: dict[str, int]) -> list[Any]:

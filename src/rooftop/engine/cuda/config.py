@@ -115,7 +115,7 @@ class Shape:
         return self.variants.index(Heads.of(mixer))
 
     def attention_constants(self) -> dict[str, Constant]:
-        """Returns those of heads.cuh."""
+        """Returns the constants that heads.cuh needs."""
         mixer = self.model.stack[0].mixer
         return {
             "PAGE": self.page,

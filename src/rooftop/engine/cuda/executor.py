@@ -4,9 +4,7 @@ The persistent kernel takes steps of a few rows. Prompts and wider steps go thro
 """
 
 import time
-from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterator
-from itertools import accumulate
 
 from ...runtime.card import Card
 from ..capacity import Capacity
@@ -18,7 +16,7 @@ from . import slots
 from .config import SEQUENCE_ROWS, STEP_ROWS, shape_of
 from .decode.kernel import SLICE_SECONDS, PersistentKernel, kernel_source
 from .mailbox import Mailbox
-from .memory import Memory, pass_spans
+from .memory import Memory
 from .prefill.launches import pass_sources
 from .prefill.runner import Passes, body_rows
 
@@ -36,18 +34,19 @@ class KernelExecutor:
         self.name = f"CUDA kernel on {card.name}"
         self.program, self.capacity, self.device, self._card = program, capacity, card.device, card
         self.shape = shape_of(program)
-        self.page_tokens, self._narrow = self.shape.page, narrow_rows(program)
+        self.page_tokens, self.narrow_rows = self.shape.page, narrow_rows(program)
         formats = weights.formats
         of_passes = pass_sources(program, formats, card)
         card.compile([kernel_source(program, formats, card), *of_passes, slots.SOURCE])
         self.kernel = PersistentKernel(program, formats, card)
-        self.memory = Memory(program, formats, capacity, card.device)
-        self.memory.operands.fill(weights.parts)
         card.wait_for_current_stream()
+        with card.current():  # so that PyTorch reuses what we free only after our kernels
+            self.memory = Memory(program, formats, capacity, card.device)
+        self._fill(weights.parts)
         self.configure(launch)
 
     def configure(self, launch: Launch) -> None:
-        """No matrix and no kernel depends on the launch."""
+        """Changes the launch, on which no matrix and no kernel depends."""
         self._launch, self.chunk = launch, launch.chunk or PASS_ROWS
         steps = 1 if launch.per_phase else launch.steps or DEFAULT_STEPS
         with self._card.current():
@@ -67,26 +66,29 @@ class KernelExecutor:
             card.synchronize()
 
     def update(self, parts: Parts) -> None:
-        with self._card.current():
-            self.memory.operands.fill(parts)
+        self._fill(parts)
         self.bind()
 
     def run(
         self, work: list[Work], should_stop: Callable[[], Stop]
     ) -> Generator[Progress, None, None]:
-        work, mailbox = sorted(self._fitting(work), key=lambda w: len(w.tokens) > 1), self._mailbox
-        is_wide = len(work) > self._narrow
+        work, mailbox = sorted(work, key=lambda each: len(each.tokens) > 1), self._mailbox
+        is_wide = len(work) > self.narrow_rows
         has_pass = is_wide or self._prompts_need_pass(work)
         with self._card.current():
+            if failures := list(self._slots.open(work)):
+                yield from failures
+                return
             try:
-                self._slots.prepare(work)
+                self._slots.update_pages(work)
+                started = time.monotonic()
                 mailbox.post(work, records := self._slots.records(work), has_pass)
                 if has_pass:
                     yield from self._passes.start(work, records["pages"])
                 # The result of one that samples nothing is handed over only at the run's end.
                 goes_on = mailbox.steps > 1 and all(each.samples for each in work)
                 if is_wide and goes_on:
-                    yield from self._step_widely(should_stop)
+                    yield from self._step_widely(should_stop, started)
                 elif goes_on or not has_pass:
                     yield from self._step_narrowly(should_stop)
                 mailbox.read_back()
@@ -102,17 +104,19 @@ class KernelExecutor:
                 raise TimeoutError(self.kernel.explain(fault))
             yield from mailbox.conclude()
 
-    def _fitting(self, work: list[Work]) -> list[Work]:
-        """Sequences that share long prefixes can have more spans than a pass has room for."""
-        spans = list(accumulate(self.shape.spans(each.limit) for each in work))
-        return work[: bisect_right(spans, pass_spans(self.shape, self.capacity))]
+    def _fill(self, parts: Parts) -> None:
+        with self._card.current():
+            try:
+                self.memory.operands.fill(parts)
+            finally:  # the caller may free or change its tensors
+                self._card.synchronize()
 
     def _prompts_need_pass(self, work: list[Work]) -> bool:
         if any(each.scored for each in work):
             return True
         prompts = [len(each.tokens) for each in work if len(each.tokens) > 1]
         # Two steps are quicker than a pass, unless further chunks are to come.
-        is_long = sum(prompts) > 2 * self._narrow or self.chunk in prompts
+        is_long = sum(prompts) > 2 * self.narrow_rows or self.chunk in prompts
         return is_long and self.chunk > SEQUENCE_ROWS
 
     def _step_narrowly(self, should_stop: Callable[[], Stop]) -> Iterator[Progress]:
@@ -130,22 +134,18 @@ class KernelExecutor:
                 return
             time.sleep(POLL_SECONDS)
 
-    def _step_widely(self, should_stop: Callable[[], Stop]) -> Iterator[Progress]:
+    def _step_widely(self, should_stop: Callable[[], Stop], started: float) -> Iterator[Progress]:
         """Keeps some passes queued behind the first, until a smaller size would serve."""
-        mailbox, queued, depth, rows = self._mailbox, 1, 2, body_rows(len(self._mailbox.sampled))
-        first: tuple[int, float] | None = None  # steps done, and when
+        mailbox, queued, rows = self._mailbox, 1, body_rows(len(self._mailbox.sampled))
         while queued < mailbox.steps:
             is_idle = self._card.is_idle()
             yield from mailbox.deliver()
             done, now = int(mailbox.sampled.max()), time.monotonic()
             live = int((mailbox.sampled >= done - 1).sum())
-            has_shrunk = live <= self._narrow or body_rows(live) < rows
+            has_shrunk = live <= self.narrow_rows or body_rows(live) < rows
             if has_shrunk or (is_idle and done < queued) or should_stop():
                 return
-            if first is None:
-                first = (done, now) if done else None
-            elif done > first[0]:
-                depth = 2 + int(QUEUED_SECONDS * (done - first[0]) / (now - first[1]))
+            depth = 2 + int(QUEUED_SECONDS * done / (now - started))  # a late poll only lowers it
             while queued < min(mailbox.steps, done + depth):
                 self._passes.repeat()
                 queued += 1
@@ -153,7 +153,7 @@ class KernelExecutor:
 
 
 def narrow_rows(program: Program) -> int:
-    """The persistent kernel is the faster path for up to this many sequences.
+    """Returns the most sequences for which the persistent kernel is the faster path.
 
     It multiplies every row by every expert that some row chose, and a pass only those that did.
     """

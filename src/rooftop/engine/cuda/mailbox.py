@@ -44,7 +44,7 @@ class Mailbox:
 
     def post(self, work: list[Work], records: npt.NDArray[np.void], has_pass: bool) -> None:
         """No kernel may be running. With a pass, a sequence's record starts at its last token."""
-        self._work, self._slots = work, [each.slot for each in work]
+        self._slots = [each.slot for each in work]
         self._ends = np.array([each.end for each in work])
         counts = np.array([len(each.tokens) for each in work])
         records["length"], records["limit"] = self._ends, [each.limit for each in work]
@@ -94,6 +94,6 @@ class Mailbox:
                 yield Progress(self._slots[number], position, samples)
 
     def conclude(self) -> Iterator[Progress]:
-        """Reports on those that sampled nothing, once the kernels have ended and been read back."""
+        """Reports on the sequences that sampled nothing. The kernels must have been read back."""
         for number in np.flatnonzero(self.sampled == 0).tolist():
             yield Progress(self._slots[number], int(self.sequences["position"][number]))

@@ -1,4 +1,4 @@
-"""The owner of all of an engine's memory on the card, and whether that will fit."""
+"""The owner of an engine's weights, cache and scratch memory, and whether they will fit."""
 
 import ctypes
 
@@ -24,6 +24,7 @@ from .config import (
     shape_of,
 )
 from .decode.structs import step_struct
+from .sampler.adjust import full_table_bytes
 from .sampler.structs import RowTotals
 from .weights import layout
 from .weights.operands import Operands
@@ -31,7 +32,6 @@ from .weights.operands import Operands
 LOADING_BYTES = 256 << 20
 SCORING_BYTES = 8  # for a logit, with its ranking
 MOST_TOKENS = 128  # in a tile of a pass's products
-ROOMY_SPANS = 8192  # of a pass's decoding rows, which may share their pages and so outnumber them
 LONG_PARAMETERS = (12, 1)  # the first driver that passes a kernel more than 4 KB
 
 
@@ -67,7 +67,7 @@ class Memory:
         return self.cache.data_ptr() + sum(self._cache_bytes[: layer if lender is None else lender])
 
     def adjustment_table(self, slot: int, size: int) -> Tensor | None:
-        """Replaces a slot's table. Few sequences need one, so they are made on demand."""
+        """Replaces a slot's table. Most sequences need none, so they are made on demand."""
         self._adjustments.pop(slot, None)
         if size:
             self._adjustments[slot] = self.cache.new_empty(size, dtype=torch.uint8)
@@ -78,7 +78,7 @@ class Memory:
 
 
 def cache_bytes(shape: Shape, capacity: Capacity) -> list[int]:
-    """Returns those of each layer."""
+    """Returns the size of each layer's KV pages."""
     positions = capacity.pages(shape.page) * shape.page
     mixers = (layer.mixer for layer in shape.model.stack)
     return [4 * positions * m.kv_heads * Heads.of(m).width * (m.borrows is None) for m in mixers]
@@ -114,19 +114,19 @@ def step_bytes(program: Program, shape: Shape, capacity: Capacity) -> dict[str, 
 
 
 def pass_rows(capacity: Capacity) -> int:
-    """Shared pages let more sequences decode than the pool has positions."""
+    """Returns the most rows of a pass. With shared pages they can outnumber the pool's tokens."""
     most = capacity.sequences + min(PASS_ROWS, capacity.kv_tokens)
     return min(PASS_ROWS, round_up(most, MOST_TOKENS))
 
 
 def pass_spans(shape: Shape, capacity: Capacity) -> int:
-    """A pass's decoding rows may have this many spans between them."""
-    of_pool = shape.spans(capacity.kv_tokens) + capacity.sequences
-    return min(capacity.sequences * shape.spans(capacity.longest), max(of_pool, ROOMY_SPANS))
+    """Returns the most spans that a pass's decoding rows can have between them."""
+    of_all = shape.spans(capacity.attended_tokens) + capacity.sequences
+    return min(capacity.sequences * shape.spans(capacity.longest), of_all)
 
 
 def grouped_rows(phase: Product, rows: int) -> int:
-    """Each expert's rows start at a multiple of 8, and a tile may read past the last of them."""
+    """Counts a product's rows: each expert's start at a multiple of 8, and a tile reads on."""
     if not (experts := phase.experts):
         return rows
     return rows * experts.chosen + 8 * experts.count + MOST_TOKENS
@@ -188,6 +188,8 @@ def check_fit(
     scratch = max(LOADING_BYTES, scoring) + 4 * torch.Size(table_shape(shape, capacity)).numel()
     for sizes in (step_bytes, pass_bytes):
         scratch += sum(sizes(program, shape, capacity).values())
+    if program.model.suppressed_tokens:  # then every sequence has a table
+        scratch += capacity.sequences * full_table_bytes(program.model)
     if weights + cache + scratch > (free := card.free_bytes()):
         raise torch.OutOfMemoryError(
             f"the weights ({weights / 1e9:.1f} GB), kv_tokens={capacity.kv_tokens} "
@@ -210,7 +212,7 @@ def _sequence_bytes(shape: Shape) -> dict[str, int]:
 
 
 def _common_bytes(shape: Shape) -> dict[str, int]:
-    """A row takes these in a step and in a pass alike."""
+    """Sizes a row's part of the buffers that a step and a pass both have."""
     return {
         "residual": 4 * shape.hidden_width,
         "normed": 2 * shape.hidden_width,

@@ -1,15 +1,18 @@
 """What a sequence keeps on the card while it holds a slot. A run uploads only what has changed."""
 
+import weakref
+from collections.abc import Iterator
 from collections.abc import Sequence as List
 from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
+import torch
 
 from ...runtime.card import Card
 from ...runtime.integers import ceil_div
 from ...runtime.structs import address, read_struct
-from ..executor import Setup, Work
+from ..executor import Progress, Setup, Work
 from ..models import Model
 from ..reference.sampling import inverse_temperature, log_min_p
 from .config import source
@@ -25,7 +28,7 @@ CHANGE, RECORD = np.dtype(read_struct(SOURCE.path, "Change")), np.dtype(Sequence
 
 @dataclass
 class Slot:
-    setup: Setup
+    setup: weakref.ref[Setup]  # whose logits must go when their caller drops them
     pages: List[list[int]]  # as they are on the card
 
 
@@ -36,14 +39,24 @@ class Slots:
         self._slots: dict[int, Slot] = {}
         self._records = np.zeros(len(memory.page_tables), RECORD)
 
-    def prepare(self, work: list[Work]) -> None:
-        """Brings the slots up to date. No kernel may be running."""
+    def open(self, work: list[Work]) -> Iterator[Progress]:
+        """Gives the newcomers their slots, and fails any whose table finds no room."""
+        for number in [number for number, slot in self._slots.items() if slot.setup() is None]:
+            del self._slots[number]
+            self._memory.adjustment_table(number, 0)
+        for each in work:
+            if (slot := self._slots.get(each.slot)) is None or slot.setup() is not each.setup:
+                try:
+                    self._slots[each.slot] = self._open(each)
+                except torch.OutOfMemoryError as error:
+                    yield Progress(each.slot, each.position, error=error.with_traceback(None))
+
+    def update_pages(self, work: list[Work]) -> None:
+        """Brings the page tables of open slots up to date. No kernel may be running."""
         tables, places, pages = self._memory.page_tables, list[int](), list[int]()
         groups = tables.shape[2]
         for each in work:
-            if (slot := self._slots.get(each.slot)) is None or slot.setup is not each.setup:
-                slot = self._slots[each.slot] = self._open(each)
-            if slot.pages == each.pages:
+            if (slot := self._slots[each.slot]).pages == each.pages:
                 continue
             for group, (old, new) in enumerate(zip(slot.pages, each.pages, strict=True)):
                 kept, origin = _common_length(old, new), self.table_start(each.slot) + group
@@ -87,7 +100,7 @@ class Slots:
             wants_logprobs=sampling.logprobs,
         )
         self._records[work.slot] = np.frombuffer(bytes(record), RECORD)[0]
-        return Slot(setup, [[] for _ in work.pages])
+        return Slot(weakref.ref(setup), [[] for _ in work.pages])
 
 
 def _common_length(old: list[int], new: list[int]) -> int:

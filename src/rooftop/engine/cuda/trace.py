@@ -66,7 +66,7 @@ class Trace:
 
 
 def tokens_needed(context: int, steps: int) -> int:
-    """Each sequence needs this many, so that none ends while it is traced."""
+    """Returns a length that no sequence reaches while it is traced."""
     return context + steps + 3
 
 
@@ -106,10 +106,11 @@ def record(
     executor.configure(Launch(steps=steps + 1, blocks=blocks))
     arguments, slice_ns = executor.kernel.arguments, executor.kernel.arguments.slice_ns
     arguments.stamps, arguments.slice_ns = stamps.data_ptr(), 1 << 60  # all in one launch
+    narrow_rows, executor.narrow_rows = executor.narrow_rows, batch  # a pass leaves no stamps
     try:
         run(work)
     finally:
-        arguments.stamps, arguments.slice_ns = None, slice_ns
+        arguments.stamps, arguments.slice_ns, executor.narrow_rows = None, slice_ns, narrow_rows
 
     def bytes_of(phase: Phase) -> float:
         if isinstance(phase, Attend):

@@ -71,7 +71,7 @@ def _sampling() -> Iterator[Phase]:
 
 
 def _layer_embeddings(model: Model) -> Iterator[Phase]:
-    """Gemma 4's are the sum of a normed projection and a scaled table, over the root of 2."""
+    """Gemma 4's layer embeddings are a normed projection plus a scaled table, over root 2."""
     if (size := model.layer_embedding) and (names := model.names.layer_embedding):
         width = model.layers * size
         yield Product(

@@ -8,7 +8,7 @@ from .request import Request
 
 
 class Match(NamedTuple):
-    """The longest prefix of a request that every group can resume from."""
+    """A match is the longest prefix of a request that every group can resume from."""
 
     tables: list[list[int]]
     pages: int
@@ -18,6 +18,7 @@ class Match(NamedTuple):
 class Cache:
     def __init__(self, groups: int, pages: int, page_tokens: int, keeps_prefixes: bool) -> None:
         self.pools = [PagePool(pages) for _ in range(groups)]
+        self.held = 0  # by all requests, where a shared page counts for each
         self.size, self.page_tokens, self.keeps_prefixes = pages, page_tokens, keeps_prefixes
 
     @property
@@ -51,10 +52,12 @@ class Cache:
             for page in table:
                 pool.use(page)
         request.pages, request.committed_pages = match.tables, match.pages
+        self.held += match.pages
         request.position = request.sound_tokens = match.pages * self.page_tokens
 
     def resize(self, request: Request, pages: int) -> None:
         if pages != request.held_pages:
+            self.held += pages - request.held_pages
             for pool, table in zip(self.pools, request.pages, strict=True):
                 pool.resize(table, pages)
 
@@ -69,6 +72,7 @@ class Cache:
             request.committed_pages += 1
 
     def release(self, request: Request) -> None:
+        self.held -= request.held_pages
         for pool, table in zip(self.pools, request.pages, strict=True):
             pool.release(table, request.committed_pages)
 

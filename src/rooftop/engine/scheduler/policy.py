@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from queue import SimpleQueue
 
+from ..capacity import Capacity
 from ..executor import Work
 from ..options import PASS_ROWS
 from .cache import Cache
@@ -23,14 +24,15 @@ ROWS_A_DECODER = 32
 
 
 class Policy:
-    def __init__(self, cache: Cache, slots: int) -> None:
+    def __init__(self, cache: Cache, capacity: Capacity) -> None:
         self.waiting: OrderedDict[Ticket, None] = OrderedDict()
         self.running: list[Request] = []  # the oldest first
         self.command: Command | None = None  # whose turn it is, with nothing running
         self.preemptions = 0
         self.cancellations: SimpleQueue[Ticket] = SimpleQueue()
         self._cache = cache
-        self._free_slots = list(reversed(range(slots)))
+        self._free_slots = list(reversed(range(capacity.sequences)))
+        self._most_held = cache.pages_for(capacity.attended_tokens)
         self._has_lent = False
         self._has_arrivals = False  # that `plan` has not seen, at the head of the queue
         self._leader: Request | None = None  # whose prompt the head of the queue waits to reuse
@@ -41,14 +43,14 @@ class Policy:
             ticket.cancellations, self.waiting[ticket] = self.cancellations, None
 
     def drop_cancelled(self) -> None:
-        """Those that wait go at once, wherever they stand. `plan` removes those that run."""
+        """Removes cancelled tickets from the queue. `plan` removes those that run."""
         while not self.cancellations.empty():
             ticket = self.cancellations.get()
             self._has_arrivals |= ticket is next(iter(self.waiting), None)
             self.waiting.pop(ticket, None)
 
     def plan(self) -> None:
-        """No executor may be running."""
+        """Decides who runs next, and with which pages. No executor may be running."""
         self.drop_cancelled()
         for request in list(self.running):
             self._cache.commit(request)
@@ -106,13 +108,17 @@ class Policy:
         self._cache.release(request)
         self._free_slots.append(request.slot)
 
-    def _can_take(self, pages: int) -> bool:
+    def _at_most(self, pages: int, shared: int = 0) -> int:
+        """Cuts a supply of pages to what may still be held, beside some that will be shared."""
+        return min(pages, self._most_held - self._cache.held - shared)
+
+    def _can_take(self, pages: int, shared: int = 0) -> bool:
         """What was lent ahead comes back before a cached page is evicted, or anyone waits."""
-        if pages > self._cache.free and self._has_lent:
+        if pages > self._at_most(self._cache.free, shared) and self._has_lent:
             self._has_lent = False
             for request in self.running:
                 self._cache.resize(request, min(request.held_pages, self._pages_for(request, 1)))
-        return pages <= self._cache.available
+        return pages <= self._at_most(self._cache.available, shared)
 
     def _make_room(self) -> None:
         """Gives every running request the room for its next token."""
@@ -143,7 +149,7 @@ class Policy:
             return False
         cache, match = self._cache, self._cache.match(request)
         self._leader = self._leader_of(request, (match.pages + 1) * cache.page_tokens)
-        if self._leader is not None or not self._fits(self._pages_for(request, 1) - match.in_use):
+        if self._leader is not None or not self._fits(self._pages_for(request, 1), match.in_use):
             return False
         cache.resume(request, match)
         cache.resize(request, self._pages_for(request, 1))
@@ -151,16 +157,16 @@ class Policy:
         self.running.append(request)
         return True
 
-    def _fits(self, pages: int) -> bool:
-        """Without a page to spare for each request that still grows, it would soon be sent back."""
-        if pages + len(self.running) <= self._cache.free:
+    def _fits(self, pages: int, shared: int) -> bool:
+        """A newcomer must leave a page for each request that grows, or it is soon sent back."""
+        if pages - shared + len(self.running) <= self._at_most(self._cache.free, shared):
             return True
         last_page = self._cache.pages_for
         spare = sum(self._pages_for(r, 1) < last_page(r.max_length) for r in self.running)
-        return self._can_take(pages + spare)
+        return self._can_take(pages - shared + spare, shared)
 
     def _leader_of(self, request: Request, length: int) -> Request | None:
-        """Finds one that is about to cache this one's first `length` tokens, as n samples do."""
+        """Finds a request that is about to cache the same first tokens, as n samples do."""
         if not self._cache.keeps_prefixes or length > request.reusable_tokens:
             return None
         salt, prefix = request.cache_salt, request.tokens[:length]
@@ -169,17 +175,20 @@ class Policy:
 
     def _lend_ahead(self) -> None:
         cache = self._cache
+        self._can_take(
+            sum(max(0, self._pages_for(r, NEAR_TOKENS) - r.held_pages) for r in self.running)
+        )
         hungry = [r for r in self.running if r.held_pages < self._pages_for(r, FAR_TOKENS // 2)]
         self._has_lent |= bool(hungry)
         for request in hungry:
             near = max(request.held_pages, self._pages_for(request, NEAR_TOKENS))
-            cache.resize(request, min(near, request.held_pages + cache.available))
-        share = cache.free // max(len(hungry), 1)
+            cache.resize(request, min(near, request.held_pages + self._at_most(cache.available)))
+        share = self._at_most(cache.free) // max(len(hungry), 1)
         for request in hungry:
             far = self._pages_for(request, FAR_TOKENS)
             cache.resize(request, min(far, request.held_pages + share))
 
 
 def _is_fresh(request: Request) -> bool:
-    """Tells whether it has yet to give its first token."""
+    """Tells whether a request has yet to give its first token."""
     return len(request.tokens) == request.prompt_length

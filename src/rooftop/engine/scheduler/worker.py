@@ -24,7 +24,7 @@ class Worker:
         self.executor: Executor | None = executor
         capacity, page = executor.capacity, executor.page_tokens
         self.cache = Cache(len(executor.program.caches), capacity.pages(page), page, prefix_cache)
-        self.policy = Policy(self.cache, capacity.sequences)
+        self.policy = Policy(self.cache, capacity)
         self.fault: str | None = None  # why the executor's last run failed, if it did
         self._be_without_thread()
         _workers.add(self)

@@ -8,7 +8,7 @@
 
 constexpr int ADDERS = THREADS / COLUMNS;  // of each column, and each adds GROUPS parts
 constexpr int PARTS_PITCH = ROW_LANES | 4;  // free of bank conflicts
-constexpr u64 PATIENCE_NANOSECONDS = 20'000'000'000;
+constexpr u64 TIMEOUT_NS = 20'000'000'000;
 static_assert(ADDERS >= 1 && ADDERS <= 32);
 
 struct alignas(8) Total {
@@ -75,7 +75,7 @@ struct Team {
       }
       if (!((stale | pivot ^ stamp) >> 32)) return {sum, __uint_as_float(u32(pivot))};
       if (tries % 256 == 0) {
-        if (!deadline) deadline = ptx::nanoseconds() + PATIENCE_NANOSECONDS;
+        if (!deadline) deadline = ptx::nanoseconds() + TIMEOUT_NS;
         gave_up = ptx::nanoseconds() > deadline;
       }
     }

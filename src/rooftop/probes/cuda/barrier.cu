@@ -17,11 +17,11 @@ __device__ inline void wait_for(const u32* word, u32 value, u64 deadline, Counte
 
 // `times` gets block 0's clock after each `rounds` barriers.
 extern "C" __global__ void __launch_bounds__(1024)
-barriers(Counters* counters, u32 members, int rounds, int samples, u64* times, u64 patience, const Words<16>* data, u32 tiles, u32* sink) {
+barriers(Counters* counters, u32 members, int rounds, int samples, u64* times, u64 timeout_ns, const Words<16>* data, u32 tiles, u32* sink) {
   __shared__ volatile bool done;
   done = false;
   __syncthreads();
-  const u64 deadline = ptx::nanoseconds() + patience;
+  const u64 deadline = ptx::nanoseconds() + timeout_ns;
 
   if (threadIdx.x >= 32) {
     u32 digest = 0;

@@ -2,9 +2,9 @@
 #include "probe.cuh"
 
 // Keeps the stream waiting until the host has queued what follows. Both words are host memory.
-extern "C" __global__ void hold(const u32* released, u32 ticket, u64 patience, u32* expired) {
+extern "C" __global__ void hold(const u32* released, u32 ticket, u64 timeout_ns, u32* expired) {
   for (const u64 start = ptx::nanoseconds(); int(ptx::load_from_host(released) - ticket) < 0;)
-    if (ptx::nanoseconds() - start > patience) {
+    if (ptx::nanoseconds() - start > timeout_ns) {
       *expired = 1;
       return;
     }

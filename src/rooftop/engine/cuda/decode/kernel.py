@@ -86,7 +86,7 @@ def team_of(heads: Heads, shared_bytes: int) -> int:
 
 
 def copies_in_flight(formats: list[Format]) -> int:
-    """These fill the memory bus. More would lengthen the hand-overs, which queue behind them."""
+    """Counts the copies that fill the bus. More would delay the hand-overs behind them."""
     bits = min(format.bits for format in formats)
     return 2 if bits >= 16 else 3 if bits >= 8 else 4
 
@@ -148,7 +148,7 @@ class PersistentKernel:
         )
 
     def bind(self, memory: Memory, mailbox: Mailbox, launch: Launch) -> None:
-        """It must be called again whenever anything has moved."""
+        """Points the kernel at the memory, and must be repeated whenever that has moved."""
         self.blocks, self._per_phase = launch.blocks or self._card.multiprocessors, launch.per_phase
         self.arguments.point_to(memory.step_buffers | mailbox.buffers)
         self.arguments.end_tokens = sampler.end_tokens_of(memory.end_tokens)

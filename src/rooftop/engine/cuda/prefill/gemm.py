@@ -55,7 +55,7 @@ def gemm_source(tiling: Tiling, format: Format, card: Card) -> Source:
 
 
 def tilings_for(card: Card) -> tuple[Tiling, ...]:
-    """Elsewhere than on Hopper, the registers do not allow the largest."""
+    """Only Hopper has the registers for the largest tiling."""
     return TILINGS[1:] if card.is_portable else TILINGS
 
 

@@ -78,13 +78,13 @@ class Launches:
         return calls
 
     def head(self, rows: int, stages: frozenset[Stage]) -> list[Call]:
-        """Lists those that take each sequence's last row to its next token."""
+        """Lists the calls that take each sequence's last row to its next token."""
         norm = self._final_norm(rows, sources=self._buffers["last_rows"].data_ptr())
         product = self._gemm.calls(*self._products[self._head], rows)
         return [norm, *product, *self._steps.sample(rows, stages)]
 
     def logits(self, residual: Tensor, logits: Tensor) -> list[Call]:
-        """Lists those that fill `logits`, from this row of the residual on."""
+        """Lists the calls that fill `logits`, from this row of the residual on."""
         head, format = self._products[self._head]
         arguments = gemm.Arguments.from_buffer_copy(head.bytes_with(output=logits.data_ptr()))
         norm = self._final_norm(len(logits), residual=residual.data_ptr())

@@ -13,15 +13,19 @@ from .structs import USE_AS_OUTPUT, Adjustments, Penalties
 HEAD_BYTES = ctypes.sizeof(Adjustments)
 
 
+def full_table_bytes(model: Model) -> int:
+    """A full table is the structure, and then its `bias`, `uses` and `adjusted`."""
+    return HEAD_BYTES + 3 * 4 * model.vocabulary
+
+
 def table_bytes(setup: Setup, model: Model) -> int:
-    """The structure is followed by its `bias`, `uses` and `adjusted`. Most sequences need none."""
     if adjusts_logits(setup.sampling, model.suppressed_tokens):
-        return HEAD_BYTES + 3 * 4 * model.vocabulary
+        return full_table_bytes(model)
     return HEAD_BYTES if setup.sampling.top_logprobs else 0
 
 
 def fill_table(table: torch.Tensor, setup: Setup, model: Model) -> None:
-    """From then on the kernels keep it up to date."""
+    """Writes a sequence's table, which the kernels then keep up to date."""
     sampling, size, rows = setup.sampling, model.vocabulary, []
     head = Adjustments(top_count=min(sampling.top_logprobs, size))
     if len(table) > HEAD_BYTES:

@@ -32,7 +32,7 @@ def experts_in(phase: Reader) -> int:
 
 
 def parts_a_column(phase: Product) -> int:
-    """This many of the product's outputs make one column of what it writes."""
+    """Counts the outputs of a product that make one column of what it writes."""
     return 2 if phase.epilogue is Epilogue.GATE else 1
 
 
@@ -47,7 +47,7 @@ def expert_rows(phase: Reader) -> int:
 
 
 def written_columns(phase: Product) -> int:
-    """The product writes this many for each row and expert."""
+    """Counts the columns that a product writes for each row and expert."""
     return expert_rows(phase) // parts_a_column(phase)
 
 

@@ -32,7 +32,7 @@ def unit_bytes(format: Format) -> int:
 
 
 def layout_constants(formats: Sequence[Format]) -> dict[str, Constant]:
-    """Returns those of matrix.cuh, for a kernel that reads these formats."""
+    """Returns the constants of matrix.cuh, for a kernel that reads these formats."""
     return {
         "WARPS": WARPS,
         "TILE": TILE,
