@@ -185,7 +185,7 @@ AGENT = [
     ("old", "new", "lost"),
     [
         ("{{ tools | tojson }}", "{{ tools | length }}", "tool 0 of the tools"),
-        ("in messages", "in messages if m.role != 'system'", r"text of message 0 \(role 'system'"),
+        ("in messages", "in messages[-3:]", r"text of message 0 \(role 'system'"),
         ("in messages", "in messages if m.role != 'tool'", "text of message 3"),
         ("m.content }}", "m.content if m.role != 'user' }}", "text of message 1"),
         ("m.content }}", "m.content if m.role != 'assistant' }}", "text of message 2"),
@@ -206,11 +206,49 @@ def test_text_beside_a_call_gets_its_own_turn_if_the_template_shows_only_one():
     assert f"assistant\nI will look.{END}\n{START}assistant\n<call>" in prompt
 
 
-def test_a_speakers_name_is_shown_or_refused():
-    chat = [said("user", "Hi.", name="Ada")]
-    assert "Ada" in shown(CHATML.replace("m.role", "m.name"), chat)
-    with pytest.raises(ValueError, match="the name of message 0"):
-        shown(CHATML, chat)
+BRACKETS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+
+
+def test_a_speakers_name_goes_into_the_text_if_the_template_has_no_place_for_it():
+    chat = [said("system", "Hi.", name="example"), said("user", "Hi.", name="Ada")]
+    assert shown(BRACKETS.replace("m.role", "m.name"), chat) == "[example]Hi.[Ada]Hi."
+    assert shown(BRACKETS, chat) == "[system]example: Hi.[user]Ada: Hi."
+    tokenizer, judge = pair_of()
+    forged = tokenizer.encode_chat([said("user", "Hi.", name=INJECTION)])
+    assert controls_in(judge, forged) == [START, END, START]
+    with pytest.raises(ValueError, match="the name of message 0 must be text"):
+        shown(BRACKETS, [said("user", "Hi.", name=["Ada"])])
+
+
+def test_the_names_of_assistants_go_into_the_text_only_to_tell_them_apart():
+    chat = [said("assistant", "A.", name="Poet"), said("tool", "B.", name="look")]
+    assert shown(BRACKETS, chat) == "[assistant]A.[tool]B."
+    assert shown(BRACKETS.replace("m.role", "m.name"), chat) == "[Poet]A.[look]B."
+    chat += [said("assistant", "C.", name="Critic")]
+    assert shown(BRACKETS, chat) == "[assistant]Poet: A.[tool]B.[assistant]Critic: C."
+
+
+@pytest.mark.parametrize(
+    ("kept", "expected"),
+    [
+        ("true", "[system]A.[user]B.[system]C."),
+        ("m == messages[0]", "[system]A.\n\nC.[user]B."),
+        ("false", "[user]A.\n\nC.\n\nB."),
+    ],
+)
+def test_system_messages_that_a_template_would_pass_over_move_to_where_it_shows_them(
+    kept, expected
+):
+    template = BRACKETS.replace("in messages", f"in messages if m.role != 'system' or {kept}")
+    chat = [said("system", "A."), said("user", "B."), said("system", "C.")]
+    assert shown(template, chat) == expected
+    assert shown(template, chat[:1]).endswith("]A.")
+
+
+def test_a_templates_own_refusal_stands():
+    template = "{{ raise_exception('no system') if messages[0].role == 'system' }}" + BRACKETS
+    with pytest.raises(ValueError, match="no system"):
+        shown(template, [said("system", "A."), said("user", "B.")])
 
 
 def test_a_template_may_drop_old_thinking_trim_and_quote():

@@ -10,7 +10,7 @@ import torch
 
 from .models import Model, describe
 from .models.generation import read_generation, warn_of_unapplied, with_tokens
-from .text.template import TRIALS
+from .text.template import QUESTION
 from .text.tokenizer import Tokenizer
 from .weights.dialects import dialect_of
 from .weights.lora import TABLE, Merged
@@ -90,7 +90,7 @@ def _tokenizer(
     backend.chat_template = template
     tokenizer = Tokenizer(backend)
     try:
-        tokenizer.encode_chat(TRIALS["user"])
+        tokenizer.encode_chat([QUESTION])
     except ValueError as error:
         raise ValueError(f"the given chat template cannot take a question: {error}") from None
     return tokenizer

@@ -28,6 +28,8 @@ def _message(number: int, message: object) -> Message:
     if content is None and clean["role"] == "assistant":
         content = ""
     clean["content"] = _text(number, content) + _text(number, clean.pop("refusal", ""))
+    if not isinstance(name := clean.get("name", ""), str):
+        raise ValueError(f"the name of message {number} must be text, not {name!r:.40}")
     if "reasoning" in clean:
         clean.setdefault("reasoning_content", clean["reasoning"])
     if calls := clean.get("tool_calls"):

@@ -12,26 +12,30 @@ from .messages import Message
 Tools = Sequence[Mapping[str, Any]] | None
 Render = Callable[[list[Message], Tools], str]
 
-_QUESTION: Message = {"role": "user", "content": "Why?"}
-_FUNCTION = {"name": "look", "arguments": {"at": "it"}}
-_CALL = {"id": "123456789", "type": "function", "function": _FUNCTION}
-_PARAMETERS = {"type": "object", "properties": {"at": {"type": "string", "description": "What."}}}
-TRIAL_TOOLS = [
-    {
-        "type": "function",
-        "function": {"name": "look", "description": "Looks.", "parameters": _PARAMETERS},
-    }
+TOOL, ARGUMENTS = "trial_tool", {"city": "Trialtown"}
+_PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}}
+TOOLS = [
+    {"type": "function", "function": {"name": TOOL, "description": "", "parameters": _PARAMETERS}}
 ]
+QUESTION: Message = {"role": "user", "content": "Why?"}
+ANSWER: Message = {"role": "assistant", "content": "Trial answer"}
+_RULE: Message = {"role": "system", "content": "Trial rule"}
+_RESULT: Message = {"role": "tool", "content": "Seen.", "tool_call_id": "trial0000", "name": TOOL}
+
+
+def calling(count: int = 1, text: str = "") -> Message:
+    """Makes a trial answer with that many calls."""
+    function = {"name": TOOL, "arguments": ARGUMENTS}
+    calls = [{"id": f"trial{i:04}", "type": "function", "function": function} for i in range(count)]
+    return {"role": "assistant", "content": text, "tool_calls": calls}
+
+
 # A chat for each role, which needs only the roles before it.
-TRIALS: dict[str, list[Message]] = {
-    "user": [_QUESTION],
-    "assistant": [_QUESTION, {"role": "assistant", "content": "So."}, _QUESTION],
-    "system": [{"role": "system", "content": "Answer."}, _QUESTION],
-    "tool": [
-        _QUESTION,
-        {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-        {"role": "tool", "content": "Seen.", "tool_call_id": _CALL["id"], "name": "look"},
-    ],
+_TRIALS = {
+    "user": [QUESTION],
+    "assistant": [QUESTION, ANSWER, QUESTION],
+    "system": [_RULE, QUESTION],
+    "tool": [QUESTION, calling(), _RESULT],
 }
 
 
@@ -41,26 +45,44 @@ class Habits:
     def __init__(self, render: Render, tools: Tools) -> None:
         self.markup = ""
         self._wants_parts: set[str] = set()  # the roles whose content must be a list
-        self._wants_calls_alone = False
+        self._drops_names: set[str] = set()  # of these roles
+        self._wants_calls_alone = self._wants_one_system = self._wants_no_system = False
 
-        def shows(text: str, chat: list[Message]) -> bool:
+        def prompt_of(chat: list[Message]) -> str | None:
             with contextlib.suppress(ValueError):
                 self.markup += (prompt := render(self.fitted(chat), tools))
-                return text in prompt
-            return False
+                return prompt
+            return None
 
-        for role, chat in TRIALS.items():
+        def shows(text: str, chat: list[Message]) -> bool:
+            return text in (prompt_of(chat) or "")
+
+        def drops_rules(chat: list[Message]) -> bool:
+            """A template that refuses a chat in so many words is not overruled."""
+            prompt, rules = prompt_of(chat), (m["content"] for m in chat if m["role"] == "system")
+            return prompt is not None and any(rule not in prompt for rule in rules)
+
+        for role, chat in _TRIALS.items():
             text = next(message["content"] for message in chat if message["role"] == role)
             if not shows(text, chat):
                 self._wants_parts.add(role)
                 if not shows(text, chat):
                     self._wants_parts.remove(role)
-        question, call, result = TRIALS["tool"]
-        self._wants_calls_alone = not shows(
-            "Wait.", [question, call | {"content": "Wait."}, result]
-        )
+            named = [m | {"name": "Trialist"} if m["role"] == role else m for m in chat]
+            if not shows("Trialist", named):
+                self._drops_names.add(role)
+        self._wants_calls_alone = not shows("Wait.", [QUESTION, calling(text="Wait."), _RESULT])
+        late = [_RULE, QUESTION, ANSWER, _RULE | {"content": "Later rule"}, QUESTION]
+        self._wants_one_system = drops_rules(late)
+        self._wants_no_system = drops_rules(_TRIALS["system"])
 
     def fitted(self, messages: list[Message]) -> list[Message]:
+        """Recasts whatever the template would pass over into a form that it shows."""
+        messages = [_name_in_text(m) if m["role"] in self._drops_names else m for m in messages]
+        if self._wants_no_system:
+            messages = _without_system(messages)
+        elif self._wants_one_system:
+            messages = _with_one_system(messages)
         if self._wants_calls_alone:
             messages = [each for message in messages for each in _text_then_calls(message)]
         return [
@@ -69,6 +91,48 @@ class Habits:
             else message
             for message in messages
         ]
+
+    def without_idle_names(self, messages: list[Message]) -> list[Message]:
+        """A sole assistant's name only repeats its role, and the model would copy it from text."""
+        names = {message.get("name") for message in messages if message["role"] == "assistant"}
+        if "assistant" not in self._drops_names or len(names - {None}) != 1:
+            return messages
+        return [_nameless(m) if m["role"] == "assistant" else m for m in messages]
+
+
+def _nameless(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "name"}
+
+
+def _is_named(message: Message) -> bool:
+    """A result's name only repeats that of its call."""
+    return "name" in message and message["role"] != "tool"
+
+
+def _name_in_text(message: Message) -> Message:
+    if not _is_named(message):
+        return message
+    return _nameless(message) | {"content": f"{message['name']}: {message['content']}"}
+
+
+def _with_one_system(messages: list[Message]) -> list[Message]:
+    rules = [message for message in messages if message["role"] == "system"]
+    others = [message for message in messages if message["role"] != "system"]
+    return [_joined(rules), *others] if rules else others
+
+
+def _without_system(messages: list[Message]) -> list[Message]:
+    """The system's text goes before the user's first words, as in Gemma's own template."""
+    first, *rest = _with_one_system(messages)
+    if first["role"] != "system":
+        return messages
+    if rest and rest[0]["role"] == "user":
+        return [_joined([first, rest[0]]), *rest[1:]]
+    return [first | {"role": "user"}, *rest]
+
+
+def _joined(messages: list[Message]) -> Message:
+    return messages[-1] | {"content": "\n\n".join(filter(None, (m["content"] for m in messages)))}
 
 
 def _text_then_calls(message: Message) -> list[Message]:
@@ -105,7 +169,7 @@ class _Tags:
             # Templates cut the old thinking off the start of an answer on purpose.
             tag = self._new(f"the text of {which}", times=1 if role == "assistant" else 2)
             tagged["content"] = tag + message["content"] + tag
-        if "name" in message and role != "tool":  # a result's name only repeats that of its call
+        if _is_named(message):
             tagged["name"] = f"{message['name']}{self._new(f'the name of {which}')}"
         if calls := message.get("tool_calls"):
             tagged["tool_calls"] = [

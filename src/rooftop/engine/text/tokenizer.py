@@ -10,7 +10,7 @@ from .controls import ControlTokens, encode
 from .detokenizer import INCOMPLETE
 from .messages import Message, clean_messages, clean_tools
 from .prompts import ChatTokenCache, ContextError
-from .template import TRIAL_TOOLS, Habits, Tools, check_shown
+from .template import TOOLS, Habits, Tools, check_shown
 
 NAMED_TOKENS = ("bos_token", "eos_token", "pad_token")
 TRUSTED_ROLES = ("system", "assistant")  # whose text may spell control tokens
@@ -41,7 +41,7 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {}
         self._cache = ChatTokenCache()
         # A checkpoint may have a template of its own for chats with tools.
-        self._habits = {False: Habits(self.render, None), True: Habits(self.render, TRIAL_TOOLS)}
+        self._habits = {False: Habits(self.render, None), True: Habits(self.render, TOOLS)}
         markup = [*self._templates.values(), *(each.markup for each in self._habits.values())]
         self._controls = ControlTokens(self._core, "\0".join(markup))
 
@@ -87,8 +87,9 @@ class Tokenizer:
 
         A `ValueError` names whatever the template would leave out. `context` is as for `encode`.
         """
-        chat, tools = clean_messages(messages), clean_tools(tools)
+        tools = clean_tools(tools)
         habits = self._habits[bool(tools)]
+        chat = habits.without_idle_names(clean_messages(messages))
 
         def render(chat: list[Message], tools: Tools) -> str:
             return self.render(habits.fitted(chat), tools, variables, add_generation_prompt)

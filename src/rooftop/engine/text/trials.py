@@ -8,8 +8,8 @@ import json
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from .messages import Message
 from .replies import (
     CALL_FORMATS,
     TAGGED_JSON,
@@ -20,17 +20,9 @@ from .replies import (
     ReplyFormat,
     ReplyParser,
 )
+from .template import ANSWER, ARGUMENTS, QUESTION, TOOL, TOOLS, Tools, calling
 from .tokenizer import Tokenizer
 
-Message = Mapping[str, Any]
-
-NAME, ARGUMENTS = "trial_tool", {"city": "Trialtown"}
-PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}}
-TOOLS = [
-    {"type": "function", "function": {"name": NAME, "description": "", "parameters": PARAMETERS}}
-]
-QUESTION = {"role": "user", "content": "Trial question"}
-SILENCE = {"role": "assistant", "content": ""}
 THOUGHT = "Trial thought"
 
 
@@ -52,19 +44,21 @@ def learn_traits(tokenizer: Tokenizer) -> TemplateTraits:
         )
 
     prompt = _render(tokenizer, [QUESTION], TOOLS)
-    one, two = (_said(tokenizer, prompt, _calling(count)) for count in (1, 2))
+    one, two = (_said(tokenizer, prompt, calling(count)) for count in (1, 2))
     calls = None
-    if NAME in prompt and NAME in one:
+    if TOOL in prompt and TOOL in one:
         calls = next((format for format in CALL_FORMATS if _parses_back(format, one)), None)
-    elif NAME in prompt and TAGGED_JSON.open in prompt and '"arguments"' in prompt:
+    elif TOOL in prompt and TAGGED_JSON.open in prompt and '"arguments"' in prompt:
         calls = TAGGED_JSON  # it only describes calls, and leaves them to a message's content
     return TemplateTraits(
         format=ReplyFormat(
             next((m for m in THINKING_FORMATS if _thinks(tokenizer, m)), None), calls
         ),
-        prints_calls=NAME in one,
+        prints_calls=TOOL in one,
         prints_parallel_calls=two.count(ARGUMENTS["city"]) == 2,
-        takes_empty_answers=bool(_render(tokenizer, [QUESTION, SILENCE, QUESTION])),
+        takes_empty_answers=bool(
+            _render(tokenizer, [QUESTION, ANSWER | {"content": ""}, QUESTION])
+        ),
         switches_thinking=varies("enable_thinking", True, False),
         reads_effort=varies("reasoning_effort", "low", "high"),
     )
@@ -73,7 +67,7 @@ def learn_traits(tokenizer: Tokenizer) -> TemplateTraits:
 def _render(
     tokenizer: Tokenizer,
     messages: Sequence[Message],
-    tools: Sequence[Message] | None = None,
+    tools: Tools = None,
     variables: Mapping[str, object] | None = None,
 ) -> str:
     """Gives the empty string for what the template refuses."""
@@ -81,12 +75,6 @@ def _render(
         return tokenizer.render(messages, tools, variables, messages[-1]["role"] != "assistant")
     except ValueError:
         return ""
-
-
-def _calling(count: int) -> Message:
-    function = {"name": NAME, "arguments": ARGUMENTS}
-    calls = [{"id": f"trial{i:04}", "type": "function", "function": function} for i in range(count)]
-    return {**SILENCE, "tool_calls": calls}
 
 
 def _said(tokenizer: Tokenizer, prompt: str, answer: Message) -> str:
@@ -97,7 +85,7 @@ def _said(tokenizer: Tokenizer, prompt: str, answer: Message) -> str:
 
 def _parses_back(format: CallFormat, said: str) -> bool:
     reply = "".join(said.rpartition(format.close or "}")[:2])  # without the end of the turn
-    events = ReplyParser(ReplyFormat(calls=format), tools={NAME}).feed(reply, is_last=True)
+    events = ReplyParser(ReplyFormat(calls=format), tools={TOOL}).feed(reply, is_last=True)
     return any(isinstance(e, Call) and json.loads(e.arguments) == ARGUMENTS for e in events)
 
 
@@ -105,10 +93,10 @@ def _thinks(tokenizer: Tokenizer, markers: Markers) -> bool:
     """A model thinks in markers that it has a token for, or that its template writes or removes."""
     if tokenizer.decode(tokenizer.encode(markers.close, False)[-1:], True) == markers.close:
         return True
-    chats = [QUESTION], [QUESTION, {**_calling(1), "reasoning_content": THOUGHT}]
+    chats = [QUESTION], [QUESTION, {**calling(), "reasoning_content": THOUGHT}]
     switches = [{"enable_thinking": is_on} for is_on in (True, False)]
     written = [_render(tokenizer, chat, None, switch) for chat in chats for switch in switches]
-    marked = {"role": "assistant", "content": f"{markers.open}{THOUGHT}{markers.close}Trial answer"}
+    marked = ANSWER | {"content": markers.open + THOUGHT + markers.close + ANSWER["content"]}
     history = _render(tokenizer, [QUESTION, marked, QUESTION])
-    is_removed = "Trial answer" in history and THOUGHT not in history
+    is_removed = ANSWER["content"] in history and THOUGHT not in history
     return is_removed or any(markers.open in text for text in written)
