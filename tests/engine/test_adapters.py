@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+import weakref
 
 import peft
 import pytest
@@ -10,6 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from rooftop import Engine
+from rooftop.engine.weights.lora import LowRank
 
 from ..checkpoints import VOCABULARY, byte_tokenizer, model_of, random_ids
 from .executors import engine_on
@@ -104,6 +106,35 @@ def test_a_lora_runs_as_peft_runs_it_loaded_or_saved(case, tmp_path):
     model_of(base).save_pretrained(tmp_path)
     model.save_pretrained(tmp_path)
     assert_runs_as(tmp_path, model)
+
+
+@pytest.mark.parametrize("format", ["bf16", "nf4"])
+def test_memory_holds_one_merged_matrix_at_a_time(format, monkeypatch):
+    model, merged, alive = with_lora("phi3", target_modules="all-linear").bfloat16(), [], []
+    apply, to = LowRank.apply, torch.Tensor.to
+
+    def watched(change, weight):
+        alive.append(sum(each() is not None for each in merged))
+        apply(change, weight)
+
+        def rounded(*target):
+            merged.append(weakref.ref(result := to(weight, *target)))
+            return result
+
+        weight.to = rounded
+
+    with monkeypatch.context() as patch:
+        patch.setattr(LowRank, "apply", watched)
+        ours = engine_on("float32", model, weight_format=format)
+    assert len(merged) >= 8
+    assert max(alive) == 0
+    with (
+        ours,
+        engine_on(
+            "float32", model.float().merge_and_unload().bfloat16(), weight_format=format
+        ) as theirs,
+    ):
+        torch.testing.assert_close(ours.logits(IDS), theirs.logits(IDS))
 
 
 def test_a_lora_beside_the_weights_is_merged(folder, lora):

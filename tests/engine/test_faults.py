@@ -202,7 +202,7 @@ def test_a_graph_capture_in_another_thread_fails_neither(where):
 
 
 def test_an_old_driver_is_refused_before_any_weights_are_read():
-    card, checkpoint = EmulatedCard(), replace(open_checkpoint(model_of("llama")), tensors=None)
+    card, checkpoint = EmulatedCard(), replace(open_checkpoint(model_of("llama")), parts=None)
     card.cuda_version = 12, 0
     with pytest.raises(RuntimeError, match=r"driver 530 or later.* supports CUDA 12\.0"):
         load(checkpoint, card)

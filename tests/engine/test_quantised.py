@@ -14,7 +14,7 @@ from rooftop.engine.models import describe
 from rooftop.engine.program import Route, compile_program
 from rooftop.engine.reference.executor import TorchExecutor
 from rooftop.engine.weights import formats
-from rooftop.engine.weights.binding import bind, choose_formats
+from rooftop.engine.weights.binding import bind, choose_formats, read_parts
 from rooftop.engine.weights.formats import BF16, NAMED_FORMATS, NF4_LEVELS, as_quantised
 from rooftop.engine.weights.sources import open_source
 
@@ -69,7 +69,8 @@ def logits_of(model, where="float32"):
 
 def bound(model, format="auto"):
     source = open_source(model)
-    return bind(describe(source.config, {}), source.tensors(), format)
+    model = describe(source.config, {})
+    return bind(model, read_parts(model, source.tensors()), format)
 
 
 def formats_for(config, asked="auto"):

@@ -6,14 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from .models import Model, describe
 from .models.generation import read_generation, warn_of_unapplied, with_tokens
 from .text.template import QUESTION
 from .text.tokenizer import Tokenizer
+from .weights.binding import Parts, read_parts
 from .weights.dialects import dialect_of
-from .weights.lora import TABLE, Merged
+from .weights.lora import TABLE, merge
 from .weights.repository import Token, open_repository
 from .weights.sources import Place, Source, open_source
 from .weights.tokenizer_files import has_tokenizer, read_tokenizer
@@ -25,7 +24,7 @@ class Checkpoint:
     tokenizer: Tokenizer | None
     generation_config: Mapping[str, Any]
     revision: str | None  # the commit, if it came from the hub
-    tensors: Callable[[], Mapping[str, torch.Tensor]]  # fetches the weights
+    parts: Callable[[], Parts]  # fetches the weights
 
 
 def open_checkpoint(
@@ -45,23 +44,23 @@ def open_checkpoint(
         tokenizer = None  # the model's own, at its revision
     source = open_source(model, revision, token, adapter, needs_tokenizer=tokenizer is None)
     generation = read_generation(source.config, source.generation_config)
-    description, tensors = _merged(describe(source.config, generation), source)
+    description, parts = _merged(describe(source.config, generation), source)
     chosen = _tokenizer(source, tokenizer, token, chat_template)
     end = chosen.eos_token_id if chosen else None
     description = with_tokens(description, source.config, generation, end)
     warn_of_unapplied(description, generation)
-    return Checkpoint(description, chosen, generation, source.commit, tensors)
+    return Checkpoint(description, chosen, generation, source.commit, parts)
 
 
-def _merged(base: Model, source: Source) -> tuple[Model, Callable[[], Mapping[str, torch.Tensor]]]:
+def _merged(base: Model, source: Source) -> tuple[Model, Callable[[], Parts]]:
     dialect_of(base)  # which refuses any that cannot be read
     if source.adapter is None:
-        return base, source.tensors
+        return base, lambda: read_parts(base, source.tensors())
     adapter = source.adapter(base)
     model = adapter.merged_model()
     if TABLE in adapter.replaced:  # training may have added tokens
         model = replace(model, vocabulary=len(adapter.replaced[TABLE]))
-    return model, lambda: Merged(source.tensors(), adapter)
+    return model, lambda: merge(source.tensors(), adapter)
 
 
 def _tokenizer(

@@ -55,7 +55,7 @@ def load(
     elif weight_format not in ("auto", "bf16"):
         logger.warning("The PyTorch executor holds %s weights in bf16.", weight_format)
 
-    program, weights = bind(checkpoint.model, checkpoint.tensors(), weight_format)
+    program, weights = bind(checkpoint.model, checkpoint.parts(), weight_format)
     report_conversion(weights, dtype)
     device = target if isinstance(target, torch.device) else target.device
     with torch.inference_mode(), beside_captures(device):

@@ -30,9 +30,9 @@ class Weights:
     formats: Formats
 
 
-def bind(model: Model, stored: Tensors, asked: WeightFormat = "auto") -> tuple[Program, Weights]:
-    """No tensor may be missing, and none unknown."""
-    found = read_parts(model, stored)
+def bind(model: Model, stored: Parts, asked: WeightFormat = "auto") -> tuple[Program, Weights]:
+    """Matches what `read_parts` found to a program. No tensor may be missing, and none unknown."""
+    found = dict(stored)
     if model.tied and not _tie(model, found):
         logger.warning(
             "The config ties the output layer to the embedding, but the checkpoint stores "
@@ -99,8 +99,8 @@ def choose_formats(program: Program, asked: WeightFormat, parts: Parts | None = 
 
 def report_conversion(weights: Weights, dtype: torch.dtype) -> None:
     """Vectors stay in float32, so only matrices can lose bits."""
-    tensors = (part for part in weights.parts.values() if isinstance(part, torch.Tensor))
-    matrices = {tensor.dtype for tensor in tensors if tensor.ndim > 1}
+    floats = (part for part in weights.parts.values() if not isinstance(part, Quantised))
+    matrices = {part.dtype for part in floats if len(part.shape) > 1}
     if rounded := [t for t in matrices if torch.promote_types(t, dtype) != dtype]:
         names = " and ".join(sorted(_short(t) for t in rounded))
         logger.warning("Converting %s weights to %s.", names, _short(dtype))
@@ -179,7 +179,7 @@ def _checked(name: str, found: Part, shape: tuple[int, ...]) -> Part:
 
 
 def _same(a: Part, b: Part) -> bool:
-    if isinstance(a, Quantised) or isinstance(b, Quantised):
+    if not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)):
         return a is b
     if a.data_ptr() == b.data_ptr() and a.shape == b.shape:
         return True

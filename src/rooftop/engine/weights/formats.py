@@ -90,15 +90,36 @@ class Quantised:
         return matrix
 
 
-Part = Tensor | Quantised
+@dataclass(frozen=True, eq=False)
+class Deferred:
+    """This matrix is computed when an executor takes it, so that memory holds one at a time."""
+
+    like: Tensor  # on the meta device, for its shape and type
+    compute: Callable[[], Tensor]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.like.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.like.dtype
+
+    def __getitem__(self, rows: slice) -> "Deferred":
+        return Deferred(self.like[rows], lambda: self.compute()[rows])
+
+
+Part = Tensor | Quantised | Deferred
 
 
 def as_quantised(part: Part, format: Format, device: torch.device | None = None) -> Quantised:
-    return part if isinstance(part, Quantised) else quantise(part, format, device)
+    return part if isinstance(part, Quantised) else quantise(as_tensor(part), format, device)
 
 
 def as_tensor(part: Part, format: Format = BF16) -> Tensor:
     """Returns the values that the part stands for once it is held in the format."""
+    if isinstance(part, Deferred):
+        part = part.compute()
     if isinstance(part, Tensor) and not format.is_quantised:
         return part
     return as_quantised(part, format).dequantise()

@@ -4,12 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 
 from ..models import Model
-from .binding import canonical, is_unused, read_parts
-from .formats import Part, Quantised
+from .binding import Parts, Tensors, canonical, is_unused, read_parts
+from .formats import Deferred, Part, Quantised, as_tensor
 
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 STACKED_EXPERTS = re.compile(r"(model\.layers\.(\d+)\.mlp\.experts)\.(gate_up_proj|down_proj)")
@@ -92,55 +93,50 @@ class Adapter:
         return replace(self.base, tied=tied, quantisation=None)
 
 
-class Merged(Mapping[str, torch.Tensor]):
-    """These are the tensors of `Adapter.merged_model`. Each is computed whenever it is read."""
+def merge(stored: Tensors, adapter: Adapter) -> Parts:
+    """Gives the parts of `Adapter.merged_model`, and refuses a change that does not fit."""
+    base = adapter.base
+    parts = read_parts(base, stored)
+    if base.tied and not adapter.merged_model().tied:
+        for name, twin in ((TABLE, HEAD), (HEAD, TABLE)):
+            if name not in parts and twin in parts:
+                parts[name] = parts[twin]
+    parts = dict(_unstacked(base, parts)) | dict(_unstacked(base, adapter.replaced))
+    shares: dict[str, list[Change]] = defaultdict(list)
+    for name, changes in adapter.changes.items():
+        for change in changes:
+            for matrix, share in _for_each_expert(base, name, change):
+                _check(parts, matrix, share)
+                shares[matrix].append(share)
+    return {name: _changed(part, shares[name]) for name, part in parts.items()}
 
-    def __init__(self, stored: Mapping[str, torch.Tensor], adapter: Adapter) -> None:
-        base = adapter.base
-        parts = read_parts(base, stored)
-        if base.tied and not adapter.merged_model().tied:
-            for name, twin in ((TABLE, HEAD), (HEAD, TABLE)):
-                if name not in parts and twin in parts:
-                    parts[name] = parts[twin]
-        self._parts = dict(_unstacked(base, parts)) | dict(_unstacked(base, adapter.replaced))
-        self._changes: dict[str, list[Change]] = defaultdict(list)
-        for name, changes in adapter.changes.items():
-            for change in changes:
-                for matrix, share in _for_each_expert(base, name, change):
-                    self._check(matrix, share)
-                    self._changes[matrix].append(share)
 
-    def __getitem__(self, name: str) -> torch.Tensor:
-        part = self._parts[name]
-        tensor = part.dequantise() if isinstance(part, Quantised) else part
-        if name not in self._changes:
-            return tensor
+def _changed(part: Part, changes: list[Change]) -> Part:
+    def applied(dtype: torch.dtype) -> torch.Tensor:
         with torch.no_grad():
-            merged = tensor.to(torch.float32, copy=True)
-            for change in self._changes[name]:
+            merged = as_tensor(part).to(torch.float32, copy=True)
+            for change in changes:
                 change.apply(merged)
-        # The card is to hold the engine's copy. Vectors stay in float32, as executors hold them.
-        return merged.to("cpu", tensor.dtype if tensor.ndim > 1 else None)
+        return merged.to("cpu", dtype)  # the card is to hold the engine's copy
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._parts
+    if not changes and not isinstance(part, Quantised):
+        return part
+    if len(part.shape) == 1:  # executors hold vectors in float32
+        return applied(torch.float32)
+    dtype = torch.bfloat16 if isinstance(part, Quantised) else part.dtype
+    return Deferred(torch.empty(part.shape, dtype=dtype, device="meta"), partial(applied, dtype))
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._parts)
 
-    def __len__(self) -> int:
-        return len(self._parts)
-
-    def _check(self, name: str, change: Change) -> None:
-        if name not in self._parts:
-            raise ValueError(f"the adapter changes {name}, which its base does not have")
-        shape = tuple(self._parts[name].shape)
-        if isinstance(change, Rows):
-            fits = change.values.shape[1:] == shape[1:] and max(change.tokens) < shape[0]
-        else:
-            fits = change.shape == shape
-        if not fits:
-            raise ValueError(f"the adapter was made for another {name} than one of shape {shape}")
+def _check(parts: Parts, name: str, change: Change) -> None:
+    if name not in parts:
+        raise ValueError(f"the adapter changes {name}, which its base does not have")
+    shape = tuple(parts[name].shape)
+    if isinstance(change, Rows):
+        fits = change.values.shape[1:] == shape[1:] and max(change.tokens) < shape[0]
+    else:
+        fits = change.shape == shape
+    if not fits:
+        raise ValueError(f"the adapter was made for another {name} than one of shape {shape}")
 
 
 def _experts_in(model: Model, name: str) -> list[list[str]]:
@@ -158,7 +154,7 @@ def _unstacked(model: Model, parts: Mapping[str, Part]) -> Iterator[tuple[str, P
     """A base and its adapter may each stack the experts or not, so both are taken apart."""
     for name, part in parts.items():
         if matrices := [matrix for expert in _experts_in(model, name) for matrix in expert]:
-            tall = part if isinstance(part, Quantised) else part.flatten(0, -2)
+            tall = part.flatten(0, -2) if isinstance(part, torch.Tensor) else part
             rows = -(-tall.shape[0] // len(matrices))
             yield from ((each, tall[i * rows : (i + 1) * rows]) for i, each in enumerate(matrices))
         else:
