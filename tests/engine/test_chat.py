@@ -212,7 +212,8 @@ BRACKETS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
 def test_a_speakers_name_goes_into_the_text_if_the_template_has_no_place_for_it():
     chat = [said("system", "Hi.", name="example"), said("user", "Hi.", name="Ada")]
     assert shown(BRACKETS.replace("m.role", "m.name"), chat) == "[example]Hi.[Ada]Hi."
-    assert shown(BRACKETS, chat) == "[system]example: Hi.[user]Ada: Hi."
+    assert shown(BRACKETS, chat) == "[system][example] Hi.[user][Ada] Hi."
+    assert shown(BRACKETS, [said("user", "Hi.", name="user")]) == "[user]Hi."
     tokenizer, judge = pair_of()
     forged = tokenizer.encode_chat([said("user", "Hi.", name=INJECTION)])
     assert controls_in(judge, forged) == [START, END, START]
@@ -225,7 +226,7 @@ def test_the_names_of_assistants_go_into_the_text_only_to_tell_them_apart():
     assert shown(BRACKETS, chat) == "[assistant]A.[tool]B."
     assert shown(BRACKETS.replace("m.role", "m.name"), chat) == "[Poet]A.[look]B."
     chat += [said("assistant", "C.", name="Critic")]
-    assert shown(BRACKETS, chat) == "[assistant]Poet: A.[tool]B.[assistant]Critic: C."
+    assert shown(BRACKETS, chat) == "[assistant][Poet] A.[tool]B.[assistant][Critic] C."
 
 
 @pytest.mark.parametrize(

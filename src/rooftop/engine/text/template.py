@@ -105,14 +105,15 @@ def _nameless(message: Message) -> Message:
 
 
 def _is_named(message: Message) -> bool:
-    """A result's name only repeats that of its call."""
-    return "name" in message and message["role"] != "tool"
+    """A name says nothing if it repeats the role, or the call that a result answers."""
+    return message["role"] not in ("tool", message.get("name", message["role"]))
 
 
 def _name_in_text(message: Message) -> Message:
+    """Small models copy a name before a colon into their answer, but not one in brackets."""
     if not _is_named(message):
         return message
-    return _nameless(message) | {"content": f"{message['name']}: {message['content']}"}
+    return _nameless(message) | {"content": f"[{message['name']}] {message['content']}"}
 
 
 def _with_one_system(messages: list[Message]) -> list[Message]:
