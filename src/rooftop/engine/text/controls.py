@@ -19,7 +19,7 @@ WORDS = re.compile(r"[\w\s]*")
 
 def secret_digits() -> str:
     """Digits pass a template's filters unchanged. The one 9 keeps two copies from overlapping."""
-    return "9" + "".join(secrets.choice("012345678") for _ in range(16))
+    return f"9{secrets.randbits(48):016o}"
 
 
 def encode(core: tokenizers.Tokenizer, text: str, special_tokens: bool = False) -> list[int]:
