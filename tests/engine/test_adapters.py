@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from rooftop import Engine
+from rooftop.engine.checkpoint import open_checkpoint
 from rooftop.engine.weights.lora import LowRank
 
 from ..checkpoints import VOCABULARY, byte_tokenizer, model_of, random_ids
@@ -275,7 +276,7 @@ def test_a_setting_that_is_not_merged_is_named(lora, change, named):
 
 def test_an_adapter_that_does_not_fit_is_named(lora):
     with pytest.raises(ValueError, match=r"made for another model.layers.0.self_attn.q_proj"):
-        Engine.from_pretrained(model_of("llama"), "cpu", adapter=lora)
+        open_checkpoint(model_of("llama"), adapter=lora)  # which is all that inspect does
     tensors = {name: tensor.clone() for name, tensor in load_file(lora / WEIGHTS).items()}
     save_file({n.replace("layers.1", "layers.7"): t for n, t in tensors.items()}, lora / WEIGHTS)
     with pytest.raises(ValueError, match=r"layers\.7.* which its base does not have"):

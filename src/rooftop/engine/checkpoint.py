@@ -12,7 +12,7 @@ from .text.template import QUESTION
 from .text.tokenizer import Tokenizer
 from .weights.binding import Parts, read_parts
 from .weights.dialects import dialect_of
-from .weights.lora import TABLE, merge
+from .weights.lora import TABLE, check_shapes, merge
 from .weights.repository import Token, open_repository
 from .weights.sources import Place, Source, open_source
 from .weights.tokenizer_files import has_tokenizer, read_tokenizer
@@ -57,6 +57,7 @@ def _merged(base: Model, source: Source) -> tuple[Model, Callable[[], Parts]]:
     if source.adapter is None:
         return base, lambda: read_parts(base, source.tensors())
     adapter = source.adapter(base)
+    check_shapes(adapter)
     model = adapter.merged_model()
     if TABLE in adapter.replaced:  # training may have added tokens
         model = replace(model, vocabulary=len(adapter.replaced[TABLE]))

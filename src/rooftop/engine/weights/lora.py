@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from ..models import Model
+from ..program import compile_program
 from .binding import Parts, Tensors, canonical, is_unused, read_parts
 from .formats import Deferred, Part, Quantised, as_tensor
 
@@ -101,6 +102,20 @@ def merge(stored: Tensors, adapter: Adapter) -> Parts:
         for name, twin in ((TABLE, HEAD), (HEAD, TABLE)):
             if name not in parts and twin in parts:
                 parts[name] = parts[twin]
+    parts, changes = _matched(parts, adapter)
+    return {name: _changed(part, changes[name]) for name, part in parts.items()}
+
+
+def check_shapes(adapter: Adapter) -> None:
+    """Refuses an adapter of another model by the base's config, before any weights come."""
+    tensors = compile_program(adapter.merged_model()).tensors()
+    specs = (spec for tensor in tensors for spec in (tensor, tensor.within) if spec)
+    _matched({spec.name: torch.empty(spec.shape, device="meta") for spec in specs}, adapter)
+
+
+def _matched(parts: Parts, adapter: Adapter) -> tuple[Parts, dict[str, list[Change]]]:
+    """Gives each matrix and vector by itself, and the changes to it."""
+    base = adapter.base
     parts = dict(_unstacked(base, parts)) | dict(_unstacked(base, adapter.replaced))
     shares: dict[str, list[Change]] = defaultdict(list)
     for name, changes in adapter.changes.items():
@@ -108,7 +123,7 @@ def merge(stored: Tensors, adapter: Adapter) -> Parts:
             for matrix, share in _for_each_expert(base, name, change):
                 _check(parts, matrix, share)
                 shares[matrix].append(share)
-    return {name: _changed(part, shares[name]) for name, part in parts.items()}
+    return parts, shares
 
 
 def _changed(part: Part, changes: list[Change]) -> Part:
