@@ -18,7 +18,9 @@ REFUSED = {
     "grammar": ('root ::= "a"', ""),
     "ebnf": ('root ::= "a"', None),
     "truncate_prompt_tokens": (3, None),
-    "chat_template": ("{{ 1 }}", None),
+    "chat_template": ("{{ 1 }}", ""),
+    "system": ("Be brief.", ""),
+    "samplers": (["top_k"], []),
     "moderation": ({"model": "omni-moderation-latest"}, None),
     "verbosity": ("low", "medium"),
     "documents": ([{"text": "a"}], []),
@@ -72,6 +74,8 @@ def test_no_field_of_the_sdk_goes_unread(server):
 
 def test_a_field_of_the_other_route_is_refused(server):
     assert server.refusal(CHAT, messages=HELLO, echo=True) == "echo"
+    assert server.refusal(CHAT, messages=HELLO, prompt="a") == "prompt"
+    assert server.refusal(TEXT, messages=HELLO, prompt="a") == "messages"
     for name, value in (("top_logprobs", 2), ("tools", [{}]), ("chat_template_kwargs", {"a": 1})):
         assert server.refusal(TEXT, prompt="a", **{name: value}) == name
 
@@ -82,6 +86,7 @@ def test_a_message_loses_none_of_its_fields(server):
 
     older = said(function_call={"name": "f", "arguments": "{}"})
     assert server.refusal(CHAT, messages=older) == "messages[1].function_call"
+    server.post(CHAT, messages=said(content="Yes.", function_call={}), max_tokens=1)
     both = said(reasoning="a", reasoning_content="b")
     assert server.refusal(CHAT, messages=both) == "messages[1].reasoning"
     with served(ledger_engine(QWEN)) as qwen:

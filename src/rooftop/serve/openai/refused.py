@@ -52,7 +52,7 @@ EVERYWHERE: Refusals = {
     **_each("this way to stop", stop_regex=("", []), repetition_detection=()),
     **_each("a limit of time", t_max_predict_ms=(0, -1)),
     **_each("cutting a prompt short", truncate_prompt_tokens=(), n_keep=0, n_discard=0),
-    **_each("a template in a request; see --chat-template", chat_template=()),
+    **_each("a template in a request; see --chat-template", chat_template=""),
     **_each("documents; put them in a message", documents=[]),
     **_each("this kind of prompt", prompt_embeds=(), input_ids=(), image_data=[]),
     **_each("sessions; send the whole prompt", session_params={}),
@@ -69,7 +69,7 @@ EVERYWHERE: Refusals = {
         adaptive_target=-1,
         min_keep=(0, 1),
         repeat_last_n=-1,
-        samplers=(),
+        samplers=[],
     ),
     **_each("watermarks", watermarking=False, watermark=({}, {"enabled": False})),
     **_each(
@@ -110,12 +110,18 @@ EVERYWHERE: Refusals = {
         response_fields=[],
     ),
 }
-IN_CHATS: Refusals = {**EVERYWHERE, **_each("echo in a chat", echo=False)}
+IN_CHATS: Refusals = {
+    **EVERYWHERE,
+    **_each("echo in a chat", echo=False),
+    **_each("text outside the messages of a chat", prompt=("", []), system=("", [])),
+}
 IN_COMPLETIONS: Refusals = {
     **EVERYWHERE,
     **_each("this field in a completion; give the number in logprobs", top_logprobs=0),
     **_each(
         "this field in a completion, which has no template",
+        messages=[],
+        system=("", []),
         tools=[],
         chat_template_kwargs={},
         reasoning_effort="none",
@@ -123,7 +129,7 @@ IN_COMPLETIONS: Refusals = {
     ),
 }
 IN_MESSAGES: Refusals = {
-    **_each("the older form of calls; use tool_calls", function_call=()),
+    **_each("the older form of calls; use tool_calls", function_call={}),
     **_each("input other than text", audio=(), images=[]),
     **_each("continuing a message; use /v1/completions", prefix=False, partial=False),
     **_each("tools in a message", tools=[]),
