@@ -7,6 +7,7 @@ from rooftop import Engine
 from rooftop.cli.terminal import write
 
 from ..engine.test_adapters import with_lora
+from ..serve.servers import ledger_engine
 
 
 def user(text):
@@ -47,6 +48,17 @@ def test_chat_remembers_clears_and_survives_a_long_message(rooftop, saved_llama,
     second = answer([user("one"), {"role": "assistant", "content": first}, user("two")])
     assert (status, out) == (0, f"{first}\n{second}\n{answer([user('two')])}\n")
     assert "exceed max_context=200. That message was not added" in err
+
+
+@pytest.mark.parametrize("command", [["generate", "2+2?"], ["chat"]])
+def test_thinking_between_special_tokens_stays_apart_from_the_answer(rooftop, monkeypatch, command):
+    engine, reply = (
+        ledger_engine(special=("<|channel>", "<channel|>")),
+        "<|channel>thought\nplan<channel|>Four.",
+    )
+    engine._worker.executor.script = [*engine.tokenizer.encode(f"<s>{reply}", False), 1]
+    monkeypatch.setattr(Engine, "from_pretrained", lambda *_, **__: engine)
+    assert rooftop(*command, "-m", "any", stdin="2+2?")[:2] == (0, f"{reply}\n")
 
 
 @pytest.mark.parametrize(

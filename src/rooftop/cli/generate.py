@@ -4,12 +4,14 @@ import contextlib
 import sys
 import time
 from collections.abc import Generator
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 from typer import Option
 
 from ..engine import Engine, Piece, Sampling
+from ..engine.text.replies import THINKING_FORMATS
 from .options import (
     Adapter,
     ChatTemplate,
@@ -80,6 +82,7 @@ def generate(
         is_chat = _has_template(engine) and not raw
         if system is not None and not is_chat:
             raise ValueError("--system needs a chat template, which --raw or this model lacks")
+        sampling = _showing_thinking(engine, sampling)
         messages = [*_opening(system), {"role": "user", "content": prompt}]
         _answer(engine, engine.stream(messages if is_chat else prompt, sampling), sampling, [])
 
@@ -121,7 +124,7 @@ def chat(
         if not _has_template(engine):
             raise ValueError(f"{model} has no chat template; use rooftop generate")
         note(CHAT_HELP)
-        messages = _opening(system)
+        sampling, messages = _showing_thinking(engine, sampling), _opening(system)
         for line in _lines():
             if line == "/clear":
                 messages = _opening(system)
@@ -140,6 +143,13 @@ def chat(
 
 def _has_template(engine: Engine) -> bool:
     return engine.tokenizer is not None and engine.tokenizer.has_template
+
+
+def _showing_thinking(engine: Engine, sampling: Sampling) -> Sampling:
+    """Keeps markers that are special tokens, or the thinking would run into the answer."""
+    assert engine.tokenizer is not None
+    markers = (marker for each in THINKING_FORMATS for marker in (each.open, each.close))
+    return replace(sampling, show_special_tokens=engine.tokenizer.special_tokens_in(markers))
 
 
 def _opening(system: str | None) -> list[dict[str, str]]:

@@ -40,10 +40,11 @@ class Chats:
         self._tokenizer, self._context = model.tokenizer, model.engine.max_context
         self._traits = learn_traits(self._tokenizer)
         thinking, calls = self._traits.format.thinking, self._traits.format.calls
-        self._thinking_markers = self._special(thinking.open, thinking.close) if thinking else []
-        self._call_markers = []
-        if calls and not calls.is_bare:
-            self._call_markers = self._special(calls.open, calls.close)
+        special = self._tokenizer.special_tokens_in
+        self._thinking_markers = special((thinking.open, thinking.close) if thinking else ())
+        self._call_markers = special(
+            (calls.open, calls.close) if calls and not calls.is_bare else ()
+        )
 
     def prompt(self, chat: Chat) -> ChatPrompt:
         format = self._traits.format
@@ -118,13 +119,6 @@ class Chats:
             later = [{"role": "assistant", "tool_calls": [call]} for call in calls[1:]]
             return [answer | {"tool_calls": calls[:1]}, *later]
         return [answer]
-
-    def _special(self, *markers: str) -> list[str]:
-        """Finds the special tokens within markers, which decoding would leave out."""
-        tokenizer = self._tokenizer
-        ids = [token for marker in markers for token in tokenizer.encode(marker, False)]
-        hidden = [token for token in ids if not tokenizer.decode([token])]
-        return [tokenizer.decode([token], special_tokens=True) for token in hidden]
 
     def _with_special_tokens(self, ids: list[int]) -> list[int]:
         """Surrounds a prompt with what the tokenizer would put around any text."""

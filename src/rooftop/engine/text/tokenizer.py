@@ -3,7 +3,7 @@
 import functools
 import inspect
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from .controls import ControlTokens, encode
@@ -148,6 +148,11 @@ class Tokenizer:
             for text, ids in zip(texts, encoded, strict=True)
             if ids and not self.decode(ids) and self._backend.convert_ids_to_tokens(ids[-1]) == text
         )
+
+    def special_tokens_in(self, texts: Iterable[str]) -> list[str]:
+        """Spells the special tokens within `texts`, which decoding leaves out."""
+        ids = (token for text in texts for token in self.encode(text, special_tokens=False))
+        return [self.decode([t], special_tokens=True) for t in ids if not self.decode([t])]
 
     def token_bytes(self, token: int) -> bytes:
         """A token may stand for part of a character, and an unknown id stands for nothing."""
