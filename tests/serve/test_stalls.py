@@ -205,6 +205,16 @@ def test_the_largest_replies_take_turns_and_let_small_ones_by():
             eventually(lambda: sequences() == 128)
 
 
+def test_a_trainers_rollouts_with_logprobs_all_start_at_once():
+    body = {"prompt": [5], "max_tokens": 8000, "logprobs": 1, "stream": True}
+    engine = ledger_engine(context=8192, kv_tokens=8192)
+    with served(engine) as server, Brake(server.executor, steps=0), contextlib.ExitStack() as stack:
+        for _ in range(256):
+            stack.enter_context(posting(server, TEXT, **body))
+        eventually(lambda: server.metric("running") + server.metric("waiting") == 256)
+        assert server.metric("responses_total", status="429") == 0
+
+
 def test_the_biases_of_all_open_requests_are_bounded(monkeypatch):
     monkeypatch.setattr(admission, "KEPT_BYTES", 500 * admission.BIAS_BYTES)
     body = {"prompt": [5], "logit_bias": dict.fromkeys(range(300), 1)}
