@@ -1,6 +1,7 @@
 """Chats as token ids: all of a request reaches the prompt, and a user's words stay words."""
 
 import functools
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -302,6 +303,13 @@ def test_a_chat_that_is_too_long_costs_little_and_is_forgotten(size, tokenised):
             tokenizer.encode_chat([said(role, "😀" * size)], context=500)
     assert sum(map(len, tokenised)) <= 2 * PIECE_CHARACTERS
     assert not tokenizer._cache._ids
+
+
+def test_a_chat_compiles_no_pattern(monkeypatch):
+    tokenizer, judge = pair_of()
+    expected = judged(judge, chat := [said("user", "the fox")])
+    monkeypatch.setattr(re, "_compiler", None)
+    assert tokenizer.encode_chat(chat) == expected
 
 
 def test_long_text_that_just_fits_is_not_refused():

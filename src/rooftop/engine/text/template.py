@@ -1,7 +1,6 @@
 """What a chat template does with a request, learnt by rendering and never from its source."""
 
 import contextlib
-import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -155,7 +154,7 @@ def check_shown(render: Render, messages: list[Message], tools: Tools) -> None:
 class _Tags:
     def __init__(self) -> None:
         self._secret = secret_digits()
-        self._wanted: list[tuple[str, int]] = []  # what each tag is on, and how often it must show
+        self._wanted: list[tuple[str, str, int]] = []  # a tag, what it is on, and its least count
 
     def on_tool(self, number: int, tool: Mapping[str, Any]) -> Mapping[str, Any]:
         function = tool.get("function", tool)
@@ -179,10 +178,8 @@ class _Tags:
         return tagged
 
     def first_lost(self, prompt: str) -> str | None:
-        shown = Counter(map(int, re.findall(self._secret + r"(\d{8})", prompt)))
-        return next(
-            (what for n, (what, times) in enumerate(self._wanted) if shown[n] < times), None
-        )
+        shown = Counter(after[:8] for after in prompt.split(self._secret)[1:])
+        return next((what for tag, what, times in self._wanted if shown[tag] < times), None)
 
     def _on_call(self, which: str, call: Mapping[str, Any]) -> Mapping[str, Any]:
         function = call["function"]
@@ -194,5 +191,5 @@ class _Tags:
         return {**call, "function": {**function, "name": name, "arguments": arguments}}
 
     def _new(self, what: str, times: int = 1) -> str:
-        self._wanted.append((what, times))
-        return f"{self._secret}{len(self._wanted) - 1:08}"
+        self._wanted.append((tag := f"{len(self._wanted):08}", what, times))
+        return self._secret + tag
