@@ -50,6 +50,13 @@ def test_a_loaded_model_gets_the_tokenizer_of_its_own_revision(two_commits):
     assert opened(model, revision="v1") == old
 
 
+def test_a_loaded_model_of_an_unknown_commit_does_not_claim_mains(two_commits, caplog):
+    model = random_model(CASES["llama3"])
+    model.name_or_path = NAME
+    assert opened(model)[:2] == (None, NEW_TEMPLATE)
+    assert "the model's commit is unknown" in caplog.text
+
+
 def test_a_given_tokenizer_stands_in_for_the_models_own(two_commits):
     old, _ = two_commits
     assert opened(revision="v1", tokenizer=NAME) == old

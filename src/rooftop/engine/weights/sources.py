@@ -179,8 +179,8 @@ def _home(model: Any, revision: str | None, token: Token) -> Repository | None:
     # Later versions of transformers do not note the commit, but it must be one that was cached.
     noted = getattr(model.config, "_commit_hash", None)
     try:
-        commits = [noted] if noted else commits_with_weights(name) or ["main"]
-        homes = [open_repository(name, commit, token) for commit in commits]
+        commits = [noted] if noted else commits_with_weights(name)
+        homes = [open_repository(name, commit, token) for commit in commits or ["main"]]
     except OSError as error:
         logger.warning("The model has no tokenizer, and takes only token ids: %s", error)
         return None
@@ -189,7 +189,13 @@ def _home(model: Any, revision: str | None, token: Token) -> Repository | None:
             f"the model may come from any of the commits {', '.join(commits)} of {name}, "
             "whose tokenizers differ; pass revision= or tokenizer="
         )
-    return homes[0] if len(homes) == 1 else replace(homes[0], commit=None)
+    if not commits:
+        logger.warning(
+            "The hub's cache has no weights of %s, so the model's commit is unknown. It gets the "
+            "tokenizer of main; for another, pass revision= or tokenizer=.",
+            name,
+        )
+    return homes[0] if len(commits) == 1 else replace(homes[0], commit=None)
 
 
 def _tokenizer_files(home: Repository) -> dict[str, bytes]:
