@@ -107,22 +107,22 @@ class Engine:
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        """The tokenizer with its chat template, or None if the model came without one."""
+        """Gives the tokenizer with its chat template, or None if the model came without one."""
         return self._tokenizer
 
     @property
     def generation_config(self) -> Mapping[str, Any]:
-        """The checkpoint's own generation settings, under transformers' names."""
+        """Gives the checkpoint's own generation settings, under transformers' names."""
         return self._generation_config
 
     @property
     def revision(self) -> str | None:
-        """The hub commit in use, or None if the model did not come from the hub."""
+        """Gives the hub commit in use, or None if the model did not come from the hub."""
         return self._revision
 
     @property
     def executor(self) -> str:
-        """What runs the model and where, in words."""
+        """Says in words what runs the model, and where."""
         return self._name
 
     @property
@@ -143,7 +143,7 @@ class Engine:
 
     @property
     def vocab_size(self) -> int:
-        """The model's rows of logits, which may be more than the tokenizer has tokens."""
+        """Counts the model's rows of logits, which may be more than the tokenizer has tokens."""
         return self._program.model.vocabulary
 
     def encode(self, prompt: Prompt) -> list[int]:

@@ -24,7 +24,7 @@ BATCH_TOKENS = 128  # the most at a time, so that a reader who fell behind holds
 
 
 class Generation:
-    """Answers that are being generated, as an iterator of `Piece`s for `for` or `async for`.
+    """Yields the `Piece`s of answers as they are generated, to `for` or `async for`.
 
     It has one reader. The work stops on `cancel()`, when the generation is dropped, when one of
     its sequences fails, and when the task that reads it is cancelled.

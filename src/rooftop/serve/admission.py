@@ -34,7 +34,7 @@ logger = logging.getLogger("rooftop")
 
 
 class Budget:
-    """An amount that all clients share. One who has stalled gives way to one who needs the room.
+    """All clients share a budget. One who has stalled gives way to one who needs the room.
 
     A claim must leave as much as it takes, up to `reserve`, so that small ones can always get in.
     """
@@ -96,7 +96,7 @@ class Budget:
 
 
 class Lanes:
-    """Threads for the work on bodies, by their size, so that no small one waits for a large one."""
+    """Works on bodies in threads set apart by size, so that no small one waits for a large one."""
 
     def __init__(self) -> None:
         self._lanes = [ThreadPoolExecutor(count, "rooftop-intake") for count in LANE_THREADS]

@@ -25,7 +25,7 @@ from .wire import Json, to_json
 
 
 class App:
-    """The ASGI application over one engine, which must outlive it."""
+    """This is the ASGI application over one engine, which must outlive it."""
 
     def __init__(self, engine: Engine, settings: Settings) -> None:
         self.metrics, self.admission = Metrics(engine), Admission(settings)

@@ -16,7 +16,7 @@ ENDING_TOKENS = 32  # of a prompt: more than a marker and the blank space after 
 
 @dataclass(frozen=True, kw_only=True)
 class Chat:
-    """Messages and tools in the form that transformers gives to chat templates."""
+    """Holds messages and tools in the form that transformers gives to chat templates."""
 
     messages: Sequence[Json]
     tools: Sequence[Json] = ()

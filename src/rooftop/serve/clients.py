@@ -18,7 +18,7 @@ SLICE_BYTES = 64 << 10  # a client makes progress when it has sent or taken this
 
 
 class Interruptible:
-    """A block of a task, in which anyone else in the event loop can raise an error."""
+    """Marks a block of a task, in which anyone else in the event loop can raise an error."""
 
     def __init__(self) -> None:
         self._deadline: asyncio.Timeout | None = None
@@ -42,7 +42,7 @@ class Interruptible:
 
 
 class Client:
-    """The other end of one request. All that is sent to it goes through `send`."""
+    """A client is the other end of one request. All that is sent to it goes through `send`."""
 
     def __init__(self, send: Send, metrics: Metrics) -> None:
         self.arrival = time.perf_counter()

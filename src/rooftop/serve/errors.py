@@ -10,7 +10,7 @@ from ..engine import ContextError
 
 
 class ApiError(Exception):
-    """An error for the client, with its HTTP status and the path of the field at fault."""
+    """This error is for the client, with its HTTP status and the path of the field at fault."""
 
     def __init__(
         self, status: int, message: str, *, code: str | None = None, field: str | None = None

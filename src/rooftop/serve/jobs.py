@@ -49,7 +49,7 @@ class Writer(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """Sequences that are ready to run: `n` choices for each prompt, one prompt after another."""
+    """A job is ready to run. It has `n` choices for each prompt, one prompt after another."""
 
     prompts: Sequence[list[int]]
     n: int
@@ -77,7 +77,7 @@ class Job:
 
 
 class ServedModel:
-    """An engine under its name, with the defaults that its checkpoint gives to requests."""
+    """Holds an engine under its name, and the defaults that its checkpoint gives to requests."""
 
     def __init__(self, engine: Engine, name: str) -> None:
         if engine.tokenizer is None:

@@ -30,7 +30,7 @@ Whole = Annotated[int, BeforeValidator(whole)]
 
 
 class Body(BaseModel):
-    """A JSON object whose known fields have strict types, and whose others are kept as they are.
+    """A body's known fields have strict types, and its others are kept as they are.
 
     Its lists must fail fast, since pydantic holds the GIL while it builds an error for each item.
     """

@@ -13,7 +13,7 @@ Activation = Literal["silu", "gelu"]  # GELU in its tanh form
 
 @dataclass(frozen=True, kw_only=True)
 class Attention:
-    """Grouped-query attention. The projections are normed, clipped and turned, in that order."""
+    """Queries attend in groups. The projections are normed, clipped and turned, in that order."""
 
     heads: int
     kv_heads: int
@@ -49,7 +49,7 @@ class Layer:
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """A pre-norm decoder with RMS norms and gated MLPs."""
+    """A model is a pre-norm decoder with RMS norms and gated MLPs."""
 
     stack: tuple[Layer, ...]
     hidden: int

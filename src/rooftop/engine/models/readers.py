@@ -21,7 +21,7 @@ ACTIVATIONS: dict[str, Activation] = {
 def read_decoder(
     config: Config, activation_key: str = "hidden_act", partial_rope: bool = False
 ) -> Model:
-    """A model whose layers are all alike."""
+    """Reads a model whose layers are all alike."""
     activation = config.get(activation_key, "silu")
     if not isinstance(activation, str) or activation not in ACTIVATIONS:
         refuse(activation_key, activation)
@@ -65,7 +65,7 @@ def read_attention(config: Config, partial_rope: bool = False) -> Attention:
 
 
 def read_sliding(config: Config, default: Sequence[bool]) -> list[bool]:
-    """Which layers have a window."""
+    """Says which layers have a window."""
     kinds = config.get("layer_types")
     if kinds is None:
         return list(default)
@@ -78,7 +78,7 @@ def read_sliding(config: Config, default: Sequence[bool]) -> list[bool]:
 
 
 def with_window(model: Model, config: Config, sliding: Sequence[bool] | None = None) -> Model:
-    """In every layer, unless `sliding` says which. One as long as the context hides nothing."""
+    """Gives every layer a window, or those of `sliding`. One as long as the context is none."""
     if sliding is None:
         sliding = [True] * model.layers
     longest = model.rope.longest

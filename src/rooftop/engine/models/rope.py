@@ -31,11 +31,11 @@ class Rope:
         return 1.0
 
     def steady_context(self) -> int:
-        """Up to here the table does not depend on the context."""
+        """Gives the longest context on whose length the table does not depend."""
         return self.longest
 
     def table(self, context: int) -> torch.Tensor:
-        """[context, size / 2, (cosine, sine)]. Angles round in float32, as they did in training."""
+        """Gives [context, size / 2, (cosine, sine)]. Angles round in float32, as in training."""
         positions = torch.arange(context, dtype=torch.float32, device="cpu")
         angles = (positions[:, None] * self.frequencies(context)).double()
         return torch.stack([angles.cos().float(), angles.sin().float()], -1) * self.amplitude()

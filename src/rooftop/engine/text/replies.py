@@ -26,21 +26,21 @@ JSON_STRING = re.compile(r'[^"\\]*')
 
 @dataclass(frozen=True)
 class Text:
-    """A part of what the model says to the user."""
+    """This is a part of what the model says to the user."""
 
     text: str
 
 
 @dataclass(frozen=True)
 class Reasoning:
-    """A part of the thinking that comes before the answer."""
+    """This is a part of the thinking that comes before the answer."""
 
     text: str
 
 
 @dataclass(frozen=True)
 class Call:
-    """A call of a tool. `arguments` is the JSON of an object, as the model wrote it."""
+    """The model calls a tool. `arguments` is the JSON of an object, as the model wrote it."""
 
     name: str
     arguments: str
@@ -188,7 +188,7 @@ class ReplyParser:
 
 
 class _Input:
-    """The part of a reply that has arrived and has not been taken."""
+    """Holds the part of a reply that has arrived and has not been taken."""
 
     def __init__(self) -> None:
         self.has_ended = False

@@ -47,7 +47,7 @@ class Tokenizer:
 
     @property
     def template(self) -> str:
-        """The text of the template for chats without tools, or an empty string."""
+        """Gives the text of the template for chats without tools, or an empty string."""
         return self._templates.get("default", "")
 
     @property

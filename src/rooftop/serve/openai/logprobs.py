@@ -14,7 +14,7 @@ Entry = tuple[int, float, dict[int, float]]  # a token, its log-prob, and the li
 
 @dataclass
 class Tokens:
-    """The tokens of a choice that have yet to be written."""
+    """Holds the tokens of a choice that have yet to be written."""
 
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)

@@ -151,7 +151,7 @@ def _with_rope(config: Config, rope: Config) -> Config:
 
 
 def _own_sizes(config: Config, sliding: list[bool]) -> list[dict[str, object]]:
-    """What each layer overrides. Configs state it layer by layer, or once for all full layers."""
+    """Reads the sizes that layers override: one by one, or once for all full layers."""
     sizes: list[dict[str, object]] = [{"per_layer_config": None} for _ in sliding]
     if "per_layer_config" not in config.values:
         full = {"head_dim": config.count("global_head_dim", 512)}

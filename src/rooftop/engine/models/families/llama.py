@@ -26,7 +26,7 @@ def describe(config: Config) -> Model:
 
 
 def describe_smollm3(config: Config) -> Model:
-    """A Llama in which some layers have no RoPE."""
+    """Describes a Llama in which some layers have no RoPE."""
     config = config.with_defaults(
         num_hidden_layers=36,
         hidden_size=2048,
