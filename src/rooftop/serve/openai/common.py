@@ -50,7 +50,7 @@ class StreamOptions(Body):
 
 
 class Generating(Body):
-    """Both bodies have these fields. The ranges of the sampling fields are `Sampling`'s to check."""
+    """Both bodies have these fields. `Sampling` checks the ranges of those that are its own."""
 
     model: str | None = None
     n: Annotated[Whole, Field(ge=1, le=MAX_CHOICES)] | None = None
