@@ -109,6 +109,14 @@ def test_what_a_user_or_a_tool_wrote_stays_text(kind, parts):
         assert tokenizer.decode(ids, special_tokens=True) == expected
 
 
+@pytest.mark.parametrize("text", ["> quoted", "x = y <"])
+def test_half_a_spelling_leaves_a_chat_the_ids_of_transformers(text):
+    backend = backend_of("normalised")
+    backend.backend_tokenizer.normalizer = tokenizers.normalizers.Prepend("_")  # as Llama 2's does
+    chat = [said("user", text)]
+    assert Tokenizer(backend).encode_chat(chat) == judged(backend, chat)
+
+
 def test_a_spelling_gets_the_ids_that_it_has_as_plain_text():
     tokenizer, judge = pair_of()
     start, end = judge.convert_tokens_to_ids([START, END])

@@ -1,8 +1,8 @@
 """Control tokens, which frame a chat's turns, and how their spellings stay text in a user's words.
 
 Before a chat is rendered, a secret mark goes in front of each such spelling in what a user or a
-tool wrote. A turn without marks has the tokenizer's own ids. A turn with them goes through a twin
-of the tokenizer, which knows control tokens only under secret aliases.
+tool wrote. A turn in which a mark breaks a spelling goes through a twin of the tokenizer, which
+knows control tokens only under secret aliases. Any other has the tokenizer's own ids.
 """
 
 import functools
@@ -75,17 +75,20 @@ class ControlTokens:
         yield text[start:]
 
     def encode(self, turn: str) -> list[int]:
-        if self._mark not in turn:
-            ids = encode(self._core, turn)
+        plain, meant = turn.replace(self._mark, ""), self._controls_in(turn)
+        if plain == turn or self._controls_in(plain) == meant:
+            ids = encode(self._core, plain)
             # A normaliser may make a control token out of letters that only look like it.
-            controls = sum(token in self._spellings for token in ids)
-            if controls <= len(self._marked_or_control.findall(turn)):
+            if sum(token in self._spellings for token in ids) <= len(meant):
                 return ids
         twin, meanings = self._twin
         aliased = self._marked_or_control.sub(
             lambda found: self._mark + found[0] if found[1] is None else found[1], turn
         )
         return [each for token in encode(twin, aliased) for each in meanings.get(token, (token,))]
+
+    def _controls_in(self, text: str) -> list[str]:
+        return [found[0] for found in self._marked_or_control.finditer(text) if found[1] is None]
 
     def _edges(self, text: str) -> Iterator[int]:
         """Finds the parts of spellings at a string's ends, which a neighbour could complete."""
