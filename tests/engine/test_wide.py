@@ -84,9 +84,12 @@ def test_mixed_requests_with_cancels_on_a_small_pool_get_their_solo_answers(case
         + random_ids(chance.randint(1, 30), number)
         for number in range(2000)
     ]
+    # The last ones outgrow the pool.
+    ends = [{"max_tokens": chance.randint(1, 60)} for _ in prompts[150:]]
+    ends += [{"max_tokens": 300, "ignore_eos": True}] * 150
     samplings = [
-        Sampling(seed=n, max_tokens=chance.randint(1, 90), logprobs=True, **chance.choice(options))
-        for n in range(len(prompts))
+        Sampling(seed=n, logprobs=True, **end, **chance.choice(options))
+        for n, end in enumerate(ends)
     ]
     with engine_on("gpu", model_of(case)) as roomy:
         expected = alone(roomy, prompts, samplings)
