@@ -139,8 +139,8 @@ class Sampling:
 class Launch:
     """Says how the kernel is launched, for tuning and testing. No setting changes a result's bits.
 
-    steps: steps per launch (default 1024).
-    chunk: prompt tokens of one sequence at a time, 1 to 2048. Up to 16 go through decoding's steps.
+    steps: the most steps between two plans of the scheduler (default 1024).
+    chunk: prompt tokens of one sequence at a time, from 1 to 2048.
     blocks: thread blocks (default: one for each multiprocessor).
     per_phase: one launch for each phase, so that no block waits for another.
     """
