@@ -15,6 +15,7 @@ from rooftop.engine.checkpoint import open_checkpoint
 from rooftop.engine.weights.lora import LowRank
 
 from ..checkpoints import VOCABULARY, byte_tokenizer, model_of, random_ids
+from ..emulator import KERNELS
 from .executors import engine_on
 from .test_checkpoint import edit_json
 
@@ -93,6 +94,14 @@ def lora(folder, tmp_path):
     """The folder of a LoRA whose base is `folder`."""
     with_lora(from_files(folder), **ATTENTION).save_pretrained(tmp_path / "lora")
     return tmp_path / "lora"
+
+
+@pytest.mark.parametrize("where", KERNELS)
+def test_the_kernels_get_the_merged_weights(where):
+    model = with_lora("llama3", target_modules="all-linear")
+    with engine_on(where, model) as engine:
+        error = engine.logits(IDS).cpu() - judged(model)
+    assert error.norm() < 0.1 * (judged(model) - judged(model_of("llama3"))).norm()
 
 
 @pytest.mark.parametrize("case", LORAS)

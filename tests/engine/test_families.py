@@ -10,7 +10,7 @@ import transformers
 from rooftop import Launch, Sampling
 from rooftop.engine.models import describe
 from rooftop.engine.program import compile_program
-from rooftop.engine.weights.binding import bind_some
+from rooftop.engine.weights.binding import bind_update
 
 from ..checkpoints import (
     MORE_CASES,
@@ -144,7 +144,7 @@ def test_an_update_in_two_parts_gives_the_new_models_bits(case):
         executor = executor_of(engine)
         with torch.inference_mode():
             for part in (tensors[::2], tensors[1::2]):
-                executor.update(bind_some(executor.program, dict(part)))
+                executor.update(bind_update(executor.program, dict(part)))
         assert torch.equal(engine.logits(IDS[:20]), logits_of(new, ids=IDS[:20]))
 
 
