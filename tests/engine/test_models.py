@@ -16,6 +16,7 @@ from rooftop.engine.capacity import choose_capacity
 from rooftop.engine.cuda.config import shape_of
 from rooftop.engine.models import FAMILIES, describe
 from rooftop.engine.program import compile_program
+from rooftop.engine.weights.dialects import dialect_of
 
 from ..checkpoints import CASES, LINEAR, LLAMA3, MORE_CASES, SHORT, WINDOW, YARN
 
@@ -86,7 +87,8 @@ def test_both_spellings_describe_the_same_model(case, type_key):
 
 def test_head_dim_may_be_stated_absent_or_null():
     base = CASES["llama"]
-    sizes = [describe(base | x, {}).head_size for x in ({}, {"head_dim": None}, {"head_dim": 64})]
+    models = [describe(base | x, {}) for x in ({}, {"head_dim": None}, {"head_dim": 64})]
+    sizes = [model.stack[0].mixer.head_size for model in models]
     assert sizes == [32, 32, 64]
 
 
@@ -168,7 +170,7 @@ SECOND = ["full_attention", "sliding_attention"]
 )
 def test_refusals_name_the_cause(case, change, named):
     with pytest.raises(ValueError, match=named):
-        describe(ALL[case] | change, {})
+        dialect_of(describe(ALL[case] | change, {}))
 
 
 @pytest.mark.parametrize(

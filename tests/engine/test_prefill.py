@@ -66,13 +66,14 @@ def test_passes_give_the_logits_and_kv_of_steps(where, case, length, weight_form
 @pytest.mark.parametrize("where", KERNELS)
 @pytest.mark.parametrize("weight_format", ["bf16", "packed"])
 def test_every_tiling_gives_the_same_bits(where, weight_format, monkeypatch):
-    ids, results = random_ids(250 if where == "gpu" else 37), []
+    ids, results = random_ids(190 if where == "gpu" else 37), []
     model = model_of("wide" if where == "gpu" else "llama")
     with engine_on(where, model, weight_format=weight_format) as engine:
         for tiling in gemm.tilings_for(executor_of(engine)._card):
             for most in (1, 8):
 
                 def choose(tilings, rows, tiles, strips, *_, tiling=tiling, most=most):
+                    assert rows * tiles * gemm.TILE <= gemm.MOST_SPLIT_OUTPUTS
                     return gemm.Choice(tiling, min(most, strips))
 
                 monkeypatch.setattr(gemm, "choose", choose)

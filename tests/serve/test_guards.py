@@ -86,7 +86,8 @@ BAD_FIELDS = [
 def test_a_bad_field_gets_a_400_that_names_it(server):
     computed = server.executor.computed
     for path, fields, named in BAD_FIELDS:
-        body = json.dumps({"messages": HELLO, "prompt": "a", "stream": True} | fields)
+        text = {"messages": HELLO} if "chat" in path else {"prompt": "a"}
+        body = json.dumps(text | {"stream": True} | fields)
         response = server.http.post(path, content=body)
         assert response.status_code == 400, (fields, response.text)
         error = response.json()["error"]
