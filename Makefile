@@ -9,7 +9,8 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-all lint sanitize
 
 demo: $(VENV)/.installed
-	$(BIN)/rooftop generate "Why is the sky blue?" --model HuggingFaceTB/SmolLM2-135M-Instruct
+	$(BIN)/rooftop generate "Why is the sky blue?" --model HuggingFaceTB/SmolLM2-135M-Instruct \
+		--revision 12fd25f77366fa6b3b4b768ec3050bf629380bac
 
 test-all: UNLESS_ALL :=
 test test-all: $(VENV)/.installed
