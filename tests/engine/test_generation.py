@@ -131,6 +131,22 @@ def test_a_reader_who_fell_behind_takes_turns_with_other_tasks(engine):
     assert (sum(turns), max(turns)) == (3200, BATCH_TOKENS)
 
 
+def test_a_step_wakes_an_event_loop_once_for_all_its_readers(engine, monkeypatch):
+    async def read_all(brake):
+        loop, calls = asyncio.get_running_loop(), []
+        readers = [asyncio.create_task(gathered(engine.submit([[5]], LONG))) for _ in range(16)]
+        await asyncio.sleep(0)
+        call = loop.call_soon_threadsafe
+        monkeypatch.setattr(loop, "call_soon_threadsafe", lambda f: calls.append(call(f)))
+        brake.__exit__()
+        executor_of(engine)  # all of it comes while the loop is busy
+        return [len(join(pieces).token_ids) for pieces in await asyncio.gather(*readers)], calls
+
+    with Brake(executor_of(engine), steps=0) as brake:
+        lengths, calls = asyncio.run(read_all(brake))
+    assert (lengths, len(calls)) == ([400] * 16, 1)
+
+
 def test_a_fault_reaches_an_event_loop_too(engine):
     executor_of(engine).before_step = lambda: 1 / 0
     with pytest.raises(ZeroDivisionError):

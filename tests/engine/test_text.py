@@ -50,6 +50,28 @@ def test_any_ids_join_too_even_those_that_the_tokenizer_lacks(ids):
     assert "".join(streamed(tokenizer, ids)) == tokenizer.decode(ids)
 
 
+@pytest.mark.parametrize("kind", ["byte-level", "byte-fallback"])
+@given(data=st.data(), size=st.integers(2, 90), stop=st.sampled_from([(), ["x"]]))
+def test_the_text_does_not_depend_on_how_many_tokens_come_at_once(kind, data, size, stop):
+    tokenizer = tokenizer_of(kind)
+    strays = st.lists(st.integers(0, 270), max_size=3) | st.just([1] * LONGEST_WINDOW)
+    parts = data.draw(st.lists(TEXTS.map(tokenizer.encode) | strays, max_size=8))
+    ids = [token for part in parts for token in part]
+    stream, pieces = TextStream(tokenizer.decode, stop), streamed(tokenizer, ids, stop)
+    for at in range(0, len(pieces) - 1, size):
+        expected = pieces[:-1][at : at + size]
+        assert stream.extend(ids[at : at + size]) == ("".join(expected), len(expected))
+    assert stream.flush() == pieces[-1]
+
+
+def test_plain_text_is_decoded_many_tokens_at_a_time():
+    tokenizer, calls = tokenizer_of("byte-level"), []
+    ids = tokenizer.encode(text := "the quick fox " * 50)
+    stream = TextStream(lambda ids: calls.append(ids) or tokenizer.decode(ids), ())
+    assert stream.extend(ids) == (text, len(ids))
+    assert len(calls) < len(ids) / 8
+
+
 def test_an_incomplete_character_is_held_back_and_flushed():
     tokenizer = tokenizer_of("byte-level")
     ids = tokenizer.encode("😀", special_tokens=False)

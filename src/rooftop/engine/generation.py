@@ -6,6 +6,8 @@ Text is made in the reader's thread, so that it never holds up a step.
 import asyncio
 import contextlib
 import math
+import time
+import weakref
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Iterable
 from queue import Empty, SimpleQueue
@@ -88,9 +90,10 @@ class Generation:
         """Waits for the whole answers. Nobody sees their pieces, so it makes few and large ones."""
         pieces: list[list[Piece]] = [[] for _ in self._open]
         has_stops = any(answer.request.sampling.stop for answer in self._open.values())
+        seconds = REST_SECONDS if has_stops else COLLECTING_SECONDS
         try:
             while self._open:
-                self._read(self._inbox.drain(REST_SECONDS if has_stops else COLLECTING_SECONDS))
+                self._read(self._inbox.drain(seconds, len(self._open)))
                 while self._ready:
                     piece = self._ready.popleft()
                     pieces[piece.index].append(piece)
@@ -130,25 +133,22 @@ class Answer:
         self._index, self.request, self._text = index, request, text
         self._unreported = request.scores
 
-    def read(self, events: Iterable[Event]) -> Piece:
+    def read(self, events: list[Event]) -> Piece:
         """Makes one piece of `events`, up to the end of the answer. Raises a request's error."""
-        request, sampling = self.request, self.request.sampling
-        text, tokens, reason = "", [], None
-        for event in events:
-            if event.error is not None:
-                raise event.error
-            reason = event.finish_reason
-            if event.token >= 0:
-                tokens.append(event)
-                if reason != "stop" or sampling.include_stop:
-                    text += self._text.push(event.token)
-            if reason:
-                text += self._text.flush()
-            if self._text.stopped:
-                reason = "stop"
-                request.cancel()
-            if reason:
-                break
+        request, sampling, stream = self.request, self.request.sampling, self._text
+        reason, error = events[-1].finish_reason, events[-1].error
+        tokens = [event for event in events if event.token >= 0]
+        shown = tokens[:-1] if reason == "stop" and not sampling.include_stop else tokens
+        text, taken = stream.extend([event.token for event in shown])
+        if stream.stopped:
+            del tokens[taken:]
+        elif error is not None:
+            raise error
+        elif reason:
+            text += stream.flush()
+        if stream.stopped:
+            reason = "stop"
+            request.cancel()
 
         scores, self._unreported = self._unreported, None
         is_ranked = scores is not None and sampling.top_logprobs
@@ -177,46 +177,79 @@ class Inbox:
 
     def __init__(self) -> None:
         self._events: SimpleQueue[Event] = SimpleQueue()  # which even a finaliser may add to
-        self._endings: SimpleQueue[None] = SimpleQueue()
-        self._loop: asyncio.AbstractEventLoop | None = None  # set once a task reads
+        self._endings: SimpleQueue[bool] = SimpleQueue()  # whether each was a failure
+        self._ringer: Ringer | None = None  # set once a task reads
         self._bell = asyncio.Event()
-        self._is_resting = False  # then only an ending rings
+        self._is_waiting = False  # else only an ending rings
         self._rests_until = 0.0
 
     def put(self, event: Event, /) -> None:
         self._events.put(event)
         if is_ending := event.finish_reason or event.error:
-            self._endings.put(None)
-        if (loop := self._loop) and (is_ending or not self._is_resting):
-            self._is_resting = True
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._bell.set)
+            self._endings.put(event.error is not None)
+        if self._ringer and (is_ending or self._is_waiting):
+            self._is_waiting = False
+            self._ringer.ring(self._bell)
 
     def get(self) -> Event:
         return self._events.get()
 
-    def drain(self, seconds: float) -> list[Event]:
-        """Waits that long, or until a request ends, and returns all that has come."""
+    def drain(self, seconds: float, requests: int) -> list[Event]:
+        """Waits that long, or until that many have ended or one has failed, and returns all."""
+        deadline = time.monotonic() + seconds
         with contextlib.suppress(Empty):
-            self._endings.get(timeout=seconds)
+            for _ in range(requests):
+                if self._endings.get(timeout=max(0, deadline - time.monotonic())):
+                    break
         return [self._events.get() for _ in range(self._events.qsize())]
 
     async def take(self) -> list[Event]:
         """Waits for events. The end of a request cuts a rest short."""
-        if (loop := asyncio.get_running_loop()) is not self._loop:
-            self._bell, self._loop = asyncio.Event(), loop
-        if self._rests_until > loop.time():
-            timer = loop.call_at(self._rests_until, self._bell.set)
-            await self._bell.wait()
-            timer.cancel()
-        elif not self._events.empty():
+        loop = asyncio.get_running_loop()
+        if self._ringer is None or self._ringer.loop is not loop:
+            self._bell, self._ringer = asyncio.Event(), _ringers.setdefault(loop, Ringer(loop))
+        if not self._events.empty():
             await asyncio.sleep(0)  # other tasks get a turn between the batches of a backlog
         while True:
             self._bell.clear()
-            self._is_resting = False  # before the look, so that no event falls between the two
-            if count := self._events.qsize():
+            self._is_waiting = True  # before the look, so that no event falls between the two
+            if not self._events.empty():
                 break
             await self._bell.wait()
-        self._is_resting = True
+        self._is_waiting = False
+        if self._rests_until > loop.time() and self._endings.empty():
+            timer = loop.call_at(self._rests_until, self._bell.set)
+            await self._bell.wait()
+            timer.cancel()
+        while not self._endings.empty():
+            self._endings.get()
+        count = self._events.qsize()
         self._rests_until = loop.time() + (REST_SECONDS if count <= BATCH_TOKENS else 0)
         return [self._events.get() for _ in range(min(count, BATCH_TOKENS))]
+
+
+class Ringer:
+    """Rings the bells of one event loop from other threads, with one call for all that are due.
+
+    Each such call writes to a socket, and so lets the loop take the GIL from the worker.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self._due: deque[asyncio.Event] = deque()
+        self._has_called = False
+
+    def ring(self, bell: asyncio.Event) -> None:
+        self._due.append(bell)
+        if not self._has_called:
+            self._has_called = True
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self.loop.call_soon_threadsafe(self._ring_due)
+
+    def _ring_due(self) -> None:
+        self._has_called = False
+        while self._due:
+            self._due.popleft().set()
+
+
+_ringers = weakref.WeakValueDictionary[asyncio.AbstractEventLoop, Ringer]()

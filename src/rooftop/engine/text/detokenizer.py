@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 INCOMPLETE = "\ufffd"  # what a decoder makes of part of a character
 CONTEXT_TOKENS = 6
 LONGEST_WINDOW = 64  # tokens; no character needs as many
+BULK_TOKENS = 24  # that are decoded together, well within that window
 
 
 class TextStream:
-    """The strings that `push` and `flush` return join to the whole text, up to a stop string."""
+    """The strings that its methods return join to the whole text, up to a stop string."""
 
     def __init__(
         self,
@@ -53,10 +54,30 @@ class TextStream:
             self._settled, self._taken = 0, max(0, len(self._decode(self._window)) - unfinished)
         return self._release(new) if self._stop else new
 
+    def extend(self, tokens: list[int]) -> tuple[str, int]:
+        """Pushes tokens until the text has stopped. Returns the text, and how many it took."""
+        text, taken = "", 0
+        while taken < len(tokens) and not self.stopped:
+            bulk = tokens[taken : taken + (1 if self._stop or self._spelt else BULK_TOKENS)]
+            text += self._push_together(bulk) or "".join(map(self.push, bulk))
+            taken += len(bulk)
+        return text, taken
+
     def flush(self) -> str:
         if self.stopped:
             return ""
         return self._release(self._decode(self._window)[self._taken :]) + self._held
+
+    def _push_together(self, tokens: list[int]) -> str | None:
+        """Saves two decodings a token, but only where it leaves all just as `push` would."""
+        if len(tokens) == 1 or len(window := self._window + tokens) > LONGEST_WINDOW:
+            return None
+        text, last = self._decode(window), self._decode(tokens[-1:])
+        if not last or INCOMPLETE in text + last:
+            return None
+        new = text[self._taken :]
+        self._window, self._settled, self._taken = tokens[-1:], 1, len(last)
+        return new
 
     def _release(self, new: str) -> str:
         text, self._held = self._held + new, ""
