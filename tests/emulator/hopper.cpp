@@ -89,7 +89,7 @@ void multiply_shared(float* d, u64 a, u64 b, bool adds, bool is_bf16, bool a_alo
   });
 }
 
-void multiply_registers(float* d, int count, uint4 a, u64 b, bool adds) {
+void multiply_registers(float* d, int count, uint4 a, u64 b, bool adds, bool b_along_k) {
   const auto lanes = gather(a);
   uint4 quad[4];
   std::copy_n(lanes + threadIdx.x % 32 / 4 * 4, 4, quad);
@@ -101,10 +101,11 @@ void multiply_registers(float* d, int count, uint4 a, u64 b, bool adds) {
       widen(theirs.y, rows[k][1], rows[k + 1][1]), widen(theirs.w, rows[k + 8][1], rows[k + 9][1]);
     }
     for (int c = 0; c < count / 2; ++c) {
-      const u32 address = u32(b) * 16 + 128 * (c / 2 * 8 + threadIdx.x % 4 * 2 + c % 2);
+      const u32 start = u32(b) * 16, step_in_k = u16(b >> 32), step_in_n = b >> 48, n = threadIdx.x % 4 * 2 + c % 2;
       for (int half = 0; half < 2; ++half) {
-        const u16* values = &swizzled_element(address + 16 * half);
-        for (int k = 0; k < 8; ++k) column[8 * half + k] = __uint_as_float(values[k] << 16);
+        const u16* values = step_in_n ? reinterpret_cast<u16*>(shared_at(start + c / 2 * step_in_n + half * step_in_k, 128)) + n * (b_along_k ? 8 : 1)
+                                      : &swizzled_element(start + 128 * (c / 2 * 8 + n) + 16 * half);
+        for (int k = 0; k < 8; ++k) column[8 * half + k] = __uint_as_float(values[k * (b_along_k ? 1 : 8)] << 16);
       }
       float* const own = d + c / 2 * 4 + c % 2;
       double sums[] = {adds ? own[0] : 0, adds ? own[2] : 0};

@@ -35,15 +35,16 @@ void store_matrices(u32 row, uint4 m);
 inline float unpack_fp16(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 inline u32 pack_fp16(float low, float high) { return __builtin_bit_cast(u16, _Float16(low)) | __builtin_bit_cast(u16, _Float16(high)) << 16; }
 inline u64 describe_operand(u32 address, u32 next_box) { return u64(next_box) << 32 | address >> 4; }
+inline u64 describe_matrices(u32 address, u32 step_in_k, u32 step_in_n) { return u64(step_in_n) << 48 | u64(step_in_k) << 32 | address >> 4; }
 
 void multiply_shared(float* d, u64 a, u64 b, bool adds, bool is_bf16, bool a_along_k, bool b_along_k);
-void multiply_registers(float* d, int sums, uint4 a, u64 b, bool adds);
+void multiply_registers(float* d, int sums, uint4 a, u64 b, bool adds, bool b_along_k);
 
 template <bool IS_BF16, bool A_ALONG_K, bool B_ALONG_K>
 void warpgroup_mma(float (&d)[128], u64 a, u64 b, bool adds) { multiply_shared(d, a, b, adds, IS_BF16, A_ALONG_K, B_ALONG_K); }
 
-template <int SUMS>
-void warpgroup_mma(float (&d)[SUMS], uint4 a, u64 b, bool adds) { multiply_registers(d, SUMS, a, b, adds); }
+template <bool B_ALONG_K = true, int SUMS>
+void warpgroup_mma(float (&d)[SUMS], uint4 a, u64 b, bool adds) { multiply_registers(d, SUMS, a, b, adds, B_ALONG_K); }
 
 inline void begin_products() { __syncwarp(); }
 void end_products();

@@ -71,7 +71,9 @@ def step_and_attention(name, weight_format, architecture, spilled=0):
         plan = kind(shape, len(shape.variants) - 1, card)
         assert plan.shared_bytes <= card.shared_bytes
         code = compiled(plan.source, architecture, spilled)
-        assert "HMMA.16816.F32.BF16" in opcodes(code, kernel)
+        used = [opcode.split(".")[0] for opcode in opcodes(code, kernel)]
+        assert ("HMMA" if kind is SpanPlan or card.is_portable else "HGMMA") in used
+        assert opcodes(code, kernel).count("WARPGROUP.DEPBAR.LE") <= 5  # else they run one by one
     source = kernel_source(program, choose_formats(program, weight_format), card)
     used = set(opcodes(compiled(source, architecture, spilled), "engine"))
     assert {"HMMA.16816.F32.BF16", "LDSM.16.M88.4", "LDSM.16.MT88.4"} <= used

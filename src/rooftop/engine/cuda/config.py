@@ -81,9 +81,10 @@ class Heads:
     def attended_width(self) -> int:
         return round_up(self.queries * self.width, STRIP)
 
-    def team(self, most: int = 8) -> int:
-        """Returns how many query heads share a reading of a page. Tensor cores take eight."""
-        return max((n for n in range(1, min(most, 8) + 1) if self.group % n == 0), default=1)
+    @property
+    def team(self) -> int:
+        """This many query heads share a reading of a page. Tensor cores take eight."""
+        return max(n for n in range(1, 9) if self.group % n == 0)
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,10 @@ class Shape:
         widest = max(heads.width for heads in self.variants)
         return 64 if widest <= 64 else 32 if widest <= 128 else 16
 
+    def stretch(self, heads: Heads) -> int:
+        """Counts the positions that are weighed against one top score: 64, or else 32 KB."""
+        return self.page * (1 if self.page == 64 or heads.width > 256 else 2)
+
     def variant_of(self, mixer: Attention) -> int:
         return self.variants.index(Heads.of(mixer))
 
@@ -127,6 +132,7 @@ class Shape:
             "KV_HEADS": tuple(heads.kv_heads for heads in self.variants),
             "GROUPS": tuple(heads.group for heads in self.variants),
             "HEAD_SIZES": tuple(heads.head_size for heads in self.variants),
+            "STRETCHES": tuple(map(self.stretch, self.variants)),
             "WINDOWS": tuple(heads.window for heads in self.variants),
         }
 

@@ -83,6 +83,11 @@ __device__ inline u64 describe_operand(u32 address, u32 next_box) {
   return SWIZZLE_128 | EIGHT_ROWS | (next_box >> 4) << 16 | (address & 0x3ffff) >> 4;
 }
 
+// An operand made of 8 x 8 matrices, each 128 bytes in a row. The steps are in bytes from one to the next.
+__device__ inline u64 describe_matrices(u32 address, u32 step_in_k, u32 step_in_n) {
+  return u64(step_in_n >> 4) << 32 | (step_in_k >> 4) << 16 | (address & 0x3ffff) >> 4;
+}
+
 #define TEN(tens) "%" #tens "0,%" #tens "1,%" #tens "2,%" #tens "3,%" #tens "4,%" #tens "5,%" #tens "6,%" #tens "7,%" #tens "8,%" #tens "9,"
 #define FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define THIRTY_TWO(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12), FOUR(i + 16), FOUR(i + 20), FOUR(i + 24), FOUR(i + 28)
@@ -100,19 +105,20 @@ __device__ inline void warpgroup_mma(float (&d)[128], u64 a, u64 b, bool adds) {
   else WGMMA("f16.f16");
 }
 
-#define WGMMA_FROM_REGISTERS(n, sums, operands, adds_is, ...)                                                         \
+#define WGMMA_FROM_REGISTERS(n, sums, operands, adds_is, turned_is, ...)                                              \
   asm volatile("{.reg .pred p; setp.ne.b32 p, " adds_is ", 0; wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" \
-               sums "}, " operands ", p, 1, 1, 0;}"                                                                   \
-               : __VA_ARGS__ : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int(adds)))
+               sums "}, " operands ", p, 1, 1, " turned_is ";}"                                                       \
+               : __VA_ARGS__ : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(int(adds)), "n"(int(!B_ALONG_K)))
 
-// d[64 x 2 * SUMS] (+)= a b in bf16. Each warp holds its 16 rows of a as `mma` takes them, and b runs along k.
-template <int SUMS>
+// d[64 x 2 * SUMS] (+)= a b in bf16. Each warp holds its 16 rows of a as `mma` takes them.
+template <bool B_ALONG_K = true, int SUMS>
 __device__ inline void warpgroup_mma(float (&d)[SUMS], uint4 a, u64 b, bool adds) {
-  static_assert(SUMS == 16 || SUMS == 32 || SUMS == 64);
-  if constexpr (SUMS == 16) WGMMA_FROM_REGISTERS(32, TEN() "%10,%11,%12,%13,%14,%15", "{%16,%17,%18,%19}, %20", "%21", FOUR(0), FOUR(4), FOUR(8), FOUR(12));
-  if constexpr (SUMS == 32) WGMMA_FROM_REGISTERS(64, TEN() TEN(1) TEN(2) "%30,%31", "{%32,%33,%34,%35}, %36", "%37", THIRTY_TWO(0));
+  static_assert(SUMS == 8 || SUMS == 16 || SUMS == 32 || SUMS == 64);
+  if constexpr (SUMS == 8) WGMMA_FROM_REGISTERS(16, "%0,%1,%2,%3,%4,%5,%6,%7", "{%8,%9,%10,%11}, %12", "%13", "%14", FOUR(0), FOUR(4));
+  if constexpr (SUMS == 16) WGMMA_FROM_REGISTERS(32, TEN() "%10,%11,%12,%13,%14,%15", "{%16,%17,%18,%19}, %20", "%21", "%22", FOUR(0), FOUR(4), FOUR(8), FOUR(12));
+  if constexpr (SUMS == 32) WGMMA_FROM_REGISTERS(64, TEN() TEN(1) TEN(2) "%30,%31", "{%32,%33,%34,%35}, %36", "%37", "%38", THIRTY_TWO(0));
   if constexpr (SUMS == 64)
-    WGMMA_FROM_REGISTERS(128, TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60,%61,%62,%63", "{%64,%65,%66,%67}, %68", "%69", THIRTY_TWO(0), THIRTY_TWO(32));
+    WGMMA_FROM_REGISTERS(128, TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60,%61,%62,%63", "{%64,%65,%66,%67}, %68", "%69", "%70", THIRTY_TWO(0), THIRTY_TWO(32));
 }
 
 #undef TEN

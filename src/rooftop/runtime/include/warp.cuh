@@ -11,6 +11,10 @@ __device__ inline float2 unpack_bf16(u32 pair) {
   return make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u));
 }
 
+// Some of a lane's sums, as the array that a product takes.
+template <int COUNT>
+__device__ inline auto& part_of(float* sums, int first) { return *reinterpret_cast<float(*)[COUNT]>(sums + first); }
+
 __device__ inline int lane_id() { return threadIdx.x % 32; }
 __device__ inline int warp_id() { return threadIdx.x / 32; }
 

@@ -1,7 +1,4 @@
-// Attention's pages and arithmetic, for decoding and prefill alike.
-//
-// Each page gives a softmax part. Parts are folded page by page within a span of WARPS pages, and
-// then span by span, so the order of every sum depends on absolute positions alone.
+// Attention's heads and pages, for decoding and prefill alike. softmax.cuh says what stretches and spans are for.
 #pragma once
 #include "common/arithmetic.cuh"
 
@@ -17,6 +14,7 @@ struct Heads {
   static constexpr int WINDOW = WINDOWS[VARIANT];  // 0: none
   static constexpr int WIDTH = ceil_div(SIZE, 16) * 16, QUERIES = KV * GROUP;
   static constexpr int VALUE_OFFSET = WIDTH * 16, PAGE_BYTES = PAGE * WIDTH * 4;
+  static constexpr int STRETCH = STRETCHES[VARIANT], STRETCH_PAGES = STRETCH / PAGE;
   static constexpr int PART_WIDTH = WIDTH + 4;  // a head's weighted values and its softmax
 
   // A page is [position / 8][key, value][dimension / 8][position % 8][8]: the 8 x 8 matrices that tensor cores load.
@@ -95,53 +93,3 @@ class HeadVector {
     return rms_scale(sum_squares, HEADS * H::SIZE, epsilon);
   }
 };
-
-// Of one query over some positions: its top score, and the sum of its weights.
-struct alignas(8) Softmax {
-  float top, total;
-
-  __device__ static Softmax empty() { return {minus_infinity(), 0}; }
-};
-
-// Weighs a page for the query in the upper (0) or lower (1) half of the product, which lies `ahead` of the page's start.
-// If it sees none of the page its top stays finite, so that folding two such parts makes no NaN.
-template <class H>
-__device__ inline Softmax weigh(float (&scores)[PAGE / 8][4], int half, int ahead, float scale, u32 (&weights)[PAGE / 8]) {
-  const int newest = ahead - lane_id() % 4 * 2;
-  float top = -3e38f, total = 0;
-#pragma unroll
-  for (int j = 0; j < PAGE / 8; ++j)
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      float& score = scores[j][2 * half + i];
-      score = j * 8 + i <= newest && (!H::WINDOW || j * 8 + i > newest - H::WINDOW) ? score * scale : minus_infinity();
-      top = max(top, score);
-    }
-  top = lanes_max<4>(top);
-#pragma unroll
-  for (int j = 0; j < PAGE / 8; ++j) {
-    weights[j] = ptx::pack_bf16(ptx::exp2(scores[j][2 * half] - top), ptx::exp2(scores[j][2 * half + 1] - top));
-    const float2 rounded = unpack_bf16(weights[j]);
-    total += rounded.x + rounded.y;
-  }
-  return {top, lanes_sum<4>(total)};
-}
-
-// Folds the next part's softmax into `mine`, and then mixes their weighted values in the same way.
-class Fold {
-  float own_share, next_share;
-
- public:
-  __device__ Fold(Softmax& mine, Softmax next) {
-    const float top = max(mine.top, next.top);
-    own_share = ptx::exp2(mine.top - top), next_share = ptx::exp2(next.top - top);
-    mine = {top, (*this)(mine.total, next.total)};
-  }
-
-  __device__ float operator()(float own, float next) const { return fmaf(own, own_share, next * next_share); }
-};
-
-__device__ inline u32 attended_pair(float first, float second, Softmax whole) {
-  const float scale = ptx::reciprocal(whole.total);
-  return ptx::pack_bf16(first * scale, second * scale);
-}

@@ -27,7 +27,6 @@ from ..config import (
     STEP_ROWS,
     TILE,
     WARPS,
-    Heads,
     Op,
     Shape,
     constants_of,
@@ -79,12 +78,6 @@ def flags_of(phase: Phase, shape: Shape) -> Flag:
     return Flag(sum(flag for flag in holds if holds[flag]))
 
 
-def team_of(heads: Heads, shared_bytes: int) -> int:
-    """Returns the most query heads that an item of attention can take. No bit depends on it."""
-    room = min(62_000, shared_bytes - 55_000) - 4 * SEQUENCE_ROWS * heads.width
-    return heads.team(room // ((4 * WARPS + 2) * (heads.width + 8)))
-
-
 def copies_in_flight(formats: list[Format]) -> int:
     """Counts the copies that fill the bus. More would delay the hand-overs behind them."""
     bits = min(format.bits for format in formats)
@@ -122,7 +115,7 @@ def kernel_source(program: Program, formats: Formats, card: Card) -> Source:
         CHOSEN=experts.chosen if experts else 0,
         SUMS_CHOSEN=bool(experts and experts.normalised),
         EXPERT_TILES=layout.expert_rows(sparse) // TILE if sparse else 1,
-        TEAM_SIZES=tuple(team_of(heads, card.shared_bytes) for heads in shape.variants),
+        TEAM_SIZES=tuple(heads.team for heads in shape.variants),
         PORTABLE=card.is_portable,
         THREADS=THREADS,
         FETCHING_WARPS=3 if card.is_portable else 1,  # one warp's small copies reach only 2 TB/s

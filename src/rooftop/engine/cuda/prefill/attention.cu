@@ -1,16 +1,18 @@
 // Causal attention of many queries, for one VARIANT. The first kernel puts keys and values into their pages.
 //
-// In the second a block takes one KV head, QUERIES of a sequence's (position, query head) pairs, and SLICE
-// dimensions of the values. Each page is read once for all of them, and weighed and folded as decoding would.
+// In the second a block takes one KV head, QUERIES of a sequence's (position, query head) pairs, and SLICE dimensions
+// of the values. A warp has 16 of the queries, and each stretch is read once for all. While one stretch is weighed,
+// Hopper's tensor cores mix the values of the one before.
 #include "common/fetch.cuh"
-#include "common/heads.cuh"
 #include "common/ordered.cuh"
+#include "common/softmax.cuh"
 #include "prefill/tiles.cuh"
 
 using H = Heads<VARIANT>;
-constexpr int THREADS = 2 * QUERIES;  // 16 queries to a warp
+constexpr int CONSUMERS = 2 * QUERIES, THREADS = CONSUMERS + (PORTABLE ? 0 : 128);  // other cards lack the registers for a loader
 constexpr int SLICES = ceil_div(H::WIDTH, SLICE);
-constexpr int PAGES_AHEAD = PAGE_SLOTS > 3 ? PAGE_SLOTS - 2 : PAGE_SLOTS - 1;  // the difference lets warps drift apart
+constexpr int EIGHT_POSITIONS = 2 * H::VALUE_OFFSET;  // bytes
+constexpr bool IS_WIDE = H::WIDTH > SLICE;            // then the queries take the registers of the folded spans
 
 // Some of a sequence's queries. Query q is head q % GROUP of the group, at position q / GROUP.
 struct QueryTile {
@@ -32,20 +34,22 @@ struct Arguments {
 };
 
 struct Shared {
-  alignas(128) char pages[PAGE_SLOTS][H::PAGE_BYTES];
-  float4 whole[SLICE / 8][THREADS];  // the spans so far, which need no registers
-  u64 filled[PAGE_SLOTS], drained[PAGE_SLOTS];
+  alignas(128) char stretches[STAGES][H::STRETCH_PAGES][H::PAGE_BYTES];
+  float4 folded[IS_WIDE ? SLICE / 8 * CONSUMERS : 1];
+  u64 filled[STAGES], drained[STAGES];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES && PAGES_AHEAD >= 1);
+static_assert(sizeof(Shared) <= SHARED_BYTES && STAGES >= 2);
+
+__device__ inline Shared& shared() { return *reinterpret_cast<Shared*>(ptx::dynamic_shared()); }
 
 // A warp to each query of each row, and to each key with its value.
 //
 // A weight of zero would not cancel a value's NaN, which would so reach earlier queries. It moves to the key, where the mask does.
-extern "C" __global__ void __launch_bounds__(THREADS) place_heads(const __grid_constant__ Arguments args) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS) place_heads(const __grid_constant__ Arguments args) {
   ptx::follow_previous();
   using Vector = HeadVector<H>;
   const int heads = H::QUERIES + (args.borrows ? 0 : H::KV);
-  const int number = blockIdx.x * (THREADS / 32) + warp_id(), row = number / heads, head = number % heads;
+  const int number = blockIdx.x * WARPS + warp_id(), row = number / heads, head = number % heads;
   if (row >= args.row_count) return;
   const PassRow plan = args.rows[row];
   if (plan.position == NO_POSITION) return;
@@ -70,115 +74,201 @@ extern "C" __global__ void __launch_bounds__(THREADS) place_heads(const __grid_c
     if (Vector::has_pair(i)) store(head, i, has_nan ? ~0u : keys[i]);
 }
 
-// Some positions' part for this lane's two queries, laid out as a product.
-struct Parts {
-  float values[SLICE / 8][4] = {};
-  Softmax softmax[2] = {Softmax::empty(), Softmax::empty()};
+// A block's work.
+struct Tile : QueryTile {
+  int head, slice, oldest, last;  // the last two are positions
+
+  __device__ explicit Tile(const Arguments& args) : QueryTile(args.tiles[blockIdx.x / (SLICES * H::KV)]) {
+    head = blockIdx.x / SLICES % H::KV, slice = min(int(blockIdx.x % SLICES) * SLICE, H::WIDTH - SLICE);  // the last two may overlap
+    oldest = H::oldest_seen(first / H::GROUP), last = (end - 1) / H::GROUP;
+  }
 };
 
-// Positions after `last` point at it, so that stale memory is never read: a zero weight would not cancel a NaN.
-__device__ inline void fold_page(Parts& span, const uint4 (&queries)[H::WIDTH / 16], u32 page, int slice, int last, const int (&ahead)[2], float scale) {
-  u32 entries[PAGE / 16];
-#pragma unroll
-  for (int j = 0; j < PAGE / 16; ++j) entries[j] = page + H::entry_offset(min(j * 16 + lane_id() / 16 * 8 + lane_id() % 8, last)) + lane_id() / 8 % 2 * 128;
+// One of a tile's stretches, and where it lies in shared memory.
+struct Stretch {
+  int start, index = 0;
+  u32 lap = 0;
 
-  float scores[PAGE / 8][4] = {};
-#pragma unroll
-  for (int d = 0; d < H::WIDTH / 16; ++d)
-#pragma unroll
-    for (int j = 0; j < PAGE / 16; ++j) {
-      const uint4 keys = ptx::load_matrices(entries[j] + d * 256);
-      ptx::mma(scores[2 * j], queries[d], keys.x, keys.y);
-      ptx::mma(scores[2 * j + 1], queries[d], keys.z, keys.w);
-    }
-  u32 upper[PAGE / 8], lower[PAGE / 8];
-  const Fold folds[] = {{span.softmax[0], weigh<H>(scores, 0, ahead[0], scale, upper)}, {span.softmax[1], weigh<H>(scores, 1, ahead[1], scale, lower)}};
+  __device__ explicit Stretch(const Tile& tile) : start(tile.oldest / H::STRETCH * H::STRETCH) {}
+  __device__ u32 data() const { return ptx::shared_address(shared().stretches[index]); }
+  __device__ u32 filled() const { return ptx::shared_address(&shared().filled[index]); }
+  __device__ u32 drained() const { return ptx::shared_address(&shared().drained[index]); }
+  __device__ bool starts_span() const { return start % SPAN == 0; }
+  __device__ void await() const { ptx::mbarrier_wait_or_trap(filled(), lap), __syncwarp(); }
+  __device__ void release() const { ptx::mbarrier_arrive(drained(), 1); }
 
+  __device__ void advance() {
+    start += H::STRETCH;
+    if (++index == STAGES) index = 0, lap ^= 1;
+  }
+};
+
+// By one warp. What no query sees becomes zero, since a zero weight would not cancel a stale NaN.
+__device__ inline void load(const Arguments& args, const Tile& tile, Stretch& next) {
+  if (next.start > tile.last) return;
+  const int* const table = args.rows[tile.row_of_start + tile.last].pages;
+  const char* pages[H::STRETCH_PAGES];
 #pragma unroll
-  for (int d = 0; d < SLICE / 16; ++d) {
-    float values[2][4] = {};
+  for (int i = 0; i < H::STRETCH_PAGES; ++i)
+    pages[i] = args.cache + H::page_offset(H::page_in(table, min(max(next.start + i * PAGE, tile.oldest), tile.last) / PAGE), tile.head);
+  ptx::mbarrier_wait_or_trap(next.drained(), next.lap ^ 1);
+  if (PORTABLE || next.start < tile.oldest || next.start + H::STRETCH > tile.last + 1) {
 #pragma unroll
-    for (int j = 0; j < PAGE / 16; ++j) {
-      const uint4 weights = make_uint4(upper[2 * j], lower[2 * j], upper[2 * j + 1], lower[2 * j + 1]);
-      const uint4 v = ptx::load_matrices_transposed(entries[j] + H::VALUE_OFFSET + slice * 16 + d * 256);
-      ptx::mma(values[0], weights, v.x, v.z);
-      ptx::mma(values[1], weights, v.y, v.w);
+    for (int i = 0; i < H::STRETCH_PAGES; ++i)
+#pragma unroll 4
+      for (int at = lane_id() * 16; at < H::PAGE_BYTES; at += 32 * 16) {
+        const int position = next.start + i * PAGE + at / EIGHT_POSITIONS * 8 + lane_id() % 8;
+        ptx::copy_async_or_zero<16>(next.data() + i * H::PAGE_BYTES + at, pages[i] + at, position >= tile.oldest && position <= tile.last);
+      }
+    if constexpr (PORTABLE) {
+      ptx::mbarrier_arrive_after_copies(next.filled());
+    } else {
+      ptx::wait_copies(), ptx::fence_shared_for_async(), __syncwarp();
+      if (lane_id() == 0) ptx::mbarrier_arrive(next.filled(), 1);
     }
+  } else if (lane_id() == 0) {
+    const Fetch fetch(next.filled(), H::STRETCH_PAGES * H::PAGE_BYTES);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) span.values[2 * d + i / 4][i % 4] = folds[i / 2 % 2](span.values[2 * d + i / 4][i % 4], values[i / 4][i % 4]);
+    for (int i = 0; i < H::STRETCH_PAGES; ++i) fetch.copy<H::PAGE_BYTES>(next.data() + i * H::PAGE_BYTES, pages[i], H::PAGE_BYTES, false);
+  }
+  __syncwarp();
+  next.advance();
+}
+
+// sums (+)= a b, where b is COLUMNS of a stretch's keys or values. On Hopper it has only begun.
+template <bool IS_KEYS, int COLUMNS, int STEPS>
+__device__ inline void multiply(float* sums, const uint4 (&a)[STEPS], u32 b, bool adds) {
+  constexpr int STEP_IN_K = IS_KEYS ? 128 : EIGHT_POSITIONS, STEP_IN_N = IS_KEYS ? EIGHT_POSITIONS : 128;
+  if constexpr (PORTABLE) {
+    const u32 own = b + lane_id() / 16 * STEP_IN_N + lane_id() / 8 % 2 * STEP_IN_K + lane_id() % 8 * 16;
+#pragma unroll
+    for (int i = 0; i < COLUMNS / 2; ++i) sums[i] = adds ? sums[i] : 0;
+#pragma unroll
+    for (int k = 0; k < STEPS; ++k)
+#pragma unroll
+      for (int n = 0; n < COLUMNS / 16; ++n) {
+        const u32 at = own + 2 * (k * STEP_IN_K + n * STEP_IN_N);
+        const uint4 m = IS_KEYS ? ptx::load_matrices(at) : ptx::load_matrices_transposed(at);
+        ptx::mma(part_of<4>(sums, 8 * n), a[k], m.x, m.y), ptx::mma(part_of<4>(sums, 8 * n + 4), a[k], m.z, m.w);
+      }
+  } else {
+    constexpr int NOW = COLUMNS >= 128 ? 128 : COLUMNS >= 64 ? 64 : COLUMNS >= 32 ? 32 : 16;
+    const u64 operand = ptx::describe_matrices(__shfl_sync(ALL_LANES, b, 0), STEP_IN_K, STEP_IN_N);  // in a uniform register
+    ptx::pin(part_of<NOW / 2>(sums, 0)), ptx::begin_products();
+#pragma unroll
+    for (int k = 0; k < STEPS; ++k) ptx::warpgroup_mma<IS_KEYS>(part_of<NOW / 2>(sums, 0), a[k], operand + k * STEP_IN_K / 8, k > 0 || adds);
+    if constexpr (NOW < COLUMNS) multiply<IS_KEYS, COLUMNS - NOW>(sums + NOW / 2, a, b + NOW / 8 * STEP_IN_N, adds);
+    else ptx::end_products();
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ Arguments args) {
-  ptx::follow_previous();
-  Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
-  const QueryTile tile = args.tiles[blockIdx.x / (SLICES * H::KV)];
-  if (tile.first == tile.end) return;
-  const int* const pages = args.rows[tile.row_of_start + tile.first / H::GROUP].pages;
-  const int head = blockIdx.x / SLICES % H::KV, slice = min(int(blockIdx.x % SLICES) * SLICE, H::WIDTH - SLICE);  // the last two may overlap
-  const int last = (tile.end - 1) / H::GROUP, first_page = H::oldest_seen(tile.first / H::GROUP) / PAGE, end_page = last / PAGE + 1;
+template <int STILL_RUNNING, int COUNT>
+__device__ inline void await_product(float (&sums)[COUNT]) {
+  if constexpr (!PORTABLE) ptx::wait_products<STILL_RUNNING>(), ptx::pin(sums);
+}
 
-  const auto slot = [&](int page) { return u32(page - first_page) % PAGE_SLOTS; };
-  const auto lap = [&](int page) { return u32(page - first_page) / PAGE_SLOTS % 2; };
-  const auto filled = [&](int page) { return ptx::shared_address(&shared.filled[slot(page)]); };
-  const auto drained = [&](int page) { return ptx::shared_address(&shared.drained[slot(page)]); };
-  const auto data = [&](int page) { return ptx::shared_address(shared.pages[slot(page)]); };
-  const auto load = [&](int page) {
-    if (threadIdx.x >= FETCHING_LANES || page >= end_page) return;
-    ptx::mbarrier_wait_or_trap(drained(page), lap(page) ^ 1);
-    const u32 bytes = H::page_bytes(last + 1 - page * PAGE);
-    Fetch(filled(page), bytes).copy<H::PAGE_BYTES>(data(page), args.cache + H::page_offset(H::page_in(pages, page), head), bytes, false);
-  };
-  if (threadIdx.x == 0) {
-    for (int i = 0; i < PAGE_SLOTS; ++i) ptx::mbarrier_init(filled(first_page + i), FETCHING_LANES), ptx::mbarrier_init(drained(first_page + i), THREADS);
-    fence_before_fetches();
+// The spans so far, for a lane's two queries.
+struct Folded {
+  float4 in_registers[IS_WIDE ? 1 : SLICE / 8];
+  Softmax softmax[2];
+
+  __device__ float4& operator[](int d) { return IS_WIDE ? shared().folded[d * CONSUMERS + threadIdx.x] : in_registers[d]; }
+
+  __device__ Folded() {
+#pragma unroll
+    for (int d = 0; d < SLICE / 8; ++d) (*this)[d] = {};
   }
-  __syncthreads();
 
+  __device__ void add(const float (&values)[SLICE / 2], const Softmax (&span)[2]) {
+    const Fold upper(softmax[0], span[0]), lower(softmax[1], span[1]);
+#pragma unroll
+    for (int d = 0; d < SLICE / 8; ++d) {
+      float4& own = (*this)[d];
+      own = make_float4(upper(own.x, values[4 * d]), upper(own.y, values[4 * d + 1]), lower(own.z, values[4 * d + 2]), lower(own.w, values[4 * d + 3]));
+    }
+  }
+};
+
+__device__ inline void consume(const Arguments& args, const Tile& tile) {
   // Queries past the tile's end repeat its last.
-  const int first = tile.first + warp_id() * 16;
-  const int own_first = H::oldest_seen(first / H::GROUP) / PAGE, own_end = first < tile.end ? min(first + 15, tile.end - 1) / H::GROUP / PAGE + 1 : 0;
-  const auto query = [&](int half) { return min(first + half * 8 + lane_id() / 4, tile.end - 1); };
-  const auto column = [&](int half) { return (head * H::GROUP + query(half) % H::GROUP) * H::WIDTH + lane_id() % 4 * 2; };
-  const int positions[] = {query(0) / H::GROUP, query(1) / H::GROUP};
-  const auto source = [&](int half) { return args.queries + (u64(tile.row_of_start + positions[half]) * H::QUERIES * H::WIDTH + column(half)) / 2; };
+  const auto query = [&](int half) { return min(tile.first + warp_id() * 16 + half * 8 + lane_id() / 4, tile.end - 1); };
+  const auto row = [&](int half) { return tile.row_of_start + query(half) / H::GROUP; };
+  const auto column = [&](int half) { return (tile.head * H::GROUP + query(half) % H::GROUP) * H::WIDTH + lane_id() % 4 * 2; };
+  const auto source = [&](int half) { return args.queries + (u64(row(half)) * H::QUERIES * H::WIDTH + column(half)) / 2; };
   uint4 queries[H::WIDTH / 16];
 #pragma unroll
   for (int d = 0; d < H::WIDTH / 16; ++d) queries[d] = make_uint4(source(0)[d * 8], source(1)[d * 8], source(0)[d * 8 + 4], source(1)[d * 8 + 4]);
-  for (int i = 0; i < PAGES_AHEAD; ++i) load(first_page + i);
-#pragma unroll
-  for (auto& each : shared.whole) each[threadIdx.x] = make_float4(0, 0, 0, 0);
 
-  Softmax whole[2] = {Softmax::empty(), Softmax::empty()};
-  for (int start = first_page, end; start < end_page; start = end) {
-    end = min(end_page, start / WARPS * WARPS + WARPS);
-    Parts span;
-#pragma unroll 1
-    for (int page = start; page < end; ++page) {
-      load(page + PAGES_AHEAD);
-      ptx::mbarrier_wait_or_trap(filled(page), lap(page));
-      __syncwarp();
-      const int ahead[] = {positions[0] - page * PAGE, positions[1] - page * PAGE};
-      if (page >= own_first && page < own_end) fold_page(span, queries, data(page), slice, last - page * PAGE, ahead, args.scale);
-      ptx::mbarrier_arrive(drained(page), 1);
-    }
-    if (end <= own_first || start >= own_end) continue;
-    const Fold upper(whole[0], span.softmax[0]), lower(whole[1], span.softmax[1]);
+  Stretch current(tile), ahead(tile);
+  const auto load_here = [&] { if (PORTABLE && warp_id() == 0) load(args, tile, ahead); };
+  for (int i = 0; i < STAGES; ++i) load_here();
+
+  float scores[H::STRETCH / 2] = {}, values[SLICE / 2] = {};
+  uint4 weights[H::STRETCH / 16];
+  Softmax span[2];
+  Folded folded;
+  bool adds = false;
+  const auto score = [&](const Stretch& stretch) { stretch.await(), multiply<true, H::STRETCH>(scores, queries, stretch.data(), false); };
+  const auto mix = [&] { multiply<false, SLICE>(values, weights, current.data() + H::VALUE_OFFSET + tile.slice * 16, adds); };
+  const auto weigh = [&](int start) {
+    if (start + H::STRETCH > tile.first / H::GROUP + 1 || start < H::oldest_seen(tile.last))
+      mask<H, 0>(scores, query(0) / H::GROUP - start), mask<H, 1>(scores, query(1) / H::GROUP - start);
+    return make_float2(weigh_stretch<0>(scores, args.scale, span[0]), weigh_stretch<1>(scores, args.scale, span[1]));
+  };
+  const auto pack = [&] {
+    const auto pair = [&](int i) { return ptx::pack_bf16(scores[2 * i], scores[2 * i + 1]); };
 #pragma unroll
-    for (int d = 0; d < SLICE / 8; ++d) {
-      float4& own = shared.whole[d][threadIdx.x];
-      const auto& next = span.values[d];
-      own = make_float4(upper(own.x, next[0]), upper(own.y, next[1]), lower(own.z, next[2]), lower(own.w, next[3]));
+    for (int j = 0; j < H::STRETCH / 16; ++j) weights[j] = make_uint4(pair(4 * j), pair(4 * j + 1), pair(4 * j + 2), pair(4 * j + 3));
+  };
+
+  score(current), await_product<0>(scores), weigh(current.start), pack();
+  for (Stretch next = current; next.advance(), next.start <= tile.last; current = next) {
+    score(next), mix();
+    await_product<1>(scores);
+    const Softmax before[] = {span[0], span[1]};
+    adds = !next.starts_span();
+    if (!adds) span[0] = span[1] = {};
+    const float2 shares = weigh(next.start);
+    if (adds) {  // a wait before the branch would move above the weighing
+      await_product<0>(values);
+#pragma unroll
+      for (int i = 0; i < SLICE / 2; ++i) values[i] *= i % 4 < 2 ? shares.x : shares.y;
+    } else {
+      const Softmax totals[] = {before[0].of_quad(), before[1].of_quad()};
+      await_product<0>(values), folded.add(values, totals);
     }
+    pack(), current.release(), load_here();
   }
+  mix(), await_product<0>(values);
+  folded.add(values, {span[0].of_quad(), span[1].of_quad()});
 
 #pragma unroll
   for (int half = 0; half < 2; ++half)
-    if (first + half * 8 + lane_id() / 4 < tile.end)
+    if (tile.first + warp_id() * 16 + half * 8 + lane_id() / 4 < tile.end)
 #pragma unroll
       for (int d = 0; d < SLICE / 8; ++d) {
-        const float4 v = shared.whole[d][threadIdx.x];
-        *reinterpret_cast<u32*>(args.attended + swizzled_offset(tile.row_of_start + positions[half], column(half) + slice + d * 8, args.capacity)) =
-            attended_pair(half ? v.z : v.x, half ? v.w : v.y, whole[half]);
+        const float4 v = folded[d];
+        *reinterpret_cast<u32*>(args.attended + swizzled_offset(row(half), column(half) + tile.slice + d * 8, args.capacity)) =
+            attended_pair(half ? v.z : v.x, half ? v.w : v.y, folded.softmax[half]);
       }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_constant__ Arguments args) {
+  if (threadIdx.x < STAGES) {
+    ptx::mbarrier_init(ptx::shared_address(&shared().filled[threadIdx.x]), FETCHING_LANES);
+    ptx::mbarrier_init(ptx::shared_address(&shared().drained[threadIdx.x]), CONSUMERS);
+  }
+  ptx::follow_previous();
+  const Tile tile(args);
+  if (tile.first == tile.end) return;
+  __syncthreads();
+  const int warp = __shfl_sync(ALL_LANES, warp_id(), 0);  // tells the compiler that no warp diverges here
+  if (warp < CONSUMERS / 32) {
+    if constexpr (THREADS == 384) ptx::take_registers<240>();
+    consume(args, tile);
+  } else {
+    if constexpr (THREADS == 384) ptx::give_up_registers<24>();
+    if (warp == CONSUMERS / 32)
+      for (Stretch next(tile); next.start <= tile.last;) load(args, tile, next);
+  }
 }

@@ -13,8 +13,7 @@ from ... import models
 from ..config import ROOT, WARPS, Shape, round_up, score_scale, source
 from .steps import PassPlan
 
-FEWEST_QUERIES = 64  # of a block
-MOST_PAGE_SLOTS = 6
+MOST_STAGES = 4
 WIDEST_SLICE = 128  # of the values, which the registers bound
 SPAN_PAGE_SLOTS = 2
 
@@ -36,15 +35,17 @@ class TilePlan:
         heads = self.heads = shape.variants[variant]
         self.slices = ceil_div(heads.width, WIDEST_SLICE)
         width = round_up(ceil_div(heads.width, self.slices), 16)
-        page_bytes, room = 4 * shape.page * heads.width, card.shared_bytes - 128
-        self.queries = 128 if 4 * 128 * width + 3 * page_bytes <= room else FEWEST_QUERIES
-        slots = min(MOST_PAGE_SLOTS, (room - 4 * self.queries * width) // page_bytes)
-        self.shared_bytes = slots * page_bytes + 4 * self.queries * width + 128
+        stage_bytes, room = 4 * shape.stretch(heads) * heads.width, card.shared_bytes - 128
+        folded_bytes = 4 * width * (self.slices > 1)  # of a query
+        self.queries = 128 if 128 * folded_bytes + 2 * stage_bytes <= room else 64
+        self.threads = 2 * self.queries + 128 * (not card.is_portable)
+        stages = min(MOST_STAGES, (room - self.queries * folded_bytes) // stage_bytes)
+        self.shared_bytes = stages * stage_bytes + self.queries * folded_bytes + 128
         self.source = TILES.where(
             **_constants(shape, variant, card),
             QUERIES=self.queries,
             SLICE=width,
-            PAGE_SLOTS=slots,
+            STAGES=stages,
             SHARED_BYTES=self.shared_bytes,
         )
 
@@ -65,10 +66,11 @@ class SpanPlan:
 
     def __init__(self, shape: Shape, variant: int, card: Card) -> None:
         heads = shape.variants[variant]
-        self.shared_bytes = SPAN_PAGE_SLOTS * 4 * shape.page * heads.width + 128
+        query_bytes = heads.team * (2 * heads.width + 16)
+        self.shared_bytes = SPAN_PAGE_SLOTS * 4 * shape.page * heads.width + query_bytes + 256
         self.source = SPANS.where(
             **_constants(shape, variant, card),
-            TEAM=heads.team(),
+            TEAM=heads.team,
             PAGE_SLOTS=SPAN_PAGE_SLOTS,
             SHARED_BYTES=self.shared_bytes,
         )
@@ -113,7 +115,7 @@ class Attention:
     ) -> Iterator[Call]:
         plan, heads, kernel = self._tiles, self._tiles.heads, self._card.kernel
         layer = {"cache": pages, "scale": score_scale(mixer)}
-        borrows, threads = mixer.borrows is not None, 2 * plan.queries
+        borrows = mixer.borrows is not None
         arguments = self._for_tiles.bytes_with(
             **layer,
             rotary=rotary,
@@ -123,10 +125,9 @@ class Attention:
             borrows=borrows,
         )
         warps = rows * (heads.queries + (0 if borrows else heads.kv_heads))
-        blocks = ceil_div(32 * warps, threads)
-        yield Call(kernel(plan.source, "place_heads"), blocks, threads, arguments)
+        yield Call(kernel(plan.source, "place_heads"), ceil_div(warps, WARPS), 32 * WARPS, arguments)
         if tiles:
-            blocks = tiles * heads.kv_heads * plan.slices
+            blocks, threads = tiles * heads.kv_heads * plan.slices, plan.threads
             yield Call(kernel(plan.source, "attend"), blocks, threads, arguments, plan.shared_bytes)
         if has_decoders:
             arguments, shared = self._for_spans.bytes_with(**layer), self._spans.shared_bytes

@@ -29,9 +29,10 @@ struct Arguments {
 
 struct Shared {
   alignas(128) char pages[PAGE_SLOTS][H::PAGE_BYTES];
+  alignas(16) u32 queries[TEAM][H::WIDTH / 2 + 4];
   u64 filled[PAGE_SLOTS];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(Shared) <= SHARED_BYTES && PAGE_SLOTS >= H::STRETCH_PAGES);
 
 // One block of WARPS warps, once a step.
 extern "C" __global__ void __launch_bounds__(32 * WARPS) list_spans(const __grid_constant__ Arguments args) {
@@ -72,44 +73,58 @@ __device__ inline void attend_span(const Arguments& args, RowSpan item, const Pa
   };
   for (int i = 0; i < PAGE_SLOTS; ++i) load(i);
 
-  u32 query[H::WIDTH / 8];
-#pragma unroll
-  for (int i = 0; i < H::WIDTH / 8; ++i) query[i] = __ldcg(args.queries + (u64(item.row) * H::QUERIES + team * TEAM + min(quad, TEAM - 1)) * (H::WIDTH / 2) + 4 * i + member);
+  const u32* const queries = args.queries + (u64(item.row) * H::QUERIES + team * TEAM) * (H::WIDTH / 2);
+  for (int i = 4 * lane_id(); i < TEAM * H::WIDTH / 2; i += 4 * 32) ptx::copy_async(ptx::shared_address(&shared.queries[i / (H::WIDTH / 2)][i % (H::WIDTH / 2)]), queries + i);
+  ptx::wait_copies();
 
-  float values[2][H::WIDTH / 8] = {};
-  Softmax softmax[2] = {Softmax::empty(), Softmax::empty()};
+  // The values are the first operand, so a lane has the heads 2 * member and the next, and one dimension in every eight.
+  float values[H::WIDTH / 16][4] = {};
+  Softmax softmax;
 #pragma unroll 1
-  for (int page = 0; page < pages; ++page) {
-    Entries entries;
+  for (int first = -(first_page % H::STRETCH_PAGES); first < pages; first += H::STRETCH_PAGES) {
+    const auto is_seen = [&](int i) { return u32(first + i) < u32(pages); };
+    Entries entries[H::STRETCH_PAGES];
+    float scores[H::STRETCH / 2] = {};
 #pragma unroll
-    for (int j = 0; j < PAGE / 16; ++j) entries[j] = data(page) + H::entry_offset(min(j * 16 + lane_id() / 16 * 8 + lane_id() % 8, ahead(page))) + lane_id() / 8 % 2 * 128;
-    ptx::mbarrier_wait_or_trap(filled(page), (turn + page) / PAGE_SLOTS % 2);
-    __syncwarp();
-    u32 weights[PAGE / 8];
-    const Softmax of_quad = weigh_page<H>(entries, [&](int i) { return query[i]; }, ahead(page), args.scale, weights);
-    const auto of_head = [&](int head) { return Softmax{__shfl_sync(ALL_LANES, of_quad.top, 4 * head), __shfl_sync(ALL_LANES, of_quad.total, 4 * head)}; };
-    const Fold folds[] = {{softmax[0], of_head(2 * member)}, {softmax[1], of_head(2 * member + 1)}};
-    mix_page<H>(entries, weights, [&](int i, int d, float value) { values[i][d] = folds[i](values[i][d], value); });
-    __syncwarp();
-    load(page + PAGE_SLOTS);
+    for (int i = 0; i < H::STRETCH_PAGES; ++i) {
+      if (!is_seen(i)) continue;
+#pragma unroll
+      for (int j = 0; j < PAGE / 16; ++j) entries[i][j] = data(first + i) + H::entry_offset(min(entry_position(j), ahead(first + i))) + entry_half();
+      ptx::mbarrier_wait_or_trap(filled(first + i), (turn + first + i) / PAGE_SLOTS % 2);
+      __syncwarp();
+      score_page<H>(entries[i], shared.queries[min(quad, TEAM - 1)], scores + i * PAGE / 2);
+    }
+    mask<H, 0>(scores, ahead(first));
+    const float share = weigh_stretch<0>(scores, args.scale, softmax);
+    const float shares[] = {__shfl_sync(ALL_LANES, share, 8 * member), __shfl_sync(ALL_LANES, share, 8 * member + 4)};
+#pragma unroll
+    for (int i = 0; i < H::WIDTH / 4; ++i) values[i / 4][i % 4] *= shares[i % 2];
+#pragma unroll
+    for (int i = 0; i < H::STRETCH_PAGES; ++i) {
+      if (!is_seen(i)) continue;
+#pragma unroll
+      for (int j = 0; j < PAGE / 16; ++j) {
+        const uint2 weights = packed_weights(scores + i * PAGE / 2 + 8 * j);
+#pragma unroll
+        for (int d = 0; d < H::WIDTH / 16; ++d) ptx::mma(values[d], ptx::load_matrices_transposed(entries[i][j] + H::VALUE_OFFSET + d * 256), weights.x, weights.y);
+      }
+      __syncwarp();
+      load(first + i + PAGE_SLOTS);
+    }
   }
   turn += pages;
 
+  softmax = softmax.of_quad();
+  if (member == 0 && quad < TEAM) *reinterpret_cast<Softmax*>(records + quad * H::PART_WIDTH + H::WIDTH) = softmax;
 #pragma unroll
-  for (int i = 0; i < 2; ++i)
-    if (2 * member + i < TEAM) {
-      float* const record = records + (2 * member + i) * H::PART_WIDTH;
-#pragma unroll
-      for (int d = 0; d < H::WIDTH / 8; ++d) record[d * 8 + quad] = values[i][d];
-      if (quad == 0) *reinterpret_cast<Softmax*>(record + H::WIDTH) = softmax[i];
-    }
+  for (int i = 0; i < H::WIDTH / 4; ++i)
+    if (const int head = 2 * member + i % 2; head < TEAM) records[head * H::PART_WIDTH + i / 2 * 8 + quad] = values[i / 4][i % 4];
 }
 
-extern "C" __global__ void __launch_bounds__(32) attend_spans(const __grid_constant__ Arguments args) {
+extern "C" __global__ void __launch_bounds__(32, 1) attend_spans(const __grid_constant__ Arguments args) {
   if (lane_id() == 0)
     for (u64& filled : reinterpret_cast<Shared*>(ptx::dynamic_shared())->filled) ptx::mbarrier_init(ptx::shared_address(&filled), FETCHING_LANES);
   ptx::follow_previous();
-  fence_before_fetches();
   __syncwarp();
   u32 turn = 0;
   for (int number = blockIdx.x, items = __ldcg(args.span_count) * TEAMS; number < items; number += gridDim.x) {
@@ -129,7 +144,7 @@ extern "C" __global__ void __launch_bounds__(32) attend_spans(const __grid_const
     for (int i = lane_id(); i < TEAM * H::WIDTH / 4; i += 32) {
       const int head = i / (H::WIDTH / 4), dimension = i % (H::WIDTH / 4) * 4;
       *reinterpret_cast<uint2*>(args.attended + swizzled_offset(item.row, (team * TEAM + head) * H::WIDTH + dimension, args.capacity)) =
-          fold_parts<H>(first + head * H::PART_WIDTH, TEAMS * RECORDS, spans, dimension).attended();
+          fold_spans<H>(first + head * H::PART_WIDTH, TEAMS * RECORDS, spans, dimension);
     }
   }
 }

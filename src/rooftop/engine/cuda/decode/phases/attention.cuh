@@ -1,6 +1,7 @@
 // Attention over paged KV, with the query and key norms and RoPE in front of it.
 //
-// An item of work is one row, one span, and up to eight query heads of one KV head. Each warp takes a page.
+// An item of work is one row, one span, and up to eight query heads of one KV head. Each warp weighs a page,
+// and then takes some dimensions through all of them.
 //
 // Cached pages come through the ring, before the query exists. Positions of this very step are not in
 // them yet: each item works those out again from the projections, and the last span's item stores its own.
@@ -18,8 +19,9 @@ struct Attention {
   using Scratch = AttentionScratch<H>;
   static constexpr int TEAM = Scratch::TEAM, TEAMS = H::QUERIES / TEAM, PART_WIDTH = H::PART_WIDTH;
   static constexpr int PAGE_SLOTS = ceil_div(H::PAGE_BYTES, SLOT_BYTES), SLOT_POSITIONS = PAGE / PAGE_SLOTS;
-  static constexpr int AT_ONCE = SLOTS / PAGE_SLOTS < WARPS ? SLOTS / PAGE_SLOTS : WARPS;  // pages that the ring can hold
-  static_assert(SLOT_POSITIONS % 8 == 0 && AT_ONCE >= 1);
+  static constexpr int AT_ONCE = SLOTS >= WARPS * PAGE_SLOTS ? WARPS : SLOTS >= WARPS / 2 * PAGE_SLOTS ? WARPS / 2 : H::STRETCH_PAGES;  // pages in the ring
+  static constexpr int OWN_STEPS = ceil_div(H::WIDTH, 16 * WARPS);  // of 16 dimensions, in each warp
+  static_assert(SLOT_POSITIONS % 8 == 0 && AT_ONCE * PAGE_SLOTS <= SLOTS);
 
   __device__ static Scratch& scratch() { return *reinterpret_cast<Scratch*>(&shared().attention); }
 
@@ -112,68 +114,108 @@ struct Attention {
   __device__ static void find_entries(Entries& entries, const Row& plan, int first, Slot slot) {
 #pragma unroll
     for (int j = 0; j < PAGE / 16; ++j) {
-      const int position = min(first + j * 16 + lane_id() / 16 * 8 + lane_id() % 8, plan.position);
+      const int position = min(first + entry_position(j), plan.position);
       const u32 fresh = ptx::shared_address(scratch().fresh) + H::entry_offset(u32(position) % SEQUENCE_ROWS), within = u32(position) % PAGE;
       const u32 cached = (PAGE_SLOTS == 1 ? slot : slot + within / SLOT_POSITIONS).data() + H::entry_offset(within % SLOT_POSITIONS);
-      entries[j] = ptx::settled((position < plan.first_fresh ? cached : fresh) + lane_id() / 8 % 2 * 128);
+      entries[j] = ptx::settled((position < plan.first_fresh ? cached : fresh) + entry_half());
     }
   }
 
-  // Leaves this warp's records.
-  __device__ static void attend_page(const Entries& entries, int ahead, float scale) {
-    const int quad = lane_id() / 4, member = lane_id() % 4;
-    const u32* query = scratch().queries[min(quad, TEAM - 1)] + member;
-    u32 weights[PAGE / 8];
-    const Softmax softmax = weigh_page<H>(entries, [&](int i) { return query[4 * i]; }, ahead, scale, weights);
-    auto& parts = scratch().parts[warp_id()];
-    mix_page<H>(entries, weights, [&](int i, int d, float value) {
-      if (member * 2 + i < TEAM) parts[member * 2 + i][d * 8 + quad] = value;
-    });
-    if (member == 0 && quad < TEAM) *reinterpret_cast<Softmax*>(parts[quad] + H::WIDTH) = softmax;
-  }
+  // Lane l has head l / 4, and two dimensions in every eight of this warp's steps.
+  struct Sums {
+    float values[OWN_STEPS][2][4] = {};
+    Softmax softmax;
 
-  __device__ static void store_attended(const Phase& phase, const Item& item, int head, int dimension, const Part& part) {
-    constexpr int COLUMNS = ceil_div(H::QUERIES * H::WIDTH, STRIP) * STRIP;
-    *reinterpret_cast<uint2*>(phase.rows + item.row * COLUMNS + (item.team * TEAM + head) * H::WIDTH + dimension) = part.attended();
-  }
+    __device__ static int dimension(int step) { return (step * WARPS + warp_id()) * 16; }
+    __device__ static bool has(int step) { return H::WIDTH % (16 * WARPS) == 0 || dimension(step) < H::WIDTH; }
+  };
 
-  // Folds the item's pages. Of a row's several spans, whichever finishes last folds them all.
-  __device__ static void merge(const Arguments& args, const Phase& phase, const Item& item) {
-    constexpr int QUADS = H::WIDTH / 4, RECORDS = TEAM * PART_WIDTH;
-    const int position = item.plan().position, spans = H::spans_of(position), pages = item.pages();
-    float* records = args.span_parts + u64(shared().first_item[H::NUMBER][item.row] + item.team) * RECORDS;
-
-    for (int i = threadIdx.x; i < TEAM * QUADS; i += COMPUTE_THREADS) {
-      const int head = i / QUADS, dimension = i % QUADS * 4;
-      const Part part = fold_parts<H>(scratch().parts[0][head], RECORDS, pages, dimension);
-      if (spans == 1) {
-        store_attended(phase, item, head, dimension, part);
-      } else {
-        float* record = records + (item.span - H::first_span(position)) * (TEAMS * RECORDS) + head * PART_WIDTH;
-        *reinterpret_cast<float4*>(record + dimension) = part.values;
-        if (dimension == 0) *reinterpret_cast<Softmax*>(record + H::WIDTH) = part.softmax;
+  // For the pages from `done` on, of which this warp may have one. Its stretch is weighed against the top of all before.
+  __device__ static void share_weights(const Entries& entries, int done, bool is_in_round, bool is_seen, int ahead, float scale, float top) {
+    const int quad = lane_id() / 4;
+    float scores[PAGE / 2] = {};
+    if (is_in_round) {
+      if (is_seen) score_page<H>(entries, scratch().queries[min(quad, TEAM - 1)], scores);
+      mask<H, 0>(scores, ahead);
+      const float own_top = top_score<0>(scores, scale);
+      if (lane_id() % 4 == 0) scratch().tops[quad][warp_id()] = own_top;
+    }
+    compute_sync();
+    if (is_in_round) {
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i)
+        if (const float other = scratch().tops[quad][done + i]; (done + i) / H::STRETCH_PAGES * H::STRETCH_PAGES <= warp_id()) top = max(top, other);
+      const float sum = weigh_page<0>(scores, scale, top);
+#pragma unroll
+      for (int j = 0; j < PAGE / 16; ++j) {
+        const uint2 weights = packed_weights(scores + 8 * j);
+        scratch().steps[warp_id()][j][lane_id()] = make_uint4(weights.x, weights.y, entries[j] + H::VALUE_OFFSET, __float_as_uint(sum));
       }
     }
+    compute_sync();
+  }
+
+  // Has few branches, so that the loads run ahead of the chain. Pages that the row cannot see weigh nothing.
+  __device__ static void mix_values(Sums& sums, int done, int end) {
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) {
+      if (i == WARPS / 2 && end <= i) break;
+      if (i % H::STRETCH_PAGES == 0) {
+        const float* const tops = scratch().tops[lane_id() / 4] + done + i;
+        const float share = sums.softmax.raise(max(tops[0], tops[H::STRETCH_PAGES - 1]));
+#pragma unroll
+        for (int k = 0; k < 4 * OWN_STEPS; ++k) sums.values[k / 4][k / 2 % 2][k % 2] *= share;
+      }
+#pragma unroll
+      for (int j = 0; j < PAGE / 16; ++j) {
+        const uint4 step = scratch().steps[done + i][j][lane_id()], weights = make_uint4(step.x, 0, step.y, 0);
+        if (j == 0) sums.softmax.total += __uint_as_float(step.w);
+#pragma unroll
+        for (int d = 0; d < OWN_STEPS; ++d) {
+          const uint4 v = ptx::load_matrices_transposed(step.z + (Sums::has(d) ? Sums::dimension(d) * 16 : 0));
+          ptx::mma(sums.values[d][0], weights, v.x, v.z);
+          ptx::mma(sums.values[d][1], weights, v.y, v.w);
+        }
+      }
+    }
+  }
+
+  // Of a row's several spans, whichever finishes last folds them all.
+  __device__ static void finish(const Arguments& args, const Phase& phase, const Item& item, const Sums& sums) {
+    constexpr int QUADS = H::WIDTH / 4, RECORDS = TEAM * PART_WIDTH, COLUMNS = ceil_div(H::QUERIES * H::WIDTH, STRIP) * STRIP;
+    const int position = item.plan().position, spans = H::spans_of(position), quad = lane_id() / 4;
+    float* const records = args.span_parts + u64(shared().first_item[H::NUMBER][item.row] + item.team) * RECORDS;
+    float* const record = records + (item.span - H::first_span(position)) * (TEAMS * RECORDS) + quad * PART_WIDTH;
+    u16* const attended = phase.rows + item.row * COLUMNS + item.team * TEAM * H::WIDTH;
+    const Softmax softmax = sums.softmax.of_quad();
+#pragma unroll
+    for (int k = 0; k < 2 * OWN_STEPS; ++k) {
+      const auto& pair = sums.values[k / 2][k % 2];
+      const int dimension = Sums::dimension(k / 2) + k % 2 * 8 + lane_id() % 4 * 2;
+      if (quad >= TEAM || !Sums::has(k / 2)) continue;
+      if (spans == 1) *reinterpret_cast<u32*>(attended + quad * H::WIDTH + dimension) = attended_pair(pair[0], pair[1], softmax);
+      else *reinterpret_cast<float2*>(record + dimension) = make_float2(pair[0], pair[1]);
+    }
     if (spans == 1) return;
+    if (threadIdx.x < 4 * TEAM && threadIdx.x % 4 == 0) *reinterpret_cast<Softmax*>(record + H::WIDTH) = softmax;
 
     compute_sync();
     u32* ticket = args.span_tickets + item.row * TEAMS + item.team;
     if (!compute_any(threadIdx.x == 0 && ptx::add_acquire_release(ticket, 1) == spans - 1)) return;
     if (threadIdx.x == 0) *ticket = 0;
-    for (int i = threadIdx.x; i < TEAM * QUADS; i += COMPUTE_THREADS) {
-      const int head = i / QUADS, dimension = i % QUADS * 4;
-      store_attended(phase, item, head, dimension, fold_parts<H>(records + head * PART_WIDTH, TEAMS * RECORDS, spans, dimension));
-    }
+    for (int i = threadIdx.x; i < TEAM * QUADS; i += COMPUTE_THREADS)
+      reinterpret_cast<uint2*>(attended)[i] = fold_spans<H>(records + i / QUADS * PART_WIDTH, TEAMS * RECORDS, spans, i % QUADS * 4);
   }
 
   __device__ static bool run(const Arguments& args, const Phase& phase, Slot& slot, Deadline deadline) {
     for (int number = attention_rank(); number < attention_items(H::NUMBER); number += gridDim.x) {
       const Item item(number);
-      const int first = (item.first_page() + warp_id()) * PAGE, pages = item.pages();
-      const bool is_cached = warp_id() < item.cached_pages();
-      const Slot mine = slot.after<WARPS * PAGE_SLOTS>(warp_id() * PAGE_SLOTS);
+      const int begin = item.first_page() - item.span * WARPS, end = begin + item.pages();  // within the span
+      const int own = min(max(warp_id(), begin), end - 1) - begin;  // a warp whose page is not seen points at the nearest that is
+      const bool is_seen = own + begin == warp_id(), is_cached = is_seen && own < item.cached_pages();
+      const Slot mine = slot.after<WARPS * PAGE_SLOTS>(own * PAGE_SLOTS);
       Entries entries;
-      find_entries(entries, item.plan(), first, mine);
+      find_entries(entries, item.plan(), (item.first_page() + own) * PAGE, mine);
       slot = slot.after<WARPS * PAGE_SLOTS>(item.cached_pages() * PAGE_SLOTS);
 
       const int vectors = Vector::count(item);
@@ -184,17 +226,18 @@ struct Attention {
         vector.prepare(args);
       }
       compute_sync();
+      Sums sums;
 #pragma unroll 1
-      for (int done = 0; done < (AT_ONCE == WARPS ? 1 : pages); done += AT_ONCE) {
-        if (warp_id() >= done && warp_id() < min(pages, done + AT_ONCE)) {
-          if (is_cached) deadline.wait([&] { return mine.is_filled() && (PAGE_SLOTS == 1 || (mine + 1).is_filled()); });
-          __syncwarp();
-          attend_page(entries, item.plan().position - first, phase.scale);
-          for (int i = 0; i < PAGE_SLOTS && is_cached; ++i) (mine + i).release(WARPS);
-        }
+      for (int done = AT_ONCE == WARPS ? 0 : begin / AT_ONCE * AT_ONCE; done < (AT_ONCE == WARPS ? 1 : end); done += AT_ONCE) {
+        const bool is_in_round = AT_ONCE == WARPS || warp_id() / AT_ONCE * AT_ONCE == done;
+        if (is_in_round && is_cached) deadline.wait([&] { return mine.is_filled() && (PAGE_SLOTS == 1 || (mine + 1).is_filled()); });
+        __syncwarp();
+        share_weights(entries, done, is_in_round, is_seen, item.plan().position - (item.span * WARPS + warp_id()) * PAGE, phase.scale, sums.softmax.top);
+        mix_values(sums, done, end);
         compute_sync();
+        for (int i = 0; i < PAGE_SLOTS && is_in_round && is_cached; ++i) (mine + i).release(WARPS);
       }
-      merge(args, phase, item);
+      finish(args, phase, item, sums);
     }
     return true;
   }
