@@ -1,4 +1,4 @@
-// What both kernels for decoding rows do: up to eight query heads of one row take the upper half of a product.
+// What both kernels for decoding rows do, for a TEAM of up to eight query heads of one row.
 #pragma once
 #include "common/softmax.cuh"
 
@@ -9,12 +9,16 @@ using Entries = u32[PAGE / 16];
 __device__ inline int entry_position(int step) { return step * 16 + lane_id() / 16 * 8 + lane_id() % 8; }
 __device__ inline u32 entry_half() { return lane_id() / 8 % 2 * 128; }
 
-// The lanes 4h to 4h + 3 get head h's scores. They all give its `query`.
-template <class H>
-__device__ inline void score_page(const Entries& entries, const u32* query, float* scores) {
+template <class H, int TEAM>
+using Queries = u32[TEAM][H::WIDTH / 2 + 4];  // in shared memory; the padding spreads them over the banks
+
+// The lanes 4h to 4h + 3 get head h's scores.
+template <class H, int TEAM>
+__device__ inline void score_page(const Entries& entries, const Queries<H, TEAM>& queries, float* scores) {
+  const u32 query = ptx::shared_address(queries[min(lane_id() % 8, TEAM - 1)]) + lane_id() / 16 * 16;
 #pragma unroll
   for (int d = 0; d < H::WIDTH / 16; ++d) {
-    const uint4 q = make_uint4(query[8 * d + lane_id() % 4], 0, query[8 * d + 4 + lane_id() % 4], 0);
+    const uint4 q = ptx::load_matrices(query + d * 32);
 #pragma unroll
     for (int j = 0; j < PAGE / 16; ++j) {
       const uint4 keys = ptx::load_matrices(entries[j] + d * 256);
@@ -26,6 +30,20 @@ __device__ inline void score_page(const Entries& entries, const u32* query, floa
 
 // The weights of 16 positions, as tensor cores take them.
 __device__ inline uint2 packed_weights(const float* weights) { return make_uint2(ptx::pack_bf16(weights[0], weights[1]), ptx::pack_bf16(weights[4], weights[5])); }
+
+// Adds 16 positions to 16 dimensions. The values are the first operand, so that none of it is idle:
+// values[i] is of the head lane % 4 * 2 + i % 2, and of the dimension i / 2 * 8 + lane / 4.
+template <class H>
+__device__ inline void mix_step(float (&values)[4], u32 entry, int dimension, uint2 weights) {
+  ptx::mma(values, ptx::load_matrices_transposed(entry + H::VALUE_OFFSET + dimension * 16), weights.x, weights.y);
+}
+
+// Takes a number from the lanes that have a head's scores to those that have its values.
+__device__ inline float2 of_own_heads(float of_quad) {
+  return make_float2(__shfl_sync(ALL_LANES, of_quad, lane_id() % 4 * 8), __shfl_sync(ALL_LANES, of_quad, lane_id() % 4 * 8 + 4));
+}
+
+__device__ inline void shrink(float (&values)[4], float2 shares) { values[0] *= shares.x, values[1] *= shares.y, values[2] *= shares.x, values[3] *= shares.y; }
 
 // Folds the spans' records, which lie `stride` floats apart, for four dimensions. A record is H::PART_WIDTH floats.
 template <class H>
@@ -47,5 +65,5 @@ __device__ inline uint2 fold_spans(const float* record, int stride, int count, i
       sums = make_float4(mix(sums.x, values[i].x), mix(sums.y, values[i].y), mix(sums.z, values[i].z), mix(sums.w, values[i].w));
     }
   }
-  return make_uint2(attended_pair(sums.x, sums.y, whole), attended_pair(sums.z, sums.w, whole));
+  return make_uint2(attended_pair(sums.x, sums.y, whole.total), attended_pair(sums.z, sums.w, whole.total));
 }

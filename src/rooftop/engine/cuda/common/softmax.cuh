@@ -75,7 +75,7 @@ class Fold {
   __device__ float operator()(float own, float next) const { return fmaf(next, next_share, own * own_share); }
 };
 
-__device__ inline u32 attended_pair(float first, float second, Softmax whole) {
-  const float scale = ptx::reciprocal(whole.total);
+__device__ inline u32 attended_pair(float first, float second, float total) {
+  const float scale = ptx::reciprocal(total);
   return ptx::pack_bf16(first * scale, second * scale);
 }

@@ -1,7 +1,7 @@
 // A block's threads and shared memory: WARPS computing warps, one that signals to other blocks, and those that load.
 #pragma once
 #include <warp.cuh>
-#include "common/heads.cuh"
+#include "common/pages.cuh"
 #include "decode/structs.cuh"
 #include "sampler/sampling.cuh"
 
@@ -30,7 +30,7 @@ template <class H>
 struct AttentionScratch {
   static constexpr int TEAM = TEAM_SIZES[H::NUMBER];  // query heads of an item
   alignas(128) char fresh[SEQUENCE_ROWS * H::WIDTH * 4];  // the sequence's keys and values of this step, laid out as a page
-  alignas(16) u32 queries[TEAM][H::WIDTH / 2 + 4];
+  alignas(16) Queries<H, TEAM> queries;
   // What each warp tells the others of its page.
   alignas(16) float tops[8][WARPS];
   alignas(16) uint4 steps[WARPS][PAGE / 16][32];  // two pairs of weights, the lane's entry, and in the first its sum of weights

@@ -249,7 +249,7 @@ __device__ inline void consume(const Arguments& args, const Tile& tile) {
       for (int d = 0; d < SLICE / 8; ++d) {
         const float4 v = folded[d];
         *reinterpret_cast<u32*>(args.attended + swizzled_offset(row(half), column(half) + tile.slice + d * 8, args.capacity)) =
-            attended_pair(half ? v.z : v.x, half ? v.w : v.y, folded.softmax[half]);
+            attended_pair(half ? v.z : v.x, half ? v.w : v.y, folded.softmax[half].total);
       }
 }
 

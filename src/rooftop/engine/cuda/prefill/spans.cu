@@ -29,7 +29,7 @@ struct Arguments {
 
 struct Shared {
   alignas(128) char pages[PAGE_SLOTS][H::PAGE_BYTES];
-  alignas(16) u32 queries[TEAM][H::WIDTH / 2 + 4];
+  alignas(16) Queries<H, TEAM> queries;
   u64 filled[PAGE_SLOTS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && PAGE_SLOTS >= H::STRETCH_PAGES);
@@ -77,7 +77,6 @@ __device__ inline void attend_span(const Arguments& args, RowSpan item, const Pa
   for (int i = 4 * lane_id(); i < TEAM * H::WIDTH / 2; i += 4 * 32) ptx::copy_async(ptx::shared_address(&shared.queries[i / (H::WIDTH / 2)][i % (H::WIDTH / 2)]), queries + i);
   ptx::wait_copies();
 
-  // The values are the first operand, so a lane has the heads 2 * member and the next, and one dimension in every eight.
   float values[H::WIDTH / 16][4] = {};
   Softmax softmax;
 #pragma unroll 1
@@ -92,13 +91,12 @@ __device__ inline void attend_span(const Arguments& args, RowSpan item, const Pa
       for (int j = 0; j < PAGE / 16; ++j) entries[i][j] = data(first + i) + H::entry_offset(min(entry_position(j), ahead(first + i))) + entry_half();
       ptx::mbarrier_wait_or_trap(filled(first + i), (turn + first + i) / PAGE_SLOTS % 2);
       __syncwarp();
-      score_page<H>(entries[i], shared.queries[min(quad, TEAM - 1)], scores + i * PAGE / 2);
+      score_page<H>(entries[i], shared.queries, scores + i * PAGE / 2);
     }
     mask<H, 0>(scores, ahead(first));
-    const float share = weigh_stretch<0>(scores, args.scale, softmax);
-    const float shares[] = {__shfl_sync(ALL_LANES, share, 8 * member), __shfl_sync(ALL_LANES, share, 8 * member + 4)};
+    const float2 shares = of_own_heads(weigh_stretch<0>(scores, args.scale, softmax));
 #pragma unroll
-    for (int i = 0; i < H::WIDTH / 4; ++i) values[i / 4][i % 4] *= shares[i % 2];
+    for (auto& step : values) shrink(step, shares);
 #pragma unroll
     for (int i = 0; i < H::STRETCH_PAGES; ++i) {
       if (!is_seen(i)) continue;
@@ -106,7 +104,7 @@ __device__ inline void attend_span(const Arguments& args, RowSpan item, const Pa
       for (int j = 0; j < PAGE / 16; ++j) {
         const uint2 weights = packed_weights(scores + i * PAGE / 2 + 8 * j);
 #pragma unroll
-        for (int d = 0; d < H::WIDTH / 16; ++d) ptx::mma(values[d], ptx::load_matrices_transposed(entries[i][j] + H::VALUE_OFFSET + d * 256), weights.x, weights.y);
+        for (int d = 0; d < H::WIDTH / 16; ++d) mix_step<H>(values[d], entries[i][j], 16 * d, weights);
       }
       __syncwarp();
       load(first + i + PAGE_SLOTS);

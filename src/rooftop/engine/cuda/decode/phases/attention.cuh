@@ -121,83 +121,90 @@ struct Attention {
     }
   }
 
-  // Lane l has head l / 4, and two dimensions in every eight of this warp's steps.
+  // The values of this warp's steps of dimensions, as `mix_step` has them.
   struct Sums {
-    float values[OWN_STEPS][2][4] = {};
+    float values[OWN_STEPS][4] = {};
     Softmax softmax;
 
     __device__ static int dimension(int step) { return (step * WARPS + warp_id()) * 16; }
     __device__ static bool has(int step) { return H::WIDTH % (16 * WARPS) == 0 || dimension(step) < H::WIDTH; }
+
+    template <class Visit>
+    __device__ void for_each(Visit visit) const {
+#pragma unroll
+      for (int k = 0; k < 4 * OWN_STEPS; ++k)
+        if (const int head = lane_id() % 4 * 2 + k % 2; has(k / 4) && (TEAM % 2 ? head : lane_id() % 4 * 2) < TEAM)
+          visit(head, dimension(k / 4) + k / 2 % 2 * 8 + lane_id() / 4, values[k / 4][k % 4], k % 2);
+    }
   };
 
+  using Tops = float[AT_ONCE / H::STRETCH_PAGES];  // of the stretches in the ring
+
   // For the pages from `done` on, of which this warp may have one. Its stretch is weighed against the top of all before.
-  __device__ static void share_weights(const Entries& entries, int done, bool is_in_round, bool is_seen, int ahead, float scale, float top) {
-    const int quad = lane_id() / 4;
-    float scores[PAGE / 2] = {};
+  __device__ static void share_weights(const Entries& entries, int done, bool is_in_round, bool is_seen, int ahead, float scale, float top, Tops& tops) {
+    float scores[PAGE / 2] = {}, (&of_pages)[WARPS] = scratch().tops[lane_id() / 4];
     if (is_in_round) {
-      if (is_seen) score_page<H>(entries, scratch().queries[min(quad, TEAM - 1)], scores);
+      if (is_seen) score_page<H>(entries, scratch().queries, scores);
       mask<H, 0>(scores, ahead);
       const float own_top = top_score<0>(scores, scale);
-      if (lane_id() % 4 == 0) scratch().tops[quad][warp_id()] = own_top;
+      if (lane_id() % 4 == 0) of_pages[warp_id()] = own_top;
     }
     compute_sync();
-    if (is_in_round) {
 #pragma unroll
-      for (int i = 0; i < AT_ONCE; ++i)
-        if (const float other = scratch().tops[quad][done + i]; (done + i) / H::STRETCH_PAGES * H::STRETCH_PAGES <= warp_id()) top = max(top, other);
+    for (int i = 0; i < AT_ONCE; i += H::STRETCH_PAGES) {
+      const float of_stretch = tops[i / H::STRETCH_PAGES] = max(of_pages[done + i], of_pages[done + i + H::STRETCH_PAGES - 1]);
+      top = max(top, done + i <= warp_id() ? of_stretch : top);
+    }
+    if (is_in_round) {
       const float sum = weigh_page<0>(scores, scale, top);
 #pragma unroll
       for (int j = 0; j < PAGE / 16; ++j) {
         const uint2 weights = packed_weights(scores + 8 * j);
-        scratch().steps[warp_id()][j][lane_id()] = make_uint4(weights.x, weights.y, entries[j] + H::VALUE_OFFSET, __float_as_uint(sum));
+        scratch().steps[warp_id()][j][lane_id()] = make_uint4(weights.x, weights.y, entries[j], __float_as_uint(sum));
       }
     }
     compute_sync();
   }
 
-  // Has few branches, so that the loads run ahead of the chain. Pages that the row cannot see weigh nothing.
-  __device__ static void mix_values(Sums& sums, int done, int end) {
+  // All loads of some pages come before their chain. Pages that the row cannot see weigh nothing.
+  __device__ static void mix_values(Sums& sums, const Tops& tops, int done, int end) {
+    constexpr int TOGETHER = AT_ONCE == WARPS && PAGE == 64 ? WARPS / 2 : AT_ONCE, STEPS = TOGETHER * PAGE / 16;
 #pragma unroll
-    for (int i = 0; i < AT_ONCE; ++i) {
-      if (i == WARPS / 2 && end <= i) break;
-      if (i % H::STRETCH_PAGES == 0) {
-        const float* const tops = scratch().tops[lane_id() / 4] + done + i;
-        const float share = sums.softmax.raise(max(tops[0], tops[H::STRETCH_PAGES - 1]));
+    for (int first = 0; first < AT_ONCE; first += TOGETHER) {
+      if (first > 0 && first >= end) break;
+      uint4 steps[STEPS];
 #pragma unroll
-        for (int k = 0; k < 4 * OWN_STEPS; ++k) sums.values[k / 4][k / 2 % 2][k % 2] *= share;
+      for (int j = 0; j < STEPS; ++j) steps[j] = scratch().steps[done + first + j / (PAGE / 16)][j % (PAGE / 16)][lane_id()];
+      float2 shares[TOGETHER];
+#pragma unroll
+      for (int i = 0; i < TOGETHER; ++i) {
+        if (i % H::STRETCH_PAGES == 0) shares[i] = of_own_heads(sums.softmax.raise(tops[(first + i) / H::STRETCH_PAGES]));
+        sums.softmax.total += __uint_as_float(steps[i * PAGE / 16].w);
       }
 #pragma unroll
-      for (int j = 0; j < PAGE / 16; ++j) {
-        const uint4 step = scratch().steps[done + i][j][lane_id()], weights = make_uint4(step.x, 0, step.y, 0);
-        if (j == 0) sums.softmax.total += __uint_as_float(step.w);
+      for (int j = 0; j < STEPS; ++j)
 #pragma unroll
         for (int d = 0; d < OWN_STEPS; ++d) {
-          const uint4 v = ptx::load_matrices_transposed(step.z + (Sums::has(d) ? Sums::dimension(d) * 16 : 0));
-          ptx::mma(sums.values[d][0], weights, v.x, v.z);
-          ptx::mma(sums.values[d][1], weights, v.y, v.w);
+          if (j % (H::STRETCH / 16) == 0) shrink(sums.values[d], shares[j / (PAGE / 16)]);
+          mix_step<H>(sums.values[d], steps[j].z, Sums::has(d) ? Sums::dimension(d) : 0, make_uint2(steps[j].x, steps[j].y));
         }
-      }
     }
   }
 
   // Of a row's several spans, whichever finishes last folds them all.
   __device__ static void finish(const Arguments& args, const Phase& phase, const Item& item, const Sums& sums) {
     constexpr int QUADS = H::WIDTH / 4, RECORDS = TEAM * PART_WIDTH, COLUMNS = ceil_div(H::QUERIES * H::WIDTH, STRIP) * STRIP;
-    const int position = item.plan().position, spans = H::spans_of(position), quad = lane_id() / 4;
+    const int position = item.plan().position, spans = H::spans_of(position);
     float* const records = args.span_parts + u64(shared().first_item[H::NUMBER][item.row] + item.team) * RECORDS;
-    float* const record = records + (item.span - H::first_span(position)) * (TEAMS * RECORDS) + quad * PART_WIDTH;
+    float* const own = records + (item.span - H::first_span(position)) * (TEAMS * RECORDS);
     u16* const attended = phase.rows + item.row * COLUMNS + item.team * TEAM * H::WIDTH;
     const Softmax softmax = sums.softmax.of_quad();
-#pragma unroll
-    for (int k = 0; k < 2 * OWN_STEPS; ++k) {
-      const auto& pair = sums.values[k / 2][k % 2];
-      const int dimension = Sums::dimension(k / 2) + k % 2 * 8 + lane_id() % 4 * 2;
-      if (quad >= TEAM || !Sums::has(k / 2)) continue;
-      if (spans == 1) *reinterpret_cast<u32*>(attended + quad * H::WIDTH + dimension) = attended_pair(pair[0], pair[1], softmax);
-      else *reinterpret_cast<float2*>(record + dimension) = make_float2(pair[0], pair[1]);
+    if (spans == 1) {
+      const float2 totals = of_own_heads(softmax.total);
+      return sums.for_each([&](int head, int dimension, float value, bool is_odd) { attended[head * H::WIDTH + dimension] = attended_pair(value, 0, is_odd ? totals.y : totals.x); });
     }
-    if (spans == 1) return;
-    if (threadIdx.x < 4 * TEAM && threadIdx.x % 4 == 0) *reinterpret_cast<Softmax*>(record + H::WIDTH) = softmax;
+    sums.for_each([&](int head, int dimension, float value, bool) { own[head * PART_WIDTH + dimension] = value; });
+    if (threadIdx.x < 4 * TEAM && threadIdx.x % 4 == 0) *reinterpret_cast<Softmax*>(own + threadIdx.x / 4 * PART_WIDTH + H::WIDTH) = softmax;
 
     compute_sync();
     u32* ticket = args.span_tickets + item.row * TEAMS + item.team;
@@ -232,8 +239,9 @@ struct Attention {
         const bool is_in_round = AT_ONCE == WARPS || warp_id() / AT_ONCE * AT_ONCE == done;
         if (is_in_round && is_cached) deadline.wait([&] { return mine.is_filled() && (PAGE_SLOTS == 1 || (mine + 1).is_filled()); });
         __syncwarp();
-        share_weights(entries, done, is_in_round, is_seen, item.plan().position - (item.span * WARPS + warp_id()) * PAGE, phase.scale, sums.softmax.top);
-        mix_values(sums, done, end);
+        Tops tops;
+        share_weights(entries, done, is_in_round, is_seen, item.plan().position - (item.span * WARPS + warp_id()) * PAGE, phase.scale, sums.softmax.top, tops);
+        mix_values(sums, tops, done, end);
         compute_sync();
         for (int i = 0; i < PAGE_SLOTS && is_in_round && is_cached; ++i) (mine + i).release(WARPS);
       }
