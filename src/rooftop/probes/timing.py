@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar, overload
 from ..runtime.card import Card
 from ..runtime.checks import integer, one_of
 from . import limits
-from .harness import Harness, Samples, Work, captured, harness_of
+from .harness import Samples, Work, captured, harness_of
 from .measurement import TimingWarning, median_and_spread
 from .roof import PRECISIONS
 from .setup import current_card
@@ -18,7 +18,7 @@ from .suite import measure
 
 Key = TypeVar("Key")
 
-ESCAPE_SECONDS = 12e-6  # unexplained time below this is the noise of synchronising
+ESCAPE_SECONDS = 12e-6  # unexplained time below this is the noise of joining streams
 SLOW_HOST_SECONDS = 100e-6
 
 
@@ -87,9 +87,11 @@ def time(  # type: ignore[misc]
     harness = harness_of(card)
     if graph:
         works = [captured(work) for work in works]
+    results = (harness.sample_wall if wall else harness.sample)(works, cold, samples)
+    wholes = [] if wall else harness.time_all_streams(works, results, cold)
     timings = []
-    for taken in (harness.sample_wall if wall else harness.sample)(works, cold, samples):
-        doubts = [] if wall else _review(taken, harness)
+    for number, taken in enumerate(results):
+        doubts = [] if wall else _review(taken, wholes[number], harness.empty_seconds)
         median, spread = median_and_spread(taken.seconds)
         doubts += _impossibilities(card, median, bytes, flops, precision)
         for doubt in doubts:
@@ -125,23 +127,21 @@ def _floors(
     return floors
 
 
-def _review(taken: Samples, harness: Harness) -> list[str]:
-    """Replaces the samples by the wall time where the events missed the work."""
+def _review(taken: Samples, whole: float, empty: float) -> list[str]:
+    """Replaces the samples by `whole`, the time on all streams, where they missed the work."""
     median, _ = median_and_spread(taken.seconds)
-    tail = taken.tail - harness.idle.tail
-    if tail - median > max(ESCAPE_SECONDS, 0.5 * median):
-        taken.seconds = [taken.host + tail]
-        return [
-            f"the card stayed busy for {tail * 1e6:.0f} us after the call, but the current stream "
-            f"for only {median * 1e6:.0f} us: work escapes to a side stream or another card. "
-            "Reporting the wall time."
-        ]
     if taken.starved:
         return [
             "the callable waits for the GPU, or queues more than a stream holds, so this is "
             "partly the host's time. Pass wall=True if that is what you want."
         ]
-    if median < harness.empty_seconds / 2:
+    if whole - median > max(ESCAPE_SECONDS, 0.5 * median):
+        taken.seconds = [whole]
+        return [
+            f"the card was busy for {whole * 1e6:.0f} us, but the current stream for only "
+            f"{median * 1e6:.0f} us: work escapes to a side stream. Reporting the card's time."
+        ]
+    if median < empty / 2:
         return ["the callable launches no GPU work: it runs on the host, or its result is cached."]
     if taken.host > max(SLOW_HOST_SECONDS, 2 * median):
         return [
