@@ -1,15 +1,20 @@
 """SmolLM2-135M-Instruct."""
 
+import random
+import threading
+
 import pytest
 import torch
 import transformers
 
-from rooftop import Engine
+from rooftop import Engine, Sampling
 
 from ..checkpoints import random_ids
 from ..emulator import GPU
-from .executors import engine_on
+from .executors import engine_on, executor_of
 from .judge import Judge
+from .test_penalties import FIELDS
+from .test_same_bits import SAMPLINGS, alone
 
 pytestmark = pytest.mark.network
 
@@ -30,6 +35,8 @@ they see one. Pourquoi les phares sont-ils rayés ? Pour qu'on les reconnaisse d
 391, and 391 / 17 = 23. "Is it far?" she asked. "About four miles," he said, "if the wind
 holds."
 """
+LASTING = 140  # requests, whose three pages each do not fit the pool
+POOL_TOKENS = 320 * 64
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +66,57 @@ def test_a_six_layer_slice(smollm, where):
     ids = random_ids(600 if where == "gpu" else 200, vocabulary=4096)
     with engine_on(where, model) as engine:
         Judge(model, ids).check(where, engine.logits(ids))
+
+
+def mixed_requests(text):
+    """The first of the 2000 grow by two pages. The others are brief, and some share a stem."""
+    chance, options = random.Random(0), [*FIELDS, *SAMPLINGS]
+    for number in range(2000):
+        rest = text[chance.randrange(150) :]
+        if number < LASTING:
+            prompt, end = rest[: 60 + number % 4], {"max_tokens": 84, "ignore_eos": True}
+        else:
+            prompt = text[: chance.choice([0, 0, 0, 70, 200])] + rest[: chance.randint(1, 20)]
+            end = {"max_tokens": chance.randint(1, 6)}
+        yield prompt, Sampling(seed=number, logprobs=True, **end, **chance.choice(options))
+
+
+def check_against_solo_runs(engine, prompts, samplings, expected):
+    """Sends all the requests at once, and cancels some while they wait or run."""
+    executor, has_all, widths = executor_of(engine), threading.Event(), []
+
+    def run(work, *more, run=executor.run):
+        has_all.wait(60)
+        widths.append(len(work))
+        return run(work, *more)
+
+    executor.run, chance, cancelled = run, random.Random(1), {*range(5, LASTING, 20)}
+    generations = [engine.submit([p], s) for p, s in zip(prompts, samplings, strict=True)]
+    has_all.set()
+    for number in cancelled:
+        next(generations[number])
+        generations[number].cancel()
+    for number, (generation, solo) in enumerate(zip(generations, expected, strict=True)):
+        if number % 7 == 0 and (ahead := number + chance.randint(1, 300)) < len(prompts):
+            generations[ahead].cancel()
+            cancelled.add(ahead)
+        pieces = list(generation)
+        if number not in cancelled:
+            assert [token for piece in pieces for token in piece.token_ids] == solo.token_ids
+            assert [value for piece in pieces for value in piece.logprobs] == solo.logprobs
+    assert max(widths) == 256
+    assert engine.stats().preemptions > 0
+
+
+@pytest.mark.gpu
+def test_mixed_requests_with_cancels_on_a_small_pool_get_their_solo_answers(smollm):
+    with engine_on("gpu", smollm, max_context=512) as roomy:
+        prompts, samplings = zip(*mixed_requests(roomy.encode(PASSAGE)), strict=True)
+        expected = alone(roomy, prompts, samplings)
+    with engine_on(
+        "gpu", smollm, prefix_cache=True, max_context=512, kv_tokens=POOL_TOKENS
+    ) as engine:
+        check_against_solo_runs(engine, prompts, samplings, expected)
 
 
 def test_it_answers_sensibly(smollm):
