@@ -9,7 +9,7 @@ from ..engine.executors import Ledger
 
 
 def ledger_engine(prefix_cache=True):
-    ledger = Ledger(context=2200, kv_tokens=8192, page_tokens=64, vocabulary=2000)
+    ledger = Ledger(context=2200, kv_tokens=1 << 16, page_tokens=64, vocabulary=2000, sequences=256)
     ledger.chunk = 2048
     return Engine(ledger, serve.word_tokenizer(2000), prefix_cache)
 
@@ -30,19 +30,41 @@ def test_it_reports_each_case_beside_its_baseline(engine):
     }
 
 
+def test_a_crowd_of_clients_gets_the_answers_of_the_process():
+    with ledger_engine(prefix_cache=False) as engine:
+        case = serve.measure_crowd(engine, "ledger", clients=256, new_tokens=4)
+    assert (case.name, list(case.baselines)) == ("token, 256 clients", ["in process"])
+    assert "of the rate in process" in case.note
+
+
+def test_an_answer_that_only_the_server_gets_wrong_fails_it(engine, monkeypatch):
+    def submit(prompts, samplings, templated=None, submit=engine.submit):
+        return submit([prompt[1:] for prompt in prompts] if templated else prompts, samplings)
+
+    monkeypatch.setattr(engine, "submit", submit)
+    with pytest.raises(RuntimeError, match="not the one that its prompt gets in process"):
+        serve.measure_crowd(engine, "ledger", clients=2, new_tokens=4)
+
+
+def test_a_refused_request_fails_it(engine):
+    refusal = pytest.raises(RuntimeError, match=r"the clients failed: HTTP/1\.1 400")
+    with serve._served(engine, "ledger", samples=1) as bench, refusal:
+        bench._send([([[2000]], 1)])
+
+
 def test_an_answer_that_depends_on_the_load_fails_it(engine):
     scheduler = engine._worker
 
     def go_wrong_in_a_batch():
         time.sleep(0.002)  # so that the clients meet
-        scheduler.executor.script = [300] * 4 if len(scheduler.policy.running) > 1 else None
+        scheduler.executor.script = [300] * 16 if len(scheduler.policy.running) > 1 else None
 
     scheduler.executor.before_step = go_wrong_in_a_batch
     with pytest.raises(RuntimeError, match="not the one that its prompt gets alone"):
-        serve.measure(engine, "ledger", new_tokens=4, samples=1)
+        list(serve.measure(engine, "ledger", new_tokens=4, samples=1))
 
 
 def test_a_prefix_that_was_not_cached_fails_it():
     engine = ledger_engine(prefix_cache=False)
     with engine, pytest.raises(RuntimeError, match="found 0 tokens cached"):
-        serve.measure(engine, "ledger", new_tokens=1, samples=1)
+        list(serve.measure(engine, "ledger", new_tokens=1, samples=1))

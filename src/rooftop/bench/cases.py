@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
-    """Times are median seconds. The baselines are from the same run."""
+    """Times are in seconds. The baselines are from the same run."""
 
     group: str
     name: str
@@ -14,3 +14,4 @@ class Case:
     baselines: dict[str, float]
     share_of_roof: float | None
     saved_bytes: dict[str, int] = field(default_factory=dict)  # for a backward: ours, baselines'
+    note: str = ""

@@ -44,7 +44,7 @@ TOLERANCE = 0.05
 Work = Callable[[], Sequence[Tensor]]
 
 
-def run(group: str, device: torch.device, baselines: bool) -> list[Case]:
+def run(group: str, device: torch.device, baselines: bool) -> Iterator[Case]:
     if group == "moe-routing":
         contests = _routing(device)
     elif group == "moe-few-tokens":
@@ -53,7 +53,8 @@ def run(group: str, device: torch.device, baselines: bool) -> list[Case]:
         contests = _layer_and_products(SHAPES[group], device)
     with torch.random.fork_rng([device]):
         torch.manual_seed(0)
-        return [_measure(group, contest, baselines) for contest in contests]
+        for contest in contests:
+            yield _measure(group, contest, baselines)
 
 
 class Contest(NamedTuple):

@@ -1,5 +1,6 @@
 """Pictures of a roof and of a benchmark. They need the extra `plot`."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -97,3 +98,27 @@ def draw_cases(figure: Any, cases: list[Case], title: str) -> None:
     panel.xaxis.set_major_formatter("{x:g}")
     panel.grid(axis="x", alpha=0.25, which="both")
     figure.legend(loc="outside right upper")
+
+
+def draw_steps(figure: Any, cases: list[Case], library: str, title: str) -> None:
+    """Draws a token's time against the batch size: a panel a group, and a line an engine."""
+    groups: dict[str, dict[str, dict[int, float]]] = {}
+    for case in cases:
+        if batch := re.fullmatch(r"batch (\d+)", case.name):
+            for name, seconds in {library: case.seconds, **case.baselines}.items():
+                groups.setdefault(case.group, {}).setdefault(name, {})[int(batch[1])] = seconds
+    if not groups:
+        raise ValueError("--plot draws the steps of `bench engine`, and these reports have none")
+    names = list(dict.fromkeys(name for lines in groups.values() for name in lines))
+    figure.set_size_inches(max(6, 3.7 * len(groups)), 3.8)
+    figure.suptitle(title, parse_math=False)
+    panels = figure.subplots(1, len(groups), squeeze=False)[0]
+    for panel, (group, lines) in zip(panels, groups.items(), strict=True):
+        for name, times in lines.items():
+            sizes, colour = sorted(times), f"C{names.index(name)}"
+            panel.plot(sizes, [1e3 * times[size] for size in sizes], ".-", c=colour, label=name)
+        panel.set(title=group.removesuffix("-wide"), xlabel="sequences", ylim=(0, None))
+        panel.xaxis.get_major_locator().set_params(steps=[1, 1.6, 3.2, 6.4], nbins=5)
+        panel.grid(alpha=0.25)
+        panel.legend(loc="lower right")
+    panels[0].set_ylabel("milliseconds a token")

@@ -1,5 +1,6 @@
 """Speed through HTTP, beside the same engine called in process. Every timed answer is checked."""
 
+import contextlib
 import gc
 import itertools
 import json
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,9 +26,11 @@ from ..serve.settings import Settings
 from .cases import Case
 from .shapes import SHAPES, random_model
 
-MANY = 16
-SHAPE = "Llama-3.2-1B"
-GROUPS = (f"served-{SHAPE}",)
+SHAPE, CROWDED_SHAPE = "Llama-3.2-1B", "Llama-3.1-8B"
+GROUPS = f"served-{SHAPE}", f"served-{CROWDED_SHAPE}"
+MANY, CROWD = 16, 256  # clients
+CROWD_KV_TOKENS = CROWD * 768
+NEW_TOKENS, WARMING_TOKENS = 512, 16
 PROMPT_TOKENS = 128
 PREFIX_TOKENS = 2048
 QUESTION_TOKENS = 16  # new in each request, after the prefix
@@ -44,77 +48,117 @@ class Stream(NamedTuple):
     cached_tokens: int
 
 
+class Round(NamedTuple):
+    streams: list[Stream]
+    cpu: float  # seconds, of all the clients
+
+    @property
+    def seconds(self) -> float:
+        return max(s.end for s in self.streams) - min(s.start for s in self.streams)
+
+
 def run(group: str, device: torch.device, baselines: bool) -> Iterator[Case]:
     """Takes the baselines either way, since they also give the answers to check against."""
     require_kernels(device)
-    executor = load(open_checkpoint(random_model(SHAPE, device)), choose_target(device))
-    with Engine(executor, word_tokenizer(SHAPES[SHAPE]["vocab_size"])) as engine:
-        del executor
-        yield from measure(engine, group, new_tokens=512, samples=5)
+    shape = group.removeprefix("served-")
+    is_crowded = shape == CROWDED_SHAPE
+    checkpoint, pool = (
+        open_checkpoint(random_model(shape, device)),
+        CROWD_KV_TOKENS if is_crowded else None,
+    )
+    executor = load(checkpoint, choose_target(device), max_context=4096, kv_tokens=pool)
+    tokenizer = word_tokenizer(SHAPES[shape]["vocab_size"])
+    with Engine(executor, tokenizer, prefix_cache=not is_crowded) as engine:
+        del checkpoint, executor
+        if is_crowded:
+            yield measure_crowd(engine, group, CROWD, NEW_TOKENS)
+        else:
+            yield from measure(engine, group, NEW_TOKENS, samples=3)
 
 
-def measure(engine: Engine, group: str, new_tokens: int, samples: int) -> list[Case]:
+def measure(engine: Engine, group: str, new_tokens: int, samples: int) -> Iterator[Case]:
+    with _served(engine, group, samples) as bench:
+        yield (one := bench.per_token(1, new_tokens))
+        many = bench.per_token(MANY, new_tokens)
+        yield replace(many, baselines=many.baselines | {"one client": one.seconds})
+        yield from map(bench.first_token, (False, True))
+
+
+def measure_crowd(engine: Engine, group: str, clients: int, new_tokens: int) -> Case:
+    """Takes a single round, which lasts seconds."""
+    with _served(engine, group, samples=1) as bench:
+        return bench.per_token(clients, new_tokens)
+
+
+@contextlib.contextmanager
+def _served(engine: Engine, group: str, samples: int) -> Iterator["Bench"]:
     from ..serve.server import serving
-
-    def case(name: str, times: list[float], **baselines: list[float]) -> Case:
-        median = statistics.median(times)
-        return Case(
-            group=group,
-            name=name,
-            seconds=median,
-            spread=(max(times) - min(times)) / median,
-            baselines={k.replace("_", " "): statistics.median(v) for k, v in baselines.items()},
-            share_of_roof=None,
-        )
 
     gc.freeze()  # as `rooftop serve` does
     try:
         with serving(engine, Settings(name=group)) as url:
-            bench = Bench(engine, url, samples)
-            (one, alone), (many, batch) = (bench.per_token(n, new_tokens) for n in (1, MANY))
-            (ids, cold_ids), (chat, cold_chat) = map(bench.first_token, (False, True))
+            yield Bench(engine, url, group, samples)
     finally:
         gc.unfreeze()
-    return [
-        case("token, 1 client", one, in_process=alone),
-        case(f"token, {MANY} clients", many, in_process=batch, one_client=one),
-        case("first token, cached ids", ids, uncached=cold_ids),
-        case("first token, cached chat", chat, uncached=cold_chat),
-    ]
 
 
 class Bench:
-    def __init__(self, engine: Engine, url: str, samples: int) -> None:
-        self._engine, self._url, self._samples = engine, url, samples
+    def __init__(self, engine: Engine, url: str, group: str, samples: int) -> None:
+        self._engine, self._url, self._group, self._samples = engine, url, group, samples
         self._chance = random.Random(0)
 
-    def per_token(self, clients: int, new_tokens: int) -> tuple[list[float], list[float]]:
-        """Times whole rounds, in seconds a token: through HTTP, and in process."""
+    def per_token(self, clients: int, new_tokens: int) -> Case:
+        """Times whole rounds over all their new tokens: through HTTP, and in process."""
         prompts = [self._chat(self._words(PROMPT_TOKENS)) for _ in range(clients)]
-        direct = []
-        for _ in range(1 + self._samples):
+        tokens, direct = clients * new_tokens, []
+        self._engine.generate_batch(prompts, _greedy(WARMING_TOKENS))
+        for _ in range(self._samples):
             start = time.perf_counter()
-            self._engine.generate_batch(prompts, _greedy(new_tokens))
-            direct.append(time.perf_counter() - start)
-        rounds = self._send([prompts] * (1 + self._samples), new_tokens)
-        served = [max(s.end for s in each) - min(s.start for s in each) for each in rounds]
-        tokens = clients * new_tokens
-        return [t / tokens for t in served[1:]], [t / tokens for t in direct[1:]]
+            answers = self._engine.generate_batch(prompts, _greedy(new_tokens))
+            direct.append((time.perf_counter() - start) / tokens)
+        if self._alone(prompts[-1], new_tokens).token_ids != answers[-1].token_ids:
+            raise RuntimeError("a timed answer is not the one that its prompt gets alone")
+        plan = [(prompts, WARMING_TOKENS)] + [(prompts, new_tokens)] * self._samples
+        rounds = [_checked(result, answers) for result in self._send(plan)[1:]]
+        name, times = (
+            f"token, {clients} client{'s' * (clients > 1)}",
+            [r.seconds / tokens for r in rounds],
+        )
+        case = self._case(name, times, "in process", direct)
+        share, busy = (
+            case.baselines["in process"] / case.seconds,
+            max(r.cpu / r.seconds for r in rounds),
+        )
+        rate = f"{1 / case.seconds:,.0f} tokens/s, {share:.1%} of the rate in process"
+        return replace(case, note=f"{rate}; the clients took {busy:.0%} of a core")
 
-    def first_token(self, as_chat: bool) -> tuple[list[float], list[float]]:
+    def first_token(self, as_chat: bool) -> Case:
         """Times the first token with the prefix in the cache, and with a new prefix."""
         prefixes = [self._words(PREFIX_TOKENS) for _ in range(self._samples)]
-        asks = 5  # of each prefix: once cold, and then cached
+        asks, new_tokens = 5, 8  # of each prefix: once cold, and then cached
         pairs = [(p, self._words(QUESTION_TOKENS)) for p in prefixes for _ in range(asks)]
         prompts = [self._chat(p, "system") + self._chat(q) if as_chat else p + q for p, q in pairs]
-        rounds = self._send([[prompt] for prompt in prompts], new_tokens=8)
-        times: tuple[list[float], list[float]] = [], []
-        for number, (stream,) in enumerate(rounds):
+        results = self._send([([prompt], new_tokens) for prompt in prompts])
+        cached, cold = times = list[float](), list[float]()
+        for number, (prompt, result) in enumerate(zip(prompts, results, strict=True)):
+            (stream,) = _checked(result, [self._alone(prompt, new_tokens)]).streams
             is_cold = number % asks == 0
             if (stream.cached_tokens < PREFIX_TOKENS) != is_cold:
                 raise RuntimeError(f"request {number} found {stream.cached_tokens} tokens cached")
             times[is_cold].append(stream.first - stream.start)
-        return times
+        name = f"first token, cached {'chat' if as_chat else 'ids'}"
+        return self._case(name, cached, "uncached", cold)
+
+    def _case(self, name: str, times: list[float], baseline: str, its_times: list[float]) -> Case:
+        median = statistics.median(times)
+        return Case(
+            group=self._group,
+            name=name,
+            seconds=median,
+            spread=(max(times) - min(times)) / median,
+            baselines={baseline: statistics.median(its_times)},
+            share_of_roof=None,
+        )
 
     def _words(self, count: int) -> list[int]:
         return self._chance.choices(range(FIRST_WORD, self._engine.vocab_size), k=count)
@@ -123,29 +167,25 @@ class Bench:
         assert self._engine.tokenizer is not None
         return [{"role": role, "content": self._engine.tokenizer.decode(words)}]
 
-    def _send(self, rounds: list[list[Any]], new_tokens: int) -> list[list[Stream]]:
-        options = {"max_tokens": new_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
+    def _send(self, rounds: list[tuple[list[Any], int]]) -> list[dict[str, Any]]:
+        """Sends rounds, each of some prompts and the length of their answers."""
+        options = {"temperature": 0, "ignore_eos": True, "stream": True}
         reports = {"stream_options": {"include_usage": True}}
 
-        def request(prompt: list[Any]) -> tuple[str, dict[str, Any]]:
+        def request(prompt: list[Any], new_tokens: int) -> tuple[str, dict[str, Any]]:
+            body = {"max_tokens": new_tokens, **options, **reports}
             if isinstance(prompt[0], dict):
-                return "/v1/chat/completions", {"messages": prompt, **options, **reports}
-            return "/v1/completions", {"prompt": prompt, **options, **reports}
+                return "/v1/chat/completions", {"messages": prompt, **body}
+            return "/v1/completions", {"prompt": prompt, **body}
 
-        plan = json.dumps({"url": self._url, "rounds": [list(map(request, r)) for r in rounds]})
+        requests = [[request(prompt, length) for prompt in prompts] for prompts, length in rounds]
+        plan = json.dumps({"url": self._url, "rounds": requests})
         done = subprocess.run(
             [sys.executable, "-I", CLIENTS], input=plan, capture_output=True, text=True
         )
         if done.returncode:
             raise RuntimeError(f"the clients failed: {done.stderr}")
-        expected = {repr(p): self._alone(p, new_tokens) for p in _distinct(rounds)}
-        return [
-            [
-                _checked(result, expected[repr(p)])
-                for p, result in zip(prompts, results, strict=True)
-            ]
-            for prompts, results in zip(rounds, json.loads(done.stdout), strict=True)
-        ]
+        return list(json.loads(done.stdout))
 
     def _alone(self, prompt: list[Any], new_tokens: int) -> Completion:
         """Answers with a salt of its own, so that nothing comes from the cache."""
@@ -156,11 +196,12 @@ def _greedy(new_tokens: int) -> Sampling:
     return Sampling(max_tokens=new_tokens, ignore_eos=True)
 
 
-def _distinct(rounds: list[list[Any]]) -> list[Any]:
-    return list({repr(prompt): prompt for prompts in rounds for prompt in prompts}.values())
+def _checked(result: dict[str, Any], expected: list[Completion]) -> Round:
+    pairs = zip(result["streams"], expected, strict=True)
+    return Round(list(itertools.starmap(_checked_stream, pairs)), result["cpu"])
 
 
-def _checked(result: dict[str, Any], expected: Completion) -> Stream:
+def _checked_stream(result: dict[str, Any], expected: Completion) -> Stream:
     *events, done = result["text"].strip().split("\n\n")
     chunks = [json.loads(event.removeprefix("data: ")) for event in events]
     if done != "data: [DONE]" or any("error" in chunk for chunk in chunks):
@@ -169,7 +210,7 @@ def _checked(result: dict[str, Any], expected: Completion) -> Stream:
     usage = chunks[-1]["usage"]
     text = "".join(c["delta"].get("content", "") if "delta" in c else c["text"] for c in choices)
     if (usage["completion_tokens"], text) != (len(expected.token_ids), expected.text):
-        raise RuntimeError("a timed answer is not the one that its prompt gets alone and uncached")
+        raise RuntimeError("a timed answer is not the one that its prompt gets in process")
     cached = usage["prompt_tokens_details"]["cached_tokens"]
     return Stream(result["start"], result["first"], result["end"], cached)
 

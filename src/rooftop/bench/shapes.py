@@ -83,20 +83,50 @@ MOE_SHAPES: dict[str, dict[str, Any]] = {
     },
 }
 NAMED_SHAPES = SHAPES | MOE_SHAPES
+# Normal weights hold 0.008% of exceptions to packing. With these they pass SmolLM2's worst matrix.
+PLANTED_EXCEPTIONS = 0.012e-2
+
+
+def config_of(shape: str) -> Any:
+    import transformers
+
+    return transformers.AutoConfig.for_model(**copy.deepcopy(NAMED_SHAPES[shape]))
 
 
 def random_model(shape: str, device: torch.device) -> Any:
-    """A bf16 transformers model with its usual initialisation, the same on every run.
+    """Builds a bf16 transformers model, the same on every run.
 
     All layers share one set of experts, so that the model fits beside an engine's copy of each.
     """
     import transformers
 
-    config = transformers.AutoConfig.for_model(**copy.deepcopy(NAMED_SHAPES[shape]))
-    with torch.random.fork_rng([device]), device:
-        torch.manual_seed(0)
+    config = config_of(shape)
+    with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    for layer in model.model.layers if shape in MOE_SHAPES else ():
-        layer.mlp.experts = model.model.layers[0].mlp.experts
+    decoder = model.model
+    for layer in decoder.layers if shape in MOE_SHAPES else ():
+        layer.mlp.experts = decoder.layers[0].mlp.experts
+    model.to_empty(device=device).tie_weights()
+    decoder.rotary_emb = type(decoder.rotary_emb)(config).to(device)
+    draw_weights(model)
     torch.cuda.empty_cache()
     return model.eval().requires_grad_(False)
+
+
+def draw_weights(model: torch.nn.Module) -> None:
+    """Draws the weights of a model without biases as transformers does."""
+    generator = torch.Generator(next(model.parameters()).device).manual_seed(0)
+    for weight in model.parameters():
+        if weight.ndim > 1:
+            weight.data.normal_(0, 0.02, generator=generator)
+        else:
+            weight.data.fill_(1)
+
+
+def plant_exceptions(model: Any) -> Any:
+    generator = torch.Generator(model.device).manual_seed(0)
+    for weights in (p.view(-1) for p in model.parameters() if p.ndim == 2):
+        count = round(PLANTED_EXCEPTIONS * len(weights))
+        places = torch.randint(len(weights), (count,), generator=generator, device=model.device)
+        weights[places] = 1e-9
+    return model

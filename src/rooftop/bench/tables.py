@@ -70,6 +70,21 @@ def comparison_table(a: Roof, b: Roof) -> Table:
     return table
 
 
+def _verdict(ours: float, theirs: float) -> str:
+    return f"{theirs / ours:.2f}x faster" if theirs >= ours else f"{ours / theirs:.2f}x slower"
+
+
+def case_line(case: Case) -> str:
+    """Says in one line what the table will."""
+    roof = case.share_of_roof and f"{_share(case.share_of_roof)} of the roof"
+    peers = (
+        f"{_verdict(case.seconds, seconds)} than {name} ({units.quantity(seconds, 's')})"
+        for name, seconds in case.baselines.items()
+    )
+    parts = units.quantity(case.seconds, "s"), roof, *peers, case.note
+    return f"{case.group}, {case.name}: {'; '.join(part for part in parts if part)}"
+
+
 def case_table(cases: list[Case], title: str) -> Table:
     table = _table(title, ["case"], ["ours", "of roof", "baseline", "its time", "ours is"])
     for number, case in enumerate(cases):
@@ -80,10 +95,11 @@ def case_table(cases: list[Case], title: str) -> Table:
         if not case.baselines:
             table.add_row(*ours)
         for name, seconds in case.baselines.items():
-            ratio = seconds / case.seconds
-            verdict = f"{ratio:.2f}x faster" if ratio >= 1 else f"{1 / ratio:.2f}x slower"
+            verdict = _verdict(case.seconds, seconds)
             table.add_row(*ours, name, units.quantity(seconds, "s"), verdict)
             ours = [""] * 3
+        if case.note:
+            table.add_row(f"  {case.note}", style="dim")
         saved = dict(case.saved_bytes)
         ours_saved = saved.pop("ours", 0)
         for name, size in saved.items():
