@@ -1,5 +1,6 @@
 """Engines on each of the executors, by name."""
 
+import math
 import threading
 import time
 
@@ -59,7 +60,8 @@ def poison(engine):
     engine._worker.cache.forget()
     for number, pool in enumerate(engine._worker.cache.pools):
         pool.free.sort(reverse=number == 0)
-    cache_of(engine).view(torch.uint8).fill_(255)
+    for layer in layers_of(engine):
+        layer.fill_(255)
     if memory := getattr(executor, "memory", None):
         for name, buffer in (*memory.step_buffers.items(), *memory.pass_buffers.items()):
             if name.split()[0] not in KEEP_THEIR_ZEROS:
@@ -68,9 +70,15 @@ def poison(engine):
         torch.cuda.synchronize()
 
 
-def cache_of(engine):
+def layers_of(engine):
+    """Lists the bytes of each layer's KV pages."""
     executor = executor_of(engine)
-    return getattr(executor, "memory", executor).cache
+    return list(getattr(executor, "memory", executor).kv.layers.values())
+
+
+def cache_of(engine):
+    """Copies the KV pages."""
+    return torch.cat(layers_of(engine))
 
 
 class Ledger:
@@ -78,7 +86,8 @@ class Ledger:
 
     A position's KV is a hash of the KV before it and its token, and the next token follows from
     that. So a page that is stale, missing or someone else's changes the answer. Like the kernel it
-    runs on by itself up to each sequence's limit, unless it is told to stop.
+    runs on by itself up to each sequence's limit, unless it is told to stop. Any other
+    fields of a `Capacity` may be given too.
     """
 
     name, device = "ledger", torch.device("cpu")
@@ -91,17 +100,27 @@ class Ledger:
         vocabulary=VOCABULARY,
         sequences=16,
         config=CASES["llama"],
+        **fields,
     ):
         self.program = compile_program(describe(config | {"vocab_size": vocabulary}, {}))
-        self.capacity, self.page_tokens = Capacity(context, kv_tokens, sequences), page_tokens
-        size = self.capacity.pages(page_tokens) * page_tokens
-        self.cells = [[None] * size for _ in self.program.caches]
+        self.capacity = Capacity(context, kv_tokens, sequences, **fields)
+        self.page_tokens, self.cells = page_tokens, [[] for _ in self.program.caches]
+        self.memory_pages = math.inf  # of each cache group, beyond which it cannot grow
+        self.grow(self.capacity.first_room(self.program, page_tokens))
         self.chunk, self.version = 32, 0
         self.computed = 0  # positions, of all requests
         self.widest = 0  # batch
         self.script = None  # if set, the tokens of every answer
         self.before_step = lambda: None
+
+    def grow(self, room):
         self._slots = {}  # the setup of each, and its tokens so far
+        if max(room.pages) > self.memory_pages:
+            return False
+        self.room = room
+        for cells, pages in zip(self.cells, room.pages, strict=True):
+            cells += [None] * (pages * self.page_tokens - len(cells))
+        return True
 
     def update(self, weights):
         self.version += 1
@@ -119,9 +138,11 @@ class Ledger:
             work = [] if should_stop() else [rest for _, rest in steps if rest]
 
     def _cells(self, work, position):
+        """Leaves out the windows that the work's first position has taken past this one."""
         page, offset = divmod(position, self.page_tokens)
-        for cells, table in zip(self.cells, work.pages, strict=True):
-            yield cells, table[page] * self.page_tokens + offset
+        for group, cells, table in zip(self.program.caches, self.cells, work.pages, strict=True):
+            if position > work.position - (group.mixer.window or math.inf):
+                yield cells, table[page] * self.page_tokens + offset
 
     def _check_pages(self, work):
         setup, state = work.setup, self.version
@@ -129,6 +150,7 @@ class Ledger:
             self._slots[work.slot] = setup, [*setup.prompt, *setup.generated]
         tokens = self._slots[work.slot][1]
         assert tokens[work.position : work.end] == work.tokens
+        assert work.limit <= self.room.context
         for position, token in enumerate(tokens[: work.position]):
             state = hash((state, token))
             assert all(cells[at] == state for cells, at in self._cells(work, position))

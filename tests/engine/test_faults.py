@@ -19,8 +19,8 @@ from rooftop.engine.loading import load
 from rooftop.engine.models import describe
 from rooftop.engine.program import Advance
 from rooftop.engine.reference.executor import TorchExecutor
-from rooftop.engine.scheduler.cache import Cache
 from rooftop.engine.scheduler.request import Request
+from rooftop.engine.scheduler.worker import Worker
 from rooftop.engine.weights.binding import bind
 
 from ..checkpoints import CASES, MORE_CASES, model_of, random_ids, random_model
@@ -134,7 +134,7 @@ def test_a_nan_does_not_reach_the_row_before_it_in_a_product():
 
 
 def test_only_positions_before_a_finite_result_are_sound():
-    cache = Cache(1, 8, 4, keeps_prefixes=True)
+    cache = Worker(Ledger(page_tokens=4)).cache
     request = Request(tokens=list(range(7)), max_length=20, events=SimpleQueue())
     cache.resume(request, cache.match(request))
     request.advance(Progress(0, 7, [Sampled(9)]))

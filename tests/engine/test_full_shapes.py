@@ -8,7 +8,7 @@ from rooftop.bench.engine import plant_exceptions
 from rooftop.bench.shapes import SHAPES, random_model
 
 from ..checkpoints import SMOLLM_EXCEPTIONS, random_ids
-from .executors import cache_of, executor_of
+from .executors import executor_of, layers_of
 from .judge import Judge
 
 pytestmark = pytest.mark.large
@@ -36,7 +36,7 @@ def test_accuracy_and_same_bits(shape):
 def peak_beyond_the_kv_pages(folder):
     with Engine.from_pretrained(folder, weight_format="bf16") as engine:
         engine.generate_batch([random_ids(100)] * 16, Sampling(max_tokens=20, temperature=1))
-        return torch.cuda.max_memory_reserved() - cache_of(engine).nbytes
+        return torch.cuda.max_memory_reserved() - sum(map(len, layers_of(engine)))
 
 
 def test_peak_memory_when_loading_from_files(tmp_path):

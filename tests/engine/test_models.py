@@ -12,7 +12,7 @@ import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from rooftop.bench.shapes import SHAPES
-from rooftop.engine.capacity import choose_capacity
+from rooftop.engine.capacity import Budget, choose_capacity
 from rooftop.engine.cuda.config import shape_of
 from rooftop.engine.models import FAMILIES, describe
 from rooftop.engine.program import compile_program
@@ -214,21 +214,6 @@ def test_the_kernels_limits_are_named(change):
         )
 
 
-def test_default_capacity_is_modest():
-    small, large = describe(CASES["llama"], {}), describe(SHAPES["Llama-3.1-8B"], {})
-    sizes = [
-        choose_capacity(compile_program(model), context, None)
-        for model, context in ((small, None), (large, None), (large, 32768))
-    ]
-    assert [(c.context, c.kv_tokens) for c in sizes] == [
-        (2048, 16 * 2048),
-        (4096, 16384),
-        (32768, 32768),
-    ]
-    with pytest.raises(ValueError, match="max_context=2049 is beyond the 2048 positions"):
-        choose_capacity(compile_program(small), 2049, None)
-
-
 @pytest.mark.parametrize(
     ("rope", "steady"),
     [
@@ -239,9 +224,10 @@ def test_default_capacity_is_modest():
 )
 def test_by_default_a_changing_rope_keeps_its_short_form(rope, steady, caplog):
     model = describe(CASES["llama"] | {"rope_parameters": rope}, {})
-    assert choose_capacity(compile_program(model), None, None).context == steady
+    program, budget = compile_program(model), Budget(1 << 40, [1], lambda _: 0)
+    assert choose_capacity(program, budget).context == steady
     assert not caplog.text
-    choose_capacity(compile_program(model), steady + 1, None)
+    choose_capacity(program, budget, steady + 1)
     assert "uses the long form" in caplog.text
 
 

@@ -12,7 +12,7 @@ from rooftop import Launch, Sampling
 
 from ..checkpoints import CASES, model_of, random_ids, random_model
 from ..emulator import GPU, KERNELS, on_kernels
-from .executors import cache_of, engine_on, executor_of, poison
+from .executors import engine_on, executor_of, layers_of, poison
 
 SAMPLINGS = [
     {},
@@ -98,7 +98,8 @@ def test_pages_full_of_nan_act_like_zeroed_ones(where):
     prompts, samplings = requests_of([1, 15, 17, 33], 3)
     with engine_on(where, model_of("qwen3")) as engine:
         with torch.inference_mode():
-            cache_of(engine).copy_(torch.zeros(()))
+            for layer in layers_of(engine):
+                layer.zero_()
         expected = engine.generate_batch(prompts, samplings)
         poison(engine)
         assert engine.generate_batch(prompts, samplings) == expected

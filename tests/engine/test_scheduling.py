@@ -2,6 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from queue import SimpleQueue
 
 import pytest
@@ -9,11 +10,9 @@ import torch
 
 from rooftop import Engine, Sampling
 from rooftop.engine import capacity
-from rooftop.engine.capacity import Capacity
 from rooftop.engine.executor import Progress, Sampled
-from rooftop.engine.scheduler.cache import Cache
-from rooftop.engine.scheduler.policy import Policy
 from rooftop.engine.scheduler.request import Request
+from rooftop.engine.scheduler.worker import Worker
 
 from ..checkpoints import CASES, MORE_CASES, model_of, random_ids, random_model
 from ..emulator import GPU, KERNELS, SLOW_KERNELS
@@ -77,17 +76,18 @@ def test_a_short_answer_without_a_limit_does_not_evict_a_chat():
 
 
 def test_pages_lent_ahead_come_back_before_a_cached_one_is_evicted():
-    policy = Policy(cache := Cache(1, 82, 16, keeps_prefixes=True), Capacity(1300, 1312))
+    policy = Worker(Ledger(1300, 1312, 16)).policy
 
     def start(tokens, limit):
         policy.enqueue([request := Request(tokens=tokens, max_length=limit, events=SimpleQueue())])
         policy.plan()
         return request
 
-    start(random_ids(225), 226).advance(Progress(0, 225, [Sampled(1)]))
+    start(random_ids(225), 226)
+    policy.advance(Progress(0, 225, [Sampled(1)]))
     start([1], 1300)
     start([2], 1300)
-    assert cache.available - cache.free == 14
+    assert policy.cache.available - policy.cache.free == 14
 
 
 def test_samples_that_share_more_than_a_step_can_attend_to_wait_their_turn(monkeypatch):
@@ -198,3 +198,96 @@ def test_an_update_comes_after_earlier_sequences_and_before_later_ones():
             eventually(lambda: len(waiting) == 2)
         update.result()
         assert earlier.result() == old != later.result() == engine.generate([5], ENDLESS)
+
+
+def finishing_order(engine, calls):
+    """Submits the first call, and the others once it runs. Each is a list of (prompt, length)."""
+    finished = []
+
+    class Listener:
+        def put(self, event):
+            if event.finish_reason:
+                finished.append(listeners.index(self))
+
+    listeners = [Listener() for _ in calls]
+    with Brake(executor_of(engine), steps=2) as brake:
+        for events, call in zip(listeners, calls, strict=True):
+            engine._worker.submit([Request(tokens=p, max_length=n, events=events) for p, n in call])
+            assert brake.holds.wait(60)
+    engine._worker.join()
+    return finished
+
+
+@pytest.mark.parametrize("short_of", [{"sequences": 8}, {"kv_tokens": 8 * 14 * 8}], ids=str)
+def test_a_short_request_does_not_wait_for_a_call_that_fills_the_engine(short_of):
+    many = [(random_ids(100, seed), 112) for seed in range(20)]
+    with ledger(**short_of) as engine:
+        executor_of(engine).chunk = 100
+        assert finishing_order(engine, [many, [(random_ids(20, 99), 22)]]) == [1] + [0] * 20
+        assert engine.stats().preemptions == 1
+
+
+def test_a_short_prompt_is_not_read_after_all_those_of_an_earlier_call():
+    many = [(random_ids(2100, seed), 2101) for seed in range(8)]
+    with ledger(context=2200, kv_tokens=20_000) as engine:
+        executor_of(engine).chunk = 2048
+        assert finishing_order(engine, [many, [([5] * 9, 10)]]).index(1) <= 4
+
+
+def test_a_long_prompt_does_not_send_many_short_sequences_back():
+    many = [([token], 16) for token in range(12)]
+    with ledger(kv_tokens=400) as engine:
+        assert finishing_order(engine, [many, [(random_ids(390), 391)]]) == [0] * 12 + [1]
+        assert engine.stats().preemptions == 0
+
+
+@pytest.mark.parametrize("sequences", [1, 4])
+def test_a_flood_starves_no_call_and_two_batches_share_alike(sequences):
+    batch, flood = [[([t], 9) for t in range(n)] for n in (24, 200)]
+    with ledger(sequences=sequences) as engine:
+        assert 22 <= finishing_order(engine, [flood, batch])[:48].count(1) <= 24
+        singles = [[([token], 9)] for token in range(40)]
+        order = finishing_order(engine, [*singles[:20], [([5], 9)] * 2, *singles[20:]])
+    assert (order.index(20) <= 20, order.count(20)) == (True, 2)
+
+
+def test_a_preempted_sequence_still_comes_before_an_update():
+    sampling, norm = replace(ENDLESS, max_tokens=30), {"model.norm.weight": torch.ones(96)}
+    with ledger(sequences=2) as engine, ThreadPoolExecutor() as threads:
+        old = engine.generate([5], sampling)
+        with Brake(executor_of(engine), steps=3) as brake:
+            earlier = [engine.submit([[5]] * 3, sampling)]
+            assert brake.holds.wait(60)
+            earlier.append(engine.submit([[5]], sampling))
+            update = threads.submit(engine.update_weights, norm)
+            eventually(lambda: len(engine._worker.policy.waiting) == 3)
+            later = engine.submit([[5]], sampling)
+        update.result()
+        assert [each._collect() for each in earlier] == [[old] * 3, [old]]
+        assert (later._collect() != [old], engine.stats().preemptions) == (True, 1)
+
+
+def test_a_plan_and_a_poll_look_only_at_what_has_changed(monkeypatch):
+    """The pool is full of cached pages, as a server's soon is."""
+    policy, seen = Worker(Ledger(512, 1 << 16, 16, sequences=200)).policy, set()
+
+    def start(prompts, length):
+        policy.enqueue(Request(tokens=p, max_length=length, events=SimpleQueue()) for p in prompts)
+        policy.plan()
+        for request in policy.running:
+            policy.advance(Progress(request.slot, len(request.tokens), [Sampled(7)]))
+        policy.plan()
+
+    start([random_ids(305, seed) for seed in range(200)], 306)
+    start([random_ids(3, seed) for seed in range(200)], 500)
+    ended, *others = policy.running
+    policy.enqueue([newcomer := Request(tokens=[5], max_length=500, events=SimpleQueue())])
+    get = object.__getattribute__
+    monkeypatch.setattr(Request, "__getattribute__", lambda r, name: seen.add(r) or get(r, name))
+    for request in others:
+        policy.advance(Progress(request.slot, 4, [Sampled(7)]))
+    seen.clear()
+    assert not policy.is_stale()
+    ended.cancel()
+    policy.plan()
+    assert (seen, policy.running[-1]) == ({ended, newcomer}, newcomer)

@@ -25,6 +25,7 @@ def command(*arguments):
             while not (found := re.search(r"at (http://127\.0\.0\.1:\d+)/v1", said)):
                 said += (more := process.stdout.readline())
                 assert more, said
+            assert re.search(r"The context is 8192 tokens, and the KV pool \d{4,}", said)
             yield process, found[1]
         finally:
             process.kill()

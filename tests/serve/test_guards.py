@@ -117,6 +117,13 @@ def test_a_reply_that_could_be_huge_is_refused():
         assert server.http.post(CHAT, json=body).json()["error"]["param"] == "logprobs"
 
 
+def test_a_chat_with_logprobs_needs_no_max_tokens_in_a_long_context():
+    with served(ledger_engine(context=1 << 18, kv_tokens=1 << 18)) as server:
+        server.engine._worker.executor.script = [5, 1]
+        body = {"messages": HELLO, "logprobs": True, "top_logprobs": 20}
+        assert server.http.post(CHAT, json=body).status_code == 200
+
+
 def test_a_body_that_is_no_json_object_gets_a_400(server):
     for body in (b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b'{"a":' + b"[" * 10**5):
         response = server.http.post(TEXT, content=body)

@@ -12,9 +12,10 @@ from typer import Option
 from .. import probes
 from ..bench.shapes import NAMED_SHAPES
 from ..bench.units import quantity
-from ..engine.capacity import choose_capacity
+from ..engine.capacity import Budget, choose_capacity
 from ..engine.checkpoint import open_checkpoint
 from ..engine.cuda.config import shape_of
+from ..engine.cuda.memory import budget_of
 from ..engine.models import Model, describe
 from ..engine.options import WeightFormat
 from ..engine.program import Program, compile_program
@@ -74,10 +75,14 @@ def _report(
     model: Model, asked: WeightFormat, max_context: int | None, card: Card | None, roof: Path | None
 ) -> Iterator[Line]:
     program = compile_program(model)
-    capacity, formats = choose_capacity(program, max_context, None), choose_formats(program, asked)
+    formats, sizes = choose_formats(program, asked), [g.mixer.kv_bytes for g in program.caches]
     yield "model", f"{model.layers} layers, {program.parameters():,} parameters"
     if obstacle := _kernel_obstacle(program, card):
         formats = {name: BF16 if each == PACKED else each for name, each in formats.items()}
+    runs_on, unbounded = None if obstacle else card, Budget(sys.maxsize, sizes, lambda _: 0)
+    budget = budget_of(program, formats, runs_on) if runs_on else unbounded
+    capacity = choose_capacity(program, budget, max_context)
+    start = capacity.start or capacity
     quantised = sorted({each.name for each in formats.values() if each.is_quantised})
     in_bf16 = weight_bytes(program, dict.fromkeys(formats, BF16))
     dequantised = f", with the weights dequantised to {_bytes(in_bf16)}"
@@ -85,10 +90,11 @@ def _report(
     yield "PyTorch", "supported" + dequantised * bool(quantised)
 
     packing = f", packed to {PACKED.bits:.3g} bits" if PACKED in formats.values() else ""
-    weights, pool = weight_bytes(program, formats), program.kv_token_bytes * capacity.kv_tokens
+    weights, pool = weight_bytes(program, formats), sum(start.layer_bytes(program, sizes))
     free = f"; {_bytes(card.free_bytes())} are free on {card.name}" if card else ""
     yield "weights", f"{_bytes(weights)} in {' and '.join(quantised) or BF16.name}{packing}"
-    yield "KV pool", f"{_bytes(pool)} for {capacity.kv_tokens} tokens"
+    growth = f", and it can grow to {capacity.kv_tokens}" if runs_on else ""
+    yield "KV pool", f"{_bytes(pool)} for {start.kv_tokens} tokens at first{growth}"
     yield "memory", f"{_bytes(weights + pool)} and some scratch{free}"
 
     first, last = (token_bytes(program, formats, at) for at in (1, capacity.context))

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from ..engine import Engine
-from ..engine.capacity import DEFAULT_SEQUENCES
+from ..engine.capacity import DEFAULT_SEQUENCES, KvTokens
 from ..engine.options import WeightFormat
 from .terminal import note
 
@@ -38,7 +38,7 @@ def open_engine(
     device: str | None,
     max_context: int | None,
     weight_format: WeightFormat,
-    kv_tokens: int | None = None,
+    kv_tokens: KvTokens = None,
     prefix_cache: bool = True,
     max_sequences: int = DEFAULT_SEQUENCES,
 ) -> Engine:

@@ -43,7 +43,9 @@ def serve(
     adapter: Adapter = None,
     chat_template: ChatTemplate = None,
     max_context: MaxContext = None,
-    kv_tokens: Annotated[int | None, Option(help="The KV pool, which is also the cache.")] = None,
+    kv_tokens: Annotated[
+        int | None, Option(help="The KV pool and cache. Default: up to 90% of the free memory.")
+    ] = None,
     max_sequences: Annotated[
         int, Option(min=1, max=MAX_SEQUENCES, help="The most that run at a time.")
     ] = DEFAULT_SEQUENCES,
@@ -84,7 +86,7 @@ def serve(
             device=device,
             max_context=max_context,
             weight_format=weight_format,
-            kv_tokens=kv_tokens,
+            kv_tokens="max" if kv_tokens is None else kv_tokens,
             prefix_cache=prefix_cache,
             max_sequences=max_sequences,
         ) as engine,
@@ -97,5 +99,6 @@ def serve(
             signal.signal(number, lambda *_: sys.exit(0))
         allow_connections(settings)
         listener.listen(server.config.backlog)
+        note(f"The context is {engine.max_context} tokens, and the KV pool {engine.kv_tokens}")
         note(f"Serving {settings.name} at {url_of(listener)}/v1 [{engine.executor}]")
         server.run([listener])

@@ -14,7 +14,7 @@ import torch
 
 from ..runtime.card import beside_captures
 from ..runtime.checks import one_of
-from .capacity import DEFAULT_SEQUENCES
+from .capacity import DEFAULT_SEQUENCES, KvTokens
 from .checkpoint import open_checkpoint
 from .executor import Executor, Sampled, not_finite_error
 from .generation import Answer, Generation, Inbox, checked_logprobs
@@ -59,7 +59,7 @@ class Engine:
         model: str | os.PathLike[str] | torch.nn.Module,
         device: str | int | torch.device | None = None,
         max_context: int | None = None,
-        kv_tokens: int | None = None,
+        kv_tokens: KvTokens = None,
         launch: Launch | None = None,
         weight_format: WeightFormat = "auto",
         prefix_cache: bool = True,
@@ -74,9 +74,9 @@ class Engine:
         """Loads a hub id, a folder or a transformers model, which is copied and left unchanged.
 
         device: the current GPU if there is one, else the CPU.
-        max_context: the most tokens of one sequence. Default: 4096, or the model's limit if less.
-        kv_tokens: the size of the KV pool that all sequences share. Default: 16 whole contexts,
-            cut to 2 GiB but never below one context.
+        max_context: the most tokens of one sequence. Default: the model's limit, cut to the pool.
+        kv_tokens: the size of the KV pool that all sequences share. "max" fills 90% of the free
+            memory. Default: a pool that starts small, and grows that far if sequences need it.
         weight_format: how the kernel holds the matrices. "packed" takes about 12 bits a weight and
             gives the bits of "bf16"; "auto" takes the faster, or a quantised checkpoint's own.
             "fp8" and "nf4" quantise while loading, which changes the results.
@@ -135,6 +135,7 @@ class Engine:
 
     @property
     def kv_tokens(self) -> int:
+        """Gives the most tokens that the KV pool may hold. It need not have grown so far."""
         return self._capacity.kv_tokens
 
     @property
@@ -205,15 +206,14 @@ class Engine:
 
     def stats(self) -> Stats:
         """Counts the sequences and the KV pages, and says whether the engine can still run."""
-        worker, cache, policy = self._worker, self._worker.cache, self._worker.policy
-        free, available = cache.free, cache.available
+        worker, pools, policy = self._worker, self._worker.cache.pools, self._worker.policy
         return Stats(
             running=sum(not request.is_over for request in list(policy.running)),
             waiting=sum(not request.is_over for request in list(policy.waiting)),
             preemptions=policy.preemptions,
-            free_pages=free,
-            cached_pages=available - free,
-            used_pages=cache.size - available,
+            free_pages=sum(len(pool.free) for pool in pools),
+            cached_pages=sum(len(pool.idle) for pool in pools),
+            used_pages=sum(pool.size - pool.available for pool in pools),
             fault=worker.fault,
             closed=worker.executor is None,
         )
@@ -275,7 +275,9 @@ class Engine:
         if self._worker.executor is None:
             raise closed_error()
         if tokens > self.kv_tokens:
-            raise ContextError(f"{what} can never fit the pool of kv_tokens={self.kv_tokens}")
+            raise ContextError(
+                f"{what} can never fit the pool of kv_tokens={self.kv_tokens}; raise that"
+            )
 
     def _await(self, kind: type[Ticket], **fields: Any) -> None:
         """Runs a command, or a request that samples nothing."""

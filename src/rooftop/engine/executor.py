@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from .capacity import Capacity
+from .capacity import Capacity, Room
 from .options import Sampling
 from .program import Program
 from .weights.binding import Parts
@@ -35,7 +35,9 @@ class Work(NamedTuple):
     position: int  # of the first of the tokens; the KV of all before it is in the pages
     tokens: list[int]
     limit: int
-    pages: Sequence[list[int]]  # a table for each cache group, lent for this run only
+    # A table for each cache group, lent for this run only. In a window's, the entries before what
+    # `position` sees may name anyone's pages.
+    pages: Sequence[list[int]]
     scored: range  # the positions whose logits are to score the prompt's next token
 
     @property
@@ -86,6 +88,12 @@ class Executor(Protocol):
         self, work: list[Work], should_stop: Callable[[], Stop]
     ) -> Generator[Progress, None, None]:
         """Does some or all of the work, and ends early if `should_stop` says so."""
+
+    def grow(self, room: Room) -> bool:
+        """Enlarges the pool with its contents, unless there is no memory. Nothing may be running.
+
+        Either way it may forget its slots, so each sequence then needs a new setup.
+        """
 
     def update(self, parts: Parts) -> None:
         """Replaces some of the program's tensors, already checked. Nothing may be running."""

@@ -7,15 +7,17 @@ import torch
 
 from ..runtime.card import Card, DeviceLike, beside_captures, kernel_obstacle, resolve_device
 from ..runtime.checks import one_of
-from .capacity import DEFAULT_SEQUENCES, choose_capacity
+from .capacity import DEFAULT_SEQUENCES, Budget, KvTokens, choose_capacity
 from .checkpoint import Checkpoint
+from .cuda import memory as kernel_memory
 from .cuda.executor import KernelExecutor
-from .cuda.memory import check_fit
 from .executor import Executor
 from .options import Launch, WeightFormat
-from .program import compile_program
-from .reference.executor import TorchExecutor
+from .program import Program, compile_program
+from .reference import memory as torch_memory
+from .reference.executor import DEFAULT_CHUNK, TorchExecutor
 from .weights.binding import bind, choose_formats, report_conversion
+from .weights.formats import Formats
 
 logger = logging.getLogger("rooftop")
 
@@ -33,11 +35,20 @@ def choose_target(device: DeviceLike) -> Target:
     return chosen
 
 
+def budget_of(
+    program: Program, formats: Formats, target: Target, launch: Launch, dtype: torch.dtype
+) -> Budget:
+    with beside_captures(_device_of(target)):
+        if isinstance(target, torch.device):
+            return torch_memory.budget_of(program, launch.chunk or DEFAULT_CHUNK, target, dtype)
+        return kernel_memory.budget_of(program, formats, target)
+
+
 def load(
     checkpoint: Checkpoint,
     target: Target,
     max_context: int | None = None,
-    kv_tokens: int | None = None,
+    kv_tokens: KvTokens = None,
     launch: Launch | None = None,
     weight_format: WeightFormat = "auto",
     max_sequences: int = DEFAULT_SEQUENCES,
@@ -49,16 +60,20 @@ def load(
         raise TypeError(f"launch must be a rooftop.Launch, not {launch!r:.40}")
     launch, program = launch or Launch(), compile_program(checkpoint.model)
     formats = choose_formats(program, weight_format)
-    capacity = choose_capacity(program, max_context, kv_tokens, max_sequences)
+    budget = budget_of(program, formats, target, launch, dtype)
+    capacity = choose_capacity(program, budget, max_context, kv_tokens, max_sequences)
     if not isinstance(target, torch.device):
-        check_fit(program, formats, capacity, launch, target)
+        kernel_memory.check_fit(program, formats, capacity, launch, target)
     elif weight_format not in ("auto", "bf16"):
         logger.warning("The PyTorch executor holds %s weights in bf16.", weight_format)
 
     program, weights = bind(checkpoint.model, checkpoint.parts(), weight_format)
     report_conversion(weights, dtype)
-    device = target if isinstance(target, torch.device) else target.device
-    with torch.inference_mode(), beside_captures(device):
+    with torch.inference_mode(), beside_captures(_device_of(target)):
         if isinstance(target, torch.device):
             return TorchExecutor(program, weights, capacity, launch, target, dtype)
         return KernelExecutor(program, weights, capacity, launch, target)
+
+
+def _device_of(target: Target) -> torch.device:
+    return target if isinstance(target, torch.device) else target.device

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 MAX_BODY_BYTES = 8 << 20
 MAX_CHOICES = 128  # of one request: its prompts times n
 MAX_LOGPROBS = 1 << 22  # that one reply could hold
+DEFAULT_LOGPROB_TOKENS = 4096  # the `max_tokens` of a chat that wants log-probs and names none
 DEFAULT_QUEUE = 1024
 DEFAULT_GRACE_SECONDS = 10
 DEFAULT_CLIENT_TIMEOUT = 30

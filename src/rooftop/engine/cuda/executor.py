@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable, Generator, Iterator
 
 from ...runtime.card import Card
-from ..capacity import Capacity
+from ..capacity import Capacity, Room
 from ..executor import Progress, Stop, Work
+from ..kv import try_resize
 from ..options import PASS_ROWS, Launch
 from ..program import Program
 from ..weights.binding import Parts, Weights
@@ -55,7 +56,7 @@ class KernelExecutor:
         self.bind()
 
     def bind(self) -> None:
-        """Tells the kernels where the memory is now. No sequence may be running."""
+        """Tells the kernels where the memory is now, and forgets the slots. Nothing may run."""
         memory, mailbox, card = self.memory, self._mailbox, self._card
         with card.current():
             memory.bind()
@@ -64,6 +65,14 @@ class KernelExecutor:
             blocks = self.kernel.blocks
             self._passes = Passes(self.program, self.capacity, memory, mailbox, card, blocks)
             card.synchronize()
+
+    def grow(self, room: Room) -> bool:
+        with self._card.current():
+            if self.memory.growth_bytes(room) > self._card.free_bytes():
+                return False
+            has_grown = try_resize(self.memory.resize, self.memory.room, room)
+        self.bind()
+        return has_grown
 
     def update(self, parts: Parts) -> None:
         self._fill(parts)

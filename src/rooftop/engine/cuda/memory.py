@@ -1,14 +1,16 @@
 """The owner of an engine's weights, cache and scratch memory, and whether they will fit."""
 
 import ctypes
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ...runtime.card import Card
 from ...runtime.integers import ceil_div
-from ..capacity import Capacity
+from ..capacity import Budget, Capacity, Room
 from ..executor import SCORED_ROWS
+from ..kv import KvMemory
 from ..options import PASS_ROWS, Launch
 from ..program import Buffer, Product, Program
 from ..weights.formats import Formats
@@ -18,7 +20,6 @@ from .config import (
     STEP_ROWS,
     STRIP,
     WARPS,
-    Heads,
     Shape,
     round_up,
     shape_of,
@@ -27,7 +28,7 @@ from .decode.structs import step_struct
 from .sampler.adjust import full_table_bytes
 from .sampler.structs import RowTotals
 from .weights import layout
-from .weights.operands import Operands
+from .weights.operands import Operands, rotaries
 
 LOADING_BYTES = 256 << 20
 SCORING_BYTES = 8  # for a logit, with its ranking
@@ -42,20 +43,32 @@ class Memory:
         self, program: Program, formats: Formats, capacity: Capacity, device: torch.device
     ) -> None:
         shape, self.device = shape_of(program), device
-        self.operands = Operands(program, shape, formats, capacity.context, device)
-        self._cache_bytes = cache_bytes(shape, capacity)
-        self._lenders = [layer.mixer.borrows for layer in program.model.stack]
-        self.cache = torch.empty(sum(self._cache_bytes) // 2, dtype=torch.bfloat16, device=device)
-        self.page_tables = self._zeros(table_shape(shape, capacity), torch.int32)
+        self._program, self._shape, self._capacity = program, shape, capacity
+        self.room = capacity.first_room(program, shape.page)
+        self.operands = Operands(program, shape, formats, self.room.context, device)
+        self.kv = KvMemory(program, [shape.page * size for size in token_bytes(shape)], device)
+        self.kv.resize(self.room)
         self.end_tokens = torch.tensor(
             sorted(program.model.end_tokens), dtype=torch.int32, device=device
         )
-        # Their padding must be zero.
-        self.step_buffers, self.pass_buffers = (
-            {name: self._zeros((size,)) for name, size in sizes(program, shape, capacity).items()}
-            for sizes in (step_bytes, pass_bytes)
-        )
+        self.step_buffers: dict[str, Tensor] = {}
+        self.pass_buffers: dict[str, Tensor] = {}
+        self._size_scratch(self.room.context)
         self._adjustments: dict[int, Tensor] = {}
+
+    def growth_bytes(self, room: Room) -> int:
+        """Returns the free memory that `resize` needs, if some is to stay for the rest."""
+        scratch = context_bytes(self._program, replace(self._capacity, context=room.context))
+        moves = room.context != self.room.context
+        return self.kv.growth_bytes(room) + moves * scratch + passing_bytes(self._program)
+
+    def resize(self, room: Room) -> None:
+        """Keeps the KV, but not the page tables. The kernels must then be bound again."""
+        moves, self.room = room.context != self.room.context, room
+        if moves:
+            self.operands.set_context(room.context)
+            self._size_scratch(room.context)
+        self.kv.resize(room)
 
     def bind(self) -> None:
         for matrix in self.operands.matrices.values():
@@ -63,25 +76,30 @@ class Memory:
 
     def pages_of(self, layer: int) -> int:
         """Returns the address of the KV pages that a layer reads."""
-        lender = self._lenders[layer]
-        return self.cache.data_ptr() + sum(self._cache_bytes[: layer if lender is None else lender])
+        return self.kv.of(layer).data_ptr()
 
     def adjustment_table(self, slot: int, size: int) -> Tensor | None:
         """Replaces a slot's table. Most sequences need none, so they are made on demand."""
         self._adjustments.pop(slot, None)
         if size:
-            self._adjustments[slot] = self.cache.new_empty(size, dtype=torch.uint8)
+            self._adjustments[slot] = torch.empty(size, dtype=torch.uint8, device=self.device)
         return self._adjustments.get(slot)
+
+    def _size_scratch(self, context: int) -> None:
+        capacity = replace(self._capacity, context=context)
+        self.page_tables = self._zeros(table_shape(self._shape, capacity), torch.int32)
+        for buffers, sizes in ((self.step_buffers, step_bytes), (self.pass_buffers, pass_bytes)):
+            for name, size in sizes(self._program, self._shape, capacity).items():
+                if name not in buffers or len(buffers[name]) != size:
+                    buffers[name] = self._zeros((size,))  # their padding must be zero
 
     def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype = torch.uint8) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
 
-def cache_bytes(shape: Shape, capacity: Capacity) -> list[int]:
-    """Returns the size of each layer's KV pages."""
-    positions = capacity.pages(shape.page) * shape.page
-    mixers = (layer.mixer for layer in shape.model.stack)
-    return [4 * positions * m.kv_heads * Heads.of(m).width * (m.borrows is None) for m in mixers]
+def token_bytes(shape: Shape) -> list[int]:
+    """Returns the size of a position's KV in one layer of each cache group."""
+    return [4 * heads.kv_heads * heads.width for heads in shape.variants]
 
 
 def table_shape(shape: Shape, capacity: Capacity) -> tuple[int, int, int]:
@@ -168,6 +186,34 @@ def pass_bytes(program: Program, shape: Shape, capacity: Capacity) -> dict[str, 
     return sizes
 
 
+def context_bytes(program: Program, capacity: Capacity) -> int:
+    """Counts the rotary tables, the page tables and the spans, which grow with the context."""
+    shape = shape_of(program)
+    spans = STEP_ROWS * shape.spans(capacity.longest) + pass_spans(shape, capacity)
+    tables = torch.Size(table_shape(shape, capacity)).numel()
+    turns = capacity.context * sum(width for _, width in rotaries(program))
+    return spans * _span_bytes(shape) + 4 * (tables + turns)
+
+
+def passing_bytes(program: Program) -> int:
+    """Loading needs this much for a while, and later so does scoring."""
+    return max(LOADING_BYTES, SCORING_BYTES * SCORED_ROWS * program.model.vocabulary)
+
+
+def scratch_bytes(program: Program, capacity: Capacity) -> int:
+    shape, size = shape_of(program), passing_bytes(program) + context_bytes(program, capacity)
+    for sizes in (step_bytes(program, shape, capacity), pass_bytes(program, shape, capacity)):
+        size += sum(sizes.values()) - sizes["span_parts"]
+    if program.model.suppressed_tokens:  # then every sequence has a table
+        size += capacity.sequences * full_table_bytes(program.model)
+    return size
+
+
+def budget_of(program: Program, formats: Formats, card: Card) -> Budget:
+    sizes, weights = token_bytes(shape_of(program)), layout.weight_bytes(program, formats)
+    return Budget(card.free_bytes(), sizes, lambda each: weights + scratch_bytes(program, each))
+
+
 def check_fit(
     program: Program, formats: Formats, capacity: Capacity, launch: Launch, card: Card
 ) -> None:
@@ -183,16 +229,13 @@ def check_fit(
             f"blocks={launch.blocks} cannot be resident together: "
             f"{card.name} has {card.multiprocessors} multiprocessors"
         )
-    weights, cache = layout.weight_bytes(program, formats), sum(cache_bytes(shape, capacity))
-    scoring = SCORING_BYTES * SCORED_ROWS * program.model.vocabulary  # once loading is over
-    scratch = max(LOADING_BYTES, scoring) + 4 * torch.Size(table_shape(shape, capacity)).numel()
-    for sizes in (step_bytes, pass_bytes):
-        scratch += sum(sizes(program, shape, capacity).values())
-    if program.model.suppressed_tokens:  # then every sequence has a table
-        scratch += capacity.sequences * full_table_bytes(program.model)
+    first = capacity.start or capacity
+    cache = sum(first.layer_bytes(program, token_bytes(shape)))
+    weights = layout.weight_bytes(program, formats)
+    scratch = scratch_bytes(program, replace(capacity, context=first.context))
     if weights + cache + scratch > (free := card.free_bytes()):
         raise torch.OutOfMemoryError(
-            f"the weights ({weights / 1e9:.1f} GB), kv_tokens={capacity.kv_tokens} "
+            f"the weights ({weights / 1e9:.1f} GB), kv_tokens={first.kv_tokens} "
             f"({cache / 1e9:.1f} GB) and scratch memory ({scratch / 1e9:.1f} GB) do not fit "
             f"the {free / 1e9:.1f} GB that are free on {card.name}"
         )

@@ -1,14 +1,15 @@
-"""The PyTorch executor's attention, and the KV pool that it works on."""
+"""The PyTorch executor's attention."""
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch.nn import functional
 
+from ..capacity import Room
 from ..executor import Work
+from ..kv import KvMemory
 from ..models import Attention
 from ..models.rope import Rope
 from ..program import Attend, Program
@@ -39,19 +40,19 @@ def rms_norm(x: torch.Tensor, epsilon: float) -> torch.Tensor:
 
 
 class PagedAttention:
-    def __init__(
-        self, program: Program, context: int, cells: int, device: torch.device, dtype: torch.dtype
-    ) -> None:
-        mixers = [layer.mixer for layer in program.model.stack]
-        ropes = {mixer.rope for mixer in mixers if mixer.rope}
-        self._epsilon = program.model.epsilon
-        self._tables = {rope: rope.table(context).to(device) for rope in ropes}
-        self._groups = list(map(program.group_of, mixers))
-        shapes = [(cells * (m.borrows is None), 2 * m.kv_heads, m.head_size) for m in mixers]
-        sizes = list(map(math.prod, shapes))
-        self.cache = torch.empty(sum(sizes), dtype=dtype, device=device)
-        pools = list(map(torch.Tensor.view, self.cache.split(sizes), shapes))
-        self._pools = [pools[n if m.borrows is None else m.borrows] for n, m in enumerate(mixers)]
+    def __init__(self, program: Program, kv: KvMemory, room: Room, dtype: torch.dtype) -> None:
+        self._mixers = [layer.mixer for layer in program.model.stack]
+        self._epsilon, self._kv, self._dtype = program.model.epsilon, kv, dtype
+        self._groups = list(map(program.group_of, self._mixers))
+        self.room = Room(0, ())
+        self.resize(room)
+
+    def resize(self, room: Room) -> None:
+        moves, self.room = room.context != self.room.context, room
+        if moves:
+            ropes = {mixer.rope for mixer in self._mixers if mixer.rope}
+            self._tables = {rope: rope.table(room.context).to(self._kv.device) for rope in ropes}
+        self._kv.resize(room)
 
     def for_step(
         self, runs: list[Run]
@@ -69,7 +70,9 @@ class PagedAttention:
 
         def attend(qkv: torch.Tensor, phase: Attend, gain: torch.Tensor) -> torch.Tensor:
             assert phase.layer is not None
-            mixer, pool, group = phase.mixer, self._pools[phase.layer], self._groups[phase.layer]
+            mixer, group = phase.mixer, self._groups[phase.layer]
+            pool = self._kv.of(phase.layer).view(self._dtype)
+            pool = pool.view(-1, 2 * mixer.kv_heads, mixer.head_size)
             heads = self._prepare(qkv, mixer, gain, turns)
             if mixer.borrows is None:
                 pool.index_copy_(0, fresh[group], heads[:, mixer.heads :].to(pool.dtype))

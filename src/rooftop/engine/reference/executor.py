@@ -13,8 +13,9 @@ from torch.nn import functional
 
 from ...runtime.card import beside_captures
 from ...runtime.progress import with_progress
-from ..capacity import Capacity
+from ..capacity import Capacity, Room
 from ..executor import Progress, Sampled, Setup, Stop, Work, not_finite_error
+from ..kv import KvMemory, try_resize
 from ..models import Experts
 from ..options import Launch
 from ..program import (
@@ -35,6 +36,7 @@ from ..program import (
 from ..weights.binding import Parts, Weights
 from ..weights.formats import as_tensor
 from .attention import PagedAttention, Run, rms_norm
+from .memory import free_bytes, scratch_bytes, token_bytes
 from .sampling import NOT_FINITE, sample, score
 
 DEFAULT_CHUNK = 256
@@ -82,9 +84,10 @@ class TorchExecutor:
         self.chunk = launch.chunk or DEFAULT_CHUNK
         self._model, self._formats = program.model, weights.formats
         self._widens = device.type == "cpu" and not _cpu_has_bf16()
-        cells = capacity.pages(self.page_tokens) * self.page_tokens
-        self._attention = PagedAttention(program, capacity.context, cells, device, dtype)
-        self.cache = self._attention.cache
+        page_bytes = [self.page_tokens * size for size in token_bytes(program, dtype)]
+        self.kv = KvMemory(program, page_bytes, device)
+        room = capacity.first_room(program, self.page_tokens)
+        self._attention = PagedAttention(program, self.kv, room, dtype)
         self._generated: dict[int, tuple[Setup, list[int]]] = {}  # by slot, for the penalties
         self._matrices = {
             name: torch.empty(phase.matrix.shape, dtype=dtype, device=device)
@@ -96,6 +99,13 @@ class TorchExecutor:
             if len(tensor.shape) == 1
         }
         self.update(weights.parts)
+
+    def grow(self, room: Room) -> bool:
+        with beside_captures(self.device):
+            scratch = scratch_bytes(self.program, self.chunk, room.context)
+            if self.kv.growth_bytes(room) + scratch > free_bytes(self.device):
+                return False
+            return try_resize(self._attention.resize, self._attention.room, room)
 
     def update(self, parts: Parts) -> None:
         with beside_captures(self.device):

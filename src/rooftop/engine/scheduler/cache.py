@@ -1,25 +1,26 @@
-"""All of a program's cache groups, behind one interface. Its sizes are in pages of each group."""
+"""All of a program's cache groups, behind one interface."""
 
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ...runtime.integers import ceil_div
-from .pages import PagePool
+from .pages import PagePool, Prefix, Table, Tokens
 from .request import Request
 
 
 class Match(NamedTuple):
     """A match is the longest prefix of a request that every group can resume from."""
 
-    tables: list[list[int]]
+    found: list[list[Prefix]]
     pages: int
-    in_use: int  # of those pages, by running requests; the others now count as available
 
 
 class Cache:
-    def __init__(self, groups: int, pages: int, page_tokens: int, keeps_prefixes: bool) -> None:
-        self.pools = [PagePool(pages) for _ in range(groups)]
+    """A request holds some number of pages, of which a window's group has only those in sight."""
+
+    def __init__(self, pools: Sequence[PagePool], page_tokens: int, keeps_prefixes: bool) -> None:
+        self.pools, self.page_tokens, self.keeps_prefixes = pools, page_tokens, keeps_prefixes
         self.held = 0  # by all requests, where a shared page counts for each
-        self.size, self.page_tokens, self.keeps_prefixes = pages, page_tokens, keeps_prefixes
 
     @property
     def free(self) -> int:
@@ -27,8 +28,7 @@ class Cache:
 
     @property
     def available(self) -> int:
-        """These pages can be had by evicting cached ones too."""
-        return min(len(pool.free) + len(pool.idle) for pool in self.pools)
+        return min(pool.available for pool in self.pools)
 
     def pages_for(self, tokens: int) -> int:
         return ceil_div(tokens, self.page_tokens)
@@ -39,47 +39,73 @@ class Cache:
             pool.find(request.cache_salt, (self._content(request, n) for n in numbers))
             for pool in self.pools
         ]
-        pages = min(map(len, found))
-        tables = [table[:pages] for table in found]
-        idle = max(
-            sum(page in pool.idle for page in table)
-            for pool, table in zip(self.pools, tables, strict=True)
-        )
-        return Match(tables, pages, pages - idle)
+        pages, groups = min(map(len, found)), list(zip(self.pools, found, strict=True))
+        while (fewer := min(pool.resumable(own, pages) for pool, own in groups)) < pages:
+            pages = fewer
+        return Match([own[:pages] for own in found], pages)
+
+    def cost_of_start(self, match: Match, pages: int) -> list[int]:
+        """Counts the available pages of each group that it takes to resume and hold `pages`."""
+        costs = []
+        for pool, found in zip(self.pools, match.found, strict=True):
+            seen = pool.seen(match.pages, pages)
+            costs.append(len(seen) - sum(prefix.readers > 0 for prefix in found[seen.start :]))
+        return costs
+
+    def cost_of_resize(self, request: Request, pages: int) -> list[int]:
+        return [seen.stop - len(table.pages) for _, table, seen in self._sights(request, pages)]
 
     def resume(self, request: Request, match: Match) -> None:
-        for pool, table in zip(self.pools, match.tables, strict=True):
-            for page in table:
-                pool.use(page)
-        request.pages, request.committed_pages = match.tables, match.pages
-        self.held += match.pages
+        groups = zip(self.pools, match.found, strict=True)
+        request.tables = [pool.resume(request.cache_salt, found) for pool, found in groups]
+        request.pages = [table.pages for table in request.tables]
+        request.held_pages = request.committed_pages = match.pages
         request.position = request.sound_tokens = match.pages * self.page_tokens
+        self.held += match.pages
 
     def resize(self, request: Request, pages: int) -> None:
-        if pages != request.held_pages:
-            self.held += pages - request.held_pages
-            for pool, table in zip(self.pools, request.pages, strict=True):
-                pool.resize(table, pages)
+        self.held += pages - request.held_pages
+        request.held_pages = pages
+        for pool, table, seen in self._sights(request, pages):
+            pool.resize(table, seen.stop)
+
+    def trim(self, request: Request, pages: int) -> None:
+        """Gives back the pages beyond these. Unlike `resize`, it takes none for a window."""
+        self.held += pages - request.held_pages
+        request.held_pages = pages
+        for pool, table in zip(self.pools, request.tables, strict=True):
+            pool.resize(table, min(pages, len(table.pages)))
 
     def commit(self, request: Request) -> None:
         """Caches the full pages that a finite result has vouched for."""
         sound = request.sound_tokens // self.page_tokens if self.keeps_prefixes else 0
         for number in range(request.committed_pages, sound):
             content = self._content(request, number)
-            for pool, table in zip(self.pools, request.pages, strict=True):
-                before = table[number - 1] if number else request.cache_salt
-                table[number] = pool.commit(table[number], (before, content))
+            for pool, table in zip(self.pools, request.tables, strict=True):
+                pool.commit(table, number, content)
             request.committed_pages += 1
+
+    def slide(self, request: Request, is_pressed: bool = False) -> None:
+        """Lets go of pages that have left a window. Unless pressed, they wait to be cached."""
+        waits = self.keeps_prefixes and not is_pressed
+        for pool, table, seen in self._sights(request, request.held_pages):
+            pool.slide(table, min(seen.start, request.committed_pages) if waits else seen.start)
 
     def release(self, request: Request) -> None:
         self.held -= request.held_pages
-        for pool, table in zip(self.pools, request.pages, strict=True):
-            pool.release(table, request.committed_pages)
+        for pool, table in zip(self.pools, request.tables, strict=True):
+            pool.release(table)
+        request.tables = []
 
     def forget(self) -> None:
         """Empties the prefix cache. No request may hold pages."""
         for pool in self.pools:
             pool.forget()
 
-    def _content(self, request: Request, number: int) -> tuple[int, ...]:
+    def _sights(self, request: Request, pages: int) -> Iterator[tuple[PagePool, Table, range]]:
+        page = request.position // self.page_tokens
+        for pool, table in zip(self.pools, request.tables, strict=True):
+            yield pool, table, pool.seen(page, pages)
+
+    def _content(self, request: Request, number: int) -> Tokens:
         return tuple(request.tokens[number * self.page_tokens : (number + 1) * self.page_tokens])

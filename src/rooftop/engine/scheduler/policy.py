@@ -1,19 +1,26 @@
-"""Which requests run, which pages they hold and how much each reads: first come, first served.
+"""Which requests run, which pages they hold and how much each reads. Calls get equal shares.
 
-A request starts with the pages for its prompt, and gets more as it grows. When there are none the
-youngest goes back to the head of the queue, to be computed again from its tokens. The oldest is
-never sent back, since a request fits the pool by itself, so every request ends.
+A request starts with the pages for its prompt, and gets more as it grows. When there are none and
+the pool cannot grow, the youngest of the call with the most running goes back to the queue, to be
+computed again from its tokens. That is never the oldest unless it is alone, so every request ends.
+
+Unless pages are short, a plan looks only at requests that started, ended or reached a new page.
 """
 
-from collections import OrderedDict
-from collections.abc import Iterable
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 
-from ..capacity import Capacity
-from ..executor import Work
+from ..capacity import Capacity, Room
+from ..executor import Progress, Work
 from ..options import PASS_ROWS
+from ..program import Program
 from .cache import Cache
-from .request import Command, Request, Ticket
+from .growth import Growth
+from .pages import PagePool
+from .queue import Queue
+from .request import Command, Listener, Request, Ticket
 
 # An executor runs on by itself only as far as a request's pages reach, so it is lent some ahead.
 FAR_TOKENS = 1024  # of free pages
@@ -24,169 +31,316 @@ ROWS_A_DECODER = 32
 
 
 class Policy:
-    def __init__(self, cache: Cache, capacity: Capacity) -> None:
-        self.waiting: OrderedDict[Ticket, None] = OrderedDict()
+    def __init__(
+        self,
+        program: Program,
+        capacity: Capacity,
+        page_tokens: int,
+        keeps_prefixes: bool,
+        grow: Callable[[Room], bool],
+    ) -> None:
+        room = capacity.first_room(program, page_tokens)
+        groups = zip(room.pages, program.caches, strict=True)
+        pools = [PagePool(pages, page_tokens, group.mixer.window) for pages, group in groups]
+        self.cache = Cache(pools, page_tokens, keeps_prefixes)
+        self.waiting = Queue()
         self.running: list[Request] = []  # the oldest first
         self.command: Command | None = None  # whose turn it is, with nothing running
         self.preemptions = 0
         self.cancellations: SimpleQueue[Ticket] = SimpleQueue()
-        self._cache = cache
+        self._grow_executor = grow
+        self._growth = Growth(room, capacity.room(program, page_tokens), self._grow)
+        self._most_held = self.cache.pages_for(capacity.attended_tokens)
         self._free_slots = list(reversed(range(capacity.sequences)))
-        self._most_held = cache.pages_for(capacity.attended_tokens)
-        self._has_lent = False
-        self._has_arrivals = False  # that `plan` has not seen, at the head of the queue
-        self._leader: Request | None = None  # whose prompt the head of the queue waits to reuse
+        self._slots: dict[int, Request] = {}
+        self._shares: Counter[Listener] = Counter()  # the running requests of each call
+        self._turns: dict[Request, int] = {}  # of those that have yet to sample in their slot
+        self._changed: dict[Request, None] = {}  # since the last plan
+        self._lent_far: dict[Request, None] = {}
+        self._is_bare = False  # nobody holds a page that it could do without
+        self._is_stale = self._has_endings = False
+        self._blocked: Ticket | None = None  # the head of the queue, as the last plan left it
+        self._leader: Request | None = None  # whose prompt that one waits to reuse
 
     def enqueue(self, tickets: Iterable[Ticket]) -> None:
-        self._has_arrivals |= not self.waiting
         for ticket in tickets:
-            ticket.cancellations, self.waiting[ticket] = self.cancellations, None
+            ticket.cancellations = self.cancellations
+            self.waiting.add(ticket)
+        self._notice_new_head()
 
     def drop_cancelled(self) -> None:
         """Removes cancelled tickets from the queue. `plan` removes those that run."""
+        if self.cancellations.empty():
+            return
         while not self.cancellations.empty():
-            ticket = self.cancellations.get()
-            self._has_arrivals |= ticket is next(iter(self.waiting), None)
-            self.waiting.pop(ticket, None)
+            if (ticket := self.cancellations.get()) in self.waiting:
+                self.waiting.remove(ticket)
+            elif isinstance(ticket, Request) and self._slots.get(ticket.slot) is ticket:
+                self._changed[ticket], self._is_stale = None, True
+        self._notice_new_head()
 
     def plan(self) -> None:
         """Decides who runs next, and with which pages. No executor may be running."""
         self.drop_cancelled()
-        for request in list(self.running):
-            self._cache.commit(request)
+        self._is_stale = self._has_endings = self._is_bare = self._growth.is_wanted = False
+        for request in list(self._changed):
+            self.cache.commit(request)
             if request.is_over:
                 self._remove(request)
+            elif self._context_fits(request):
+                self.cache.slide(request)
+            else:
+                self._preempt(request)
         self._make_room()
         self._admit()
         self._lend_ahead()
+        for request in self._changed:
+            self._settle(request)
+        self._changed.clear()
 
     def work(self, chunk: int) -> list[Work]:
         """Shares a pass's rows out among the prompts, of which each reads `chunk` at most."""
+        readers = sorted((r for r in self._turns if r.unread > 1), key=self._turns.__getitem__)
         rows, counts = PASS_ROWS, {}
-        if decoders := sum(request.unread == 1 for request in self.running):
+        if decoders := len(self.running) - len(readers):
             rows = min(max(ROWS_BESIDE_DECODING, ROWS_A_DECODER * decoders), PASS_ROWS - decoders)
-        for request in self.running:
-            counts[request] = 1 if request.unread == 1 else min(request.unread, chunk, rows)
-            rows -= counts[request] * (request.unread > 1)
+        for request in readers:
+            counts[request] = min(request.unread, chunk, rows)
+            rows -= counts[request]
         has_backlog = any(count < request.unread for request, count in counts.items())
-        return [self._work(r, count, has_backlog) for r, count in counts.items() if count]
+        return [r.work(count, has_backlog) for r in self.running if (count := counts.get(r, 1))]
+
+    def advance(self, progress: Progress) -> None:
+        request = self._slots[progress.slot]
+        request.advance(progress)
+        if request.finished:
+            self._changed[request], self._has_endings = None, True
+        elif (length := len(request.tokens)) >= request.review_at:
+            self._changed[request] = None
+            if length == request.limit < request.max_length:
+                self._is_stale = True
 
     def is_stale(self) -> bool:
-        """Tells whether `plan` would change something. It is polled, so it is kept cheap."""
-        page = self._cache.page_tokens
+        """Tells whether a new plan would be worth the end of a run. It is polled."""
+        return (
+            self._is_stale
+            or (self._has_endings and bool(self.waiting))
+            or (self._leader is not None and not _is_fresh(self._leader))
+            or self._growth.is_due
+        )
+
+    def fail_running(self, error: BaseException) -> None:
         for request in self.running:
-            if request.finished:
-                if self.waiting:
-                    return True
-            elif request.cancelled or (
-                len(request.tokens) == request.held_pages * page < request.max_length
-            ):
-                return True
-        if not self.waiting or not self._free_slots:
-            return False
-        return self._has_arrivals or (self._leader is not None and not _is_fresh(self._leader))
+            request.sound_tokens = 0  # its newest pages are not to be trusted, nor cached
+            request.finish(error)
+            self._changed[request] = None
+        if self.command:
+            self.command.finish(error)
 
     def fail(self, error: BaseException) -> None:
-        for ticket in (*self.running, *self.waiting, *filter(None, [self.command])):
+        self.fail_running(error)
+        for ticket in self.waiting:
             ticket.finish(error)
 
-    def _work(self, request: Request, count: int, has_backlog: bool) -> Work:
-        start, end = request.position, request.position + count
-        limit = min(request.max_length, request.held_pages * self._cache.page_tokens)
-        if has_backlog:  # so that the next chunk need not wait
-            limit = min(limit, end + (count == request.unread))
-        unscored = request.unscored
-        scored = range(max(start, unscored.start), min(end, unscored.stop))
-        tokens = request.tokens[start:end]
-        return Work(request.slot, request.setup, start, tokens, limit, request.pages, scored)
+    def _notice_new_head(self) -> None:
+        head = self.waiting.head(self._shares)
+        if isinstance(head, Request) and head is not self._blocked and self._has_slot_for(head):
+            self._is_stale = True
 
-    def _pages_for(self, request: Request, new_tokens: int) -> int:
-        return self._cache.pages_for(min(len(request.tokens) + new_tokens, request.max_length))
+    def _settle(self, request: Request) -> None:
+        """Notes how far a request may run, and at which length a plan must look at it again."""
+        page, length = self.cache.page_tokens, len(request.tokens)
+        request.limit = min(request.max_length, min(map(len, request.pages)) * page)
+        if length > len(request.setup.prompt) + len(request.setup.generated):
+            self._turns.pop(request, None)
+        request.review_at = 0 if request in self._turns else (length // page + 1) * page
+
+    def _pages_for(self, request: Request, ahead: int = 0) -> int:
+        """Counts the pages for a request's tokens, its next one and `ahead` more."""
+        tokens = min(len(request.tokens) + 1 + ahead, request.max_length)
+        return self.cache.pages_for(min(tokens, self._growth.room.context))
 
     def _remove(self, request: Request) -> None:
         self.running.remove(request)
-        self._cache.release(request)
+        self.cache.release(request)
         self._free_slots.append(request.slot)
+        del self._slots[request.slot]
+        for noted in (self._turns, self._changed, self._lent_far):
+            noted.pop(request, None)
+        self._shares[request.events] -= 1
+        if not self._shares[request.events]:
+            del self._shares[request.events]
 
-    def _at_most(self, pages: int, shared: int = 0) -> int:
-        """Cuts a supply of pages to what may still be held, beside some that will be shared."""
-        return min(pages, self._most_held - self._cache.held - shared)
+    def _preempt(self, request: Request) -> None:
+        self.cache.commit(request)
+        self._remove(request)
+        self.waiting.put_back(request)
+        self.preemptions += 1
 
-    def _can_take(self, pages: int, shared: int = 0) -> bool:
-        """What was lent ahead comes back before a cached page is evicted, or anyone waits."""
-        if pages > self._at_most(self._cache.free, shared) and self._has_lent:
-            self._has_lent = False
-            for request in self.running:
-                self._cache.resize(request, min(request.held_pages, self._pages_for(request, 1)))
-        return pages <= self._at_most(self._cache.available, shared)
+    def _victim(self) -> Request:
+        most = max(self._shares.values())
+        return next(r for r in reversed(self.running) if self._shares[r.events] == most)
+
+    def _victim_for(self, request: Request) -> Request | None:
+        """Finds who must give way, if its call would still have as many running as this one."""
+        is_uneven = max(self._shares.values(), default=0) >= self._shares[request.events] + 2
+        return self._victim() if is_uneven else None
+
+    def _grow(self, room: Room) -> bool:
+        has_grown = self._grow_executor(room)
+        for request in self.running:
+            request.take_slot(request.slot)
+        if has_grown:
+            for pool, pages in zip(self.cache.pools, room.pages, strict=True):
+                pool.grow(pages)
+        return has_grown
+
+    def _context_fits(self, request: Request) -> bool:
+        length, room = request.next_length, self._growth.room
+        return length <= room.context or self._growth.reach(room._replace(context=length))
+
+    def _has(self, costs: list[int], held: int, only_free: bool = False) -> bool:
+        supplies = (len(p.free) if only_free else p.available for p in self.cache.pools)
+        return held <= self._most_held - self.cache.held and all(map(operator.le, costs, supplies))
+
+    def _can_take(self, costs: list[int], held: int) -> bool:
+        """What was lent comes back before the cache pays, and the cache pays before a pool grows.
+
+        `costs` are the pages of each group, and `held` counts shared and unseen pages too.
+        """
+        if not self._has(costs, held, only_free=True):
+            self._take_back(list(self._lent_far), NEAR_TOKENS)
+        if not self._has(costs, held) and not self._is_bare:
+            self._is_bare = True
+            self._take_back(self.running, 0)
+            for request in self._turns:
+                self.cache.slide(request, is_pressed=True)
+        if held > self._most_held - self.cache.held:
+            return False
+        groups = zip(self.cache.pools, costs, strict=True)
+        pages = tuple(pool.size - pool.available + cost for pool, cost in groups)
+        return self._growth.reach(Room(0, pages))
+
+    def _take_back(self, requests: list[Request], ahead: int) -> None:
+        self._lent_far.clear()
+        for request in requests:
+            if (pages := self._pages_for(request, ahead)) < request.held_pages:
+                self.cache.trim(request, pages)
+                self._changed[request] = None
 
     def _make_room(self) -> None:
-        """Gives every running request the room for its next token."""
-        short = {r: n for r in self.running if (n := self._pages_for(r, 1) - r.held_pages) > 0}
-        while not self._can_take(sum(short.values())):
-            self._remove(youngest := self.running[-1])
-            short.pop(youngest, None)
-            self.waiting[youngest] = None
-            self.waiting.move_to_end(youngest, last=False)
-            self.preemptions += 1
-        for request, pages in short.items():
-            self._cache.resize(request, request.held_pages + pages)
+        """Gives every running request the room for its next token, or its prompt's next chunk."""
+        cache, short = self.cache, {}
+        for request in self._changed:
+            pages = self._pages_for(request)
+            if pages > request.held_pages or request in self._turns:
+                costs = cache.cost_of_resize(request, max(pages, request.held_pages))
+                short[request] = (*costs, max(0, pages - request.held_pages))
+        while short:
+            *costs, held = map(sum, zip(*short.values(), strict=True))
+            if self._can_take(costs, held):
+                break
+            self._preempt(victim := self._victim())
+            short.pop(victim, None)
+        for request in short:
+            cache.resize(request, max(self._pages_for(request), request.held_pages))
 
     def _admit(self) -> None:
-        self._has_arrivals, self._leader, self.command = False, None, None
-        while self.waiting and not self.command:
-            ticket = next(iter(self.waiting))
-            if isinstance(ticket, Request) and not ticket.is_over and not self._start(ticket):
-                return
-            if isinstance(ticket, Command) and not ticket.is_over:
-                if self.running:
-                    return
+        self._leader, self.command = None, None
+        passed: set[Listener] = set()  # calls that wait for memory, and need not hold up others
+        while ticket := self.waiting.head(self._shares, passed):
+            if ticket.is_over:
+                self.waiting.remove(ticket)
+            elif isinstance(ticket, Command) and not self.running:
+                self.waiting.remove(ticket)
                 self.command = ticket
-            del self.waiting[ticket]
+                break
+            elif not isinstance(ticket, Request) or not self._has_slot_for(ticket):
+                break
+            elif not self._growth.reach(self._room_alone(ticket)):
+                passed.add(ticket.events)
+            elif self._start(ticket):
+                self.waiting.remove(ticket)
+            else:
+                break
+        self._blocked = self.waiting.head(self._shares)
+
+    def _has_slot_for(self, request: Request) -> bool:
+        return bool(self._free_slots or self._victim_for(request))
+
+    def _room_alone(self, request: Request) -> Room:
+        pages = self.cache.pages_for(length := request.next_length)
+        return Room(length, tuple(len(pool.seen(0, pages)) for pool in self.cache.pools))
 
     def _start(self, request: Request) -> bool:
-        if not self._free_slots:
-            return False
-        cache, match = self._cache, self._cache.match(request)
+        cache, match, pages = self.cache, self.cache.match(request), self._pages_for(request)
         self._leader = self._leader_of(request, (match.pages + 1) * cache.page_tokens)
-        if self._leader is not None or not self._fits(self._pages_for(request, 1), match.in_use):
+        if self._leader is not None:
             return False
+        while not (self._free_slots and self._fits(cache.cost_of_start(match, pages), pages)):
+            if (victim := self._victim_for(request)) is None:
+                return False
+            if self._free_slots and not self._holds_more(victim, request, pages):
+                return False
+            self._preempt(victim)
         cache.resume(request, match)
-        cache.resize(request, self._pages_for(request, 1))
+        cache.resize(request, pages)
         request.take_slot(self._free_slots.pop())
+        self._turns[request] = self._next_turn(request)
+        self._slots[request.slot], self._changed[request] = request, None
+        self._shares[request.events] += 1
         self.running.append(request)
         return True
 
-    def _fits(self, pages: int, shared: int) -> bool:
+    def _next_turn(self, request: Request) -> int:
+        """The calls take turns to have a prompt read, and a new call joins the present round."""
+        own = (n + 1 for r, n in reversed(self._turns.items()) if r.events is request.events)
+        return next(own, None) or min(self._turns.values(), default=0)
+
+    def _fits(self, costs: list[int], held: int) -> bool:
         """A newcomer must leave a page for each request that grows, or it is soon sent back."""
-        if pages - shared + len(self.running) <= self._at_most(self._cache.free, shared):
-            return True
-        last_page = self._cache.pages_for
-        spare = sum(self._pages_for(r, 1) < last_page(r.max_length) for r in self.running)
-        return self._can_take(pages - shared + spare, shared)
+        spare = len(self.running)
+        if not self._has([cost + spare for cost in costs], held + spare):
+            last_page = self.cache.pages_for
+            spare = sum(self._pages_for(r) < last_page(r.max_length) for r in self.running)
+        return self._can_take([cost + spare for cost in costs], held + spare)
+
+    def _holds_more(self, victim: Request, request: Request, pages: int) -> bool:
+        """Keeps one long prompt from sending many short sequences back."""
+        held: Counter[Listener] = Counter()
+        for each in self.running:
+            held[each.events] += each.held_pages
+        return held[victim.events] > held[request.events] + pages
 
     def _leader_of(self, request: Request, length: int) -> Request | None:
         """Finds a request that is about to cache the same first tokens, as n samples do."""
-        if not self._cache.keeps_prefixes or length > request.reusable_tokens:
+        if not self.cache.keeps_prefixes or length > request.reusable_tokens:
             return None
         salt, prefix = request.cache_salt, request.tokens[:length]
-        fresh = (r for r in self.running if _is_fresh(r) and r.cache_salt == salt)
+        fresh = (r for r in self._turns if _is_fresh(r) and r.cache_salt == salt)
         return next((r for r in fresh if r.tokens[:length] == prefix), None)
 
     def _lend_ahead(self) -> None:
-        cache = self._cache
-        self._can_take(
-            sum(max(0, self._pages_for(r, NEAR_TOKENS) - r.held_pages) for r in self.running)
-        )
-        hungry = [r for r in self.running if r.held_pages < self._pages_for(r, FAR_TOKENS // 2)]
-        self._has_lent |= bool(hungry)
+        cache = self.cache
+        near = sum(max(0, self._pages_for(r, NEAR_TOKENS) - r.held_pages) for r in self._changed)
+        if near > self._at_most(cache.free):
+            self._take_back(list(self._lent_far), NEAR_TOKENS)
+        hungry = [r for r in self._changed if r.held_pages < self._pages_for(r, FAR_TOKENS // 2)]
         for request in hungry:
-            near = max(request.held_pages, self._pages_for(request, NEAR_TOKENS))
-            cache.resize(request, min(near, request.held_pages + self._at_most(cache.available)))
-        share = self._at_most(cache.free) // max(len(hungry), 1)
-        for request in hungry:
-            far = self._pages_for(request, FAR_TOKENS)
-            cache.resize(request, min(far, request.held_pages + share))
+            self._lend(request, NEAR_TOKENS, self._at_most(cache.available))
+        if share := self._at_most(cache.free) // max(len(self.running), 1):
+            for request in hungry:
+                self._lend(request, FAR_TOKENS, share)
+                self._lent_far[request] = None
+
+    def _lend(self, request: Request, ahead: int, most: int) -> None:
+        pages = min(self._pages_for(request, ahead), request.held_pages + most)
+        if pages > request.held_pages:
+            self.cache.resize(request, pages)
+
+    def _at_most(self, pages: int) -> int:
+        """Cuts a supply of pages to what may still be held."""
+        return min(pages, self._most_held - self.cache.held)
 
 
 def _is_fresh(request: Request) -> bool:

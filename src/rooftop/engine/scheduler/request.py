@@ -8,9 +8,10 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from ..executor import Executor, Progress, Sampled, Setup
+from ..executor import Executor, Progress, Sampled, Setup, Work
 from ..options import Sampling
 from ..results import FinishReason
+from .pages import Table
 
 
 class Event(NamedTuple):
@@ -31,7 +32,7 @@ class Listener(Protocol):
 class Ticket:
     """Once a ticket is submitted only the worker's thread changes it, except by `cancel`."""
 
-    events: Listener
+    events: Listener  # which the requests of one call share
     finished: bool = False
     cancelled: bool = False
     cancellations: "SimpleQueue[Ticket] | None" = None  # the policy's
@@ -78,17 +79,21 @@ class Request(Ticket):
     # While it runs.
     slot: int = -1
     setup: Setup = field(init=False)
-    pages: list[list[int]] = field(default_factory=list)  # a table for each cache group
+    tables: list[Table] = field(default_factory=list)  # one for each cache group
+    pages: list[list[int]] = field(default_factory=list)  # those of the tables
+    held_pages: int = 0  # from its start, whether or not a window still sees them
     committed_pages: int = 0  # the leading ones, which are in the prefix cache
     position: int = 0  # tokens whose KV is in the pages
     sound_tokens: int = 0  # those of them that a finite result has vouched for
+    limit: int = 0  # the length to which its pages reach
+    review_at: int = 0  # the length at which a plan must look at it again
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
 
     @property
-    def held_pages(self) -> int:
-        return len(self.pages[0])
+    def next_length(self) -> int:
+        return min(len(self.tokens) + 1, self.max_length)
 
     @property
     def unread(self) -> int:
@@ -118,6 +123,15 @@ class Request(Ticket):
         )
         if self.cached_tokens is None:
             self.cached_tokens = self.position
+
+    def work(self, count: int, has_backlog: bool) -> Work:
+        """Describes a run in which it reads `count` tokens."""
+        start, end, limit, scored = self.position, self.position + count, self.limit, range(0)
+        if has_backlog:  # so that the next chunk need not wait
+            limit = min(limit, end + (end == len(self.tokens)))
+        if self.scores is not None:
+            scored = range(max(start, self.unscored.start), min(end, self.unscored.stop))
+        return Work(self.slot, self.setup, start, self.tokens[start:end], limit, self.pages, scored)
 
     def advance(self, progress: Progress) -> None:
         self.position = progress.position

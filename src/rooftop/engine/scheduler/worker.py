@@ -9,12 +9,13 @@ import threading
 import traceback
 import weakref
 from collections.abc import Iterable
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 import torch
 
+from ..capacity import Room
 from ..executor import Executor, Stop
-from .cache import Cache
+from .growth import RETRY_SECONDS
 from .policy import Policy
 from .request import Command, Ticket
 
@@ -22,9 +23,10 @@ from .request import Command, Ticket
 class Worker:
     def __init__(self, executor: Executor, prefix_cache: bool = True) -> None:
         self.executor: Executor | None = executor
-        capacity, page = executor.capacity, executor.page_tokens
-        self.cache = Cache(len(executor.program.caches), capacity.pages(page), page, prefix_cache)
-        self.policy = Policy(self.cache, capacity)
+        self.policy = Policy(
+            executor.program, executor.capacity, executor.page_tokens, prefix_cache, self._grow
+        )
+        self.cache = self.policy.cache
         self.fault: str | None = None  # why the executor's last run failed, if it did
         self._be_without_thread()
         _workers.add(self)
@@ -65,7 +67,8 @@ class Worker:
     def _work(self) -> None:
         while (has_work := self._reschedule()) or self._thread is threading.current_thread():
             if not has_work:
-                self._bell.get()
+                with contextlib.suppress(Empty):  # whoever still waits does so for memory
+                    self._bell.get(timeout=RETRY_SECONDS if self.policy.waiting else None)
                 continue
             try:
                 self._run()
@@ -74,14 +77,11 @@ class Worker:
                 self.fault = f"{type(error).__name__}: {error}"
                 # As text, because the frames would keep the weights alive for as long as the error.
                 error.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
-                self._fail_running(error.with_traceback(None))
+                self.policy.fail_running(error.with_traceback(None))
 
-    def _fail_running(self, error: BaseException) -> None:
-        for request in self.policy.running:
-            request.sound_tokens = 0  # its newest pages are not to be trusted, nor cached
-            request.finish(error)
-        if self.policy.command:
-            self.policy.command.finish(error)
+    @torch.inference_mode()
+    def _grow(self, room: Room) -> bool:
+        return (executor := self.executor) is not None and executor.grow(room)
 
     @torch.inference_mode()
     def _run(self) -> None:
@@ -90,11 +90,10 @@ class Worker:
         if self.policy.command:
             self._obey(self.policy.command, executor)
             return
-        requests = {request.slot: request for request in self.policy.running}
         work = self.policy.work(executor.chunk)
         with contextlib.closing(executor.run(work, self._should_stop)) as run:
             for progress in run:
-                requests[progress.slot].advance(progress)
+                self.policy.advance(progress)
 
     def _obey(self, command: Command, executor: Executor) -> None:
         self.cache.forget()

@@ -12,6 +12,7 @@ from ...engine.text.replies import Call, Reasoning, ReplyEvent
 from ..chats import Chat, Chats
 from ..errors import BadField, Unsupported, blaming
 from ..jobs import Job, ServedModel
+from ..settings import DEFAULT_LOGPROB_TOKENS
 from ..wire import Body, Json, Whole
 from .common import ChoicesWriter, Generating, TopCount, reply_head
 from .logprobs import chat_logprobs
@@ -66,9 +67,11 @@ def read_chat(model: ServedModel, chats: Chats, content: bytes) -> Job:
         raise BadField("top_logprobs", "needs logprobs to be true")
     prompt, n = chats.prompt(_chat(body)), body.n or 1
     max_tokens = body.max_completion_tokens or body.max_tokens or model.default_max_tokens
+    # A reply holds room for all the log-probs that it could have, which a long context would drain.
+    unbounded = DEFAULT_LOGPROB_TOKENS if body.logprobs else model.engine.max_context
     sampling = body.sampling(
         model,
-        max_tokens=max_tokens or model.engine.max_context,
+        max_tokens=max_tokens or unbounded,
         logprobs=body.logprobs,
         top_logprobs=body.top_logprobs,
         show_special_tokens=prompt.markers or None,

@@ -61,9 +61,7 @@ class Operands:
     ) -> None:
         self._program, self._shape, self._formats, self._device = program, shape, formats, device
         self.matrices = {name: self._matrix(phase) for name, phase in program.matrices().items()}
-        mixers = (layer.mixer for layer in program.model.stack)
-        ropes = dict.fromkeys((mixer.rope, Heads.of(mixer).width) for mixer in mixers)
-        self._rotaries = {key: _rotary(*key, context).to(device) for key in ropes}
+        self._rotaries = self._rotary_tables(context)
         self.vectors = list(map(self._own_vector, program.phases))
         self.gains = list(map(self._gain, program.phases))
 
@@ -75,6 +73,16 @@ class Operands:
                 self.matrices[name] = self.matrices[name].settled()
         for vector in filter(None, (*self.vectors, *self.gains)):
             vector.fill(given)
+
+    def set_context(self, context: int) -> None:
+        """Moves the rotary tables to ones with this many positions."""
+        self._rotaries = self._rotary_tables(context)
+        for number, phase in enumerate(self._program.phases):
+            if isinstance(phase, Attend):
+                self.vectors[number] = self._own_vector(phase)
+
+    def _rotary_tables(self, context: int) -> dict[tuple[Rope | None, int], Tensor]:
+        return {key: _rotary(*key, context).to(self._device) for key in rotaries(self._program)}
 
     def _matrix(self, phase: layout.Reader) -> Matrix:
         rows, columns = layout.padded_size(phase)
@@ -117,6 +125,12 @@ class Operands:
             places = zip(phase.norms, np.split(both, [mixer.heads * mixer.head_size]), strict=False)
             return self._vector(count * Heads.of(mixer).width, list(places))
         return None
+
+
+def rotaries(program: Program) -> list[tuple[Rope | None, int]]:
+    """Lists the RoPE and the heads' width of each rotary table."""
+    mixers = (layer.mixer for layer in program.model.stack)
+    return list(dict.fromkeys((mixer.rope, Heads.of(mixer).width) for mixer in mixers))
 
 
 def _at(start: int, part: TensorSpec | None) -> Placed:

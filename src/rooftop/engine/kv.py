@@ -1,0 +1,62 @@
+"""The memory of the KV pool, for either executor. Each layer has its own, so that it can grow."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+import torch
+
+from .capacity import Room
+from .program import Program
+
+
+class KvMemory:
+    def __init__(self, program: Program, page_bytes: Sequence[int], device: torch.device) -> None:
+        """`page_bytes` has the size of a page in one layer of each cache group."""
+        self._program, self._page_bytes, self.device = program, page_bytes, device
+        self.layers: dict[int, torch.Tensor] = {}  # bytes, page after page
+
+    def of(self, layer: int) -> torch.Tensor:
+        """Returns the pages that a layer reads, which may be an earlier layer's."""
+        lender = self._program.model.stack[layer].mixer.borrows
+        return self.layers[layer if lender is None else lender]
+
+    def sizes(self, room: Room) -> dict[int, int]:
+        groups = zip(self._program.caches, room.pages, self._page_bytes, strict=True)
+        return {layer: pages * size for cache, pages, size in groups for layer in cache.layers}
+
+    def growth_bytes(self, room: Room) -> int:
+        """Returns the most memory that `resize` takes at any moment, beyond what it has."""
+        moves = [(len(self.layers[n]), size) for n, size in self.sizes(room).items()]
+        moves = [(old, new) for old, new in moves if old != new]
+        return sum(new - old for old, new in moves) + max((old for old, _ in moves), default=0)
+
+    def resize(self, room: Room) -> None:
+        """Keeps the pages' contents, and gives each layer's old memory back before the next."""
+        for layer, size in self.sizes(room).items():
+            if layer not in self.layers:
+                self.layers[layer] = self._allocate(size)
+            elif size != len(self.layers[layer]):
+                moved, kept = self._allocate(size), min(size, len(self.layers[layer]))
+                moved[:kept] = self.layers[layer][:kept]
+                self.layers[layer] = moved
+                if self.device.type == "cuda":
+                    torch.cuda.current_stream(self.device).synchronize()
+                    torch.cuda.empty_cache()
+
+    def _allocate(self, size: int) -> torch.Tensor:
+        try:
+            return torch.empty(size, dtype=torch.uint8, device=self.device)
+        except RuntimeError as error:
+            if self.device.type == "cpu":  # whose allocator has no error of its own
+                raise torch.OutOfMemoryError(f"the KV pool does not fit: {error}") from None
+            raise
+
+
+def try_resize(resize: Callable[[Room], None], old: Room, new: Room) -> bool:
+    """Returns what it took if the memory runs out midway. A part that stays larger does no harm."""
+    with contextlib.suppress(torch.OutOfMemoryError):
+        resize(new)
+        return True
+    with contextlib.suppress(torch.OutOfMemoryError):
+        resize(old)
+    return False
