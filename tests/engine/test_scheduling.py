@@ -234,6 +234,21 @@ def test_a_short_prompt_is_not_read_after_all_those_of_an_earlier_call():
         assert finishing_order(engine, [many, [([5] * 9, 10)]]).index(1) <= 4
 
 
+def test_a_stream_of_new_prompts_does_not_keep_the_rows_from_a_batch():
+    policy, events = Worker(Ledger(2200, 1 << 15), prefix_cache=False).policy, SimpleQueue()
+
+    def request(events):
+        return Request(tokens=[5] * 2048, max_length=2049, events=events)
+
+    policy.enqueue(batch := [request(events) for _ in range(3)])
+    for _ in range(9):
+        policy.enqueue([request(SimpleQueue())])
+        policy.plan()
+        (work,) = policy.work(2048)
+        policy.advance(Progress(work.slot, work.end, [Sampled(7)]))
+    assert all(each.finished for each in batch)
+
+
 def test_a_long_prompt_does_not_send_many_short_sequences_back():
     many = [([token], 16) for token in range(12)]
     with ledger(kv_tokens=400) as engine:

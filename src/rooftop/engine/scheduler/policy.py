@@ -293,9 +293,9 @@ class Policy:
         return True
 
     def _next_turn(self, request: Request) -> int:
-        """The calls take turns to have a prompt read, and a new call joins the present round."""
-        own = (n + 1 for r, n in reversed(self._turns.items()) if r.events is request.events)
-        return next(own, None) or min(self._turns.values(), default=0)
+        """Calls have their prompts read in rounds, one of each. A new call joins the next."""
+        own = [turn for each, turn in self._turns.items() if each.events is request.events]
+        return 1 + (own[-1] if own else min(self._turns.values(), default=0))
 
     def _fits(self, costs: list[int], held: int) -> bool:
         """A newcomer must leave a page for each request that grows, or it is soon sent back."""
