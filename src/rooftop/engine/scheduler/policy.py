@@ -7,7 +7,6 @@ computed again from its tokens. That is never the oldest unless it is alone, so 
 Unless pages are short, a plan looks only at requests that started, ended or reached a new page.
 """
 
-import operator
 from collections import Counter
 from collections.abc import Callable, Iterable
 from queue import SimpleQueue
@@ -18,13 +17,11 @@ from ..options import PASS_ROWS
 from ..program import Program
 from .cache import Cache
 from .growth import Growth
+from .lending import Lender
 from .pages import PagePool
 from .queue import Queue
 from .request import Command, Listener, Request, Ticket
 
-# An executor runs on by itself only as far as a request's pages reach, so it is lent some ahead.
-FAR_TOKENS = 1024  # of free pages
-NEAR_TOKENS = 64  # at the expense of the cache
 # Rows of prompts bound the pause between another sequence's tokens. A wide step is long anyway.
 ROWS_BESIDE_DECODING = 512
 ROWS_A_DECODER = 32
@@ -50,14 +47,14 @@ class Policy:
         self.cancellations: SimpleQueue[Ticket] = SimpleQueue()
         self._grow_executor = grow
         self._growth = Growth(room, capacity.room(program, page_tokens), self._grow)
-        self._most_held = self.cache.pages_for(capacity.attended_tokens)
         self._free_slots = list(reversed(range(capacity.sequences)))
         self._slots: dict[int, Request] = {}
         self._shares: Counter[Listener] = Counter()  # the running requests of each call
         self._turns: dict[Request, int] = {}  # of those that have yet to sample in their slot
         self._changed: dict[Request, None] = {}  # since the last plan
-        self._lent_far: dict[Request, None] = {}
-        self._is_bare = False  # nobody holds a page that it could do without
+        self._lender = Lender(
+            self.cache, self._growth, capacity.attended_tokens, self.running, self._changed
+        )
         self._is_stale = self._has_endings = False
         self._blocked: Ticket | None = None  # the head of the queue, as the last plan left it
         self._leader: Request | None = None  # whose prompt that one waits to reuse
@@ -82,7 +79,7 @@ class Policy:
     def plan(self) -> None:
         """Decides who runs next, and with which pages. No executor may be running."""
         self.drop_cancelled()
-        self._is_stale = self._has_endings = self._is_bare = self._growth.is_wanted = False
+        self._is_stale = self._has_endings = self._growth.is_wanted = False
         for request in list(self._changed):
             self.cache.commit(request)
             if request.is_over:
@@ -93,7 +90,7 @@ class Policy:
                 self._preempt(request)
         self._make_room()
         self._admit()
-        self._lend_ahead()
+        self._lender.lend_ahead()
         for request in self._changed:
             self._settle(request)
         self._changed.clear()
@@ -155,18 +152,13 @@ class Policy:
             self._turns.pop(request, None)
         request.review_at = 0 if request in self._turns else (length // page + 1) * page
 
-    def _pages_for(self, request: Request, ahead: int = 0) -> int:
-        """Counts the pages for a request's tokens, its next one and `ahead` more."""
-        tokens = min(len(request.tokens) + 1 + ahead, request.max_length)
-        return self.cache.pages_for(min(tokens, self._growth.room.context))
-
     def _remove(self, request: Request) -> None:
         self.running.remove(request)
-        self.cache.release(request)
+        self._lender.release(request)
         self._free_slots.append(request.slot)
         del self._slots[request.slot]
-        for noted in (self._turns, self._changed, self._lent_far):
-            noted.pop(request, None)
+        self._turns.pop(request, None)
+        self._changed.pop(request, None)
         self._shares[request.events] -= 1
         if not self._shares[request.events]:
             del self._shares[request.events]
@@ -199,51 +191,21 @@ class Policy:
         length, room = request.next_length, self._growth.room
         return length <= room.context or self._growth.reach(room._replace(context=length))
 
-    def _has(self, costs: list[int], held: int, only_free: bool = False) -> bool:
-        supplies = (len(p.free) if only_free else p.available for p in self.cache.pools)
-        return held <= self._most_held - self.cache.held and all(map(operator.le, costs, supplies))
-
-    def _can_take(self, costs: list[int], held: int) -> bool:
-        """What was lent comes back before the cache pays, and the cache pays before a pool grows.
-
-        `costs` are the pages of each group, and `held` counts shared and unseen pages too.
-        """
-        if not self._has(costs, held, only_free=True):
-            self._take_back(list(self._lent_far), NEAR_TOKENS)
-        if not self._has(costs, held) and not self._is_bare:
-            self._is_bare = True
-            self._take_back(self.running, 0)
-            for request in self._turns:
-                self.cache.slide(request, is_pressed=True)
-        if held > self._most_held - self.cache.held:
-            return False
-        groups = zip(self.cache.pools, costs, strict=True)
-        pages = tuple(pool.size - pool.available + cost for pool, cost in groups)
-        return self._growth.reach(Room(0, pages))
-
-    def _take_back(self, requests: list[Request], ahead: int) -> None:
-        self._lent_far.clear()
-        for request in requests:
-            if (pages := self._pages_for(request, ahead)) < request.held_pages:
-                self.cache.trim(request, pages)
-                self._changed[request] = None
-
     def _make_room(self) -> None:
         """Gives every running request the room for its next token, or its prompt's next chunk."""
         cache, short = self.cache, {}
         for request in self._changed:
-            pages = self._pages_for(request)
-            if pages > request.held_pages or request in self._turns:
-                costs = cache.cost_of_resize(request, max(pages, request.held_pages))
-                short[request] = (*costs, max(0, pages - request.held_pages))
+            pages = max(self._lender.pages_for(request), request.held_pages)
+            if any(costs := cache.cost_of_resize(request, pages)) or pages > request.held_pages:
+                short[request] = (*costs, pages - request.held_pages)
         while short:
             *costs, held = map(sum, zip(*short.values(), strict=True))
-            if self._can_take(costs, held):
+            if self._lender.can_take(costs, held):
                 break
             self._preempt(victim := self._victim())
             short.pop(victim, None)
         for request in short:
-            cache.resize(request, max(self._pages_for(request), request.held_pages))
+            cache.resize(request, max(self._lender.pages_for(request), request.held_pages))
 
     def _admit(self) -> None:
         self._leader, self.command = None, None
@@ -273,11 +235,12 @@ class Policy:
         return Room(length, tuple(len(pool.seen(0, pages)) for pool in self.cache.pools))
 
     def _start(self, request: Request) -> bool:
-        cache, match, pages = self.cache, self.cache.match(request), self._pages_for(request)
+        cache, match, pages = self.cache, self.cache.match(request), self._lender.pages_for(request)
         self._leader = self._leader_of(request, (match.pages + 1) * cache.page_tokens)
         if self._leader is not None:
             return False
-        while not (self._free_slots and self._fits(cache.cost_of_start(match, pages), pages)):
+        can_admit = self._lender.can_admit
+        while not (self._free_slots and can_admit(cache.cost_of_start(match, pages), pages)):
             if (victim := self._victim_for(request)) is None:
                 return False
             if self._free_slots and not self._holds_more(victim, request, pages):
@@ -297,14 +260,6 @@ class Policy:
         own = [turn for each, turn in self._turns.items() if each.events is request.events]
         return 1 + (own[-1] if own else min(self._turns.values(), default=0))
 
-    def _fits(self, costs: list[int], held: int) -> bool:
-        """A newcomer must leave a page for each request that grows, or it is soon sent back."""
-        spare = len(self.running)
-        if not self._has([cost + spare for cost in costs], held + spare):
-            last_page = self.cache.pages_for
-            spare = sum(self._pages_for(r) < last_page(r.max_length) for r in self.running)
-        return self._can_take([cost + spare for cost in costs], held + spare)
-
     def _holds_more(self, victim: Request, request: Request, pages: int) -> bool:
         """Keeps one long prompt from sending many short sequences back."""
         held: Counter[Listener] = Counter()
@@ -319,28 +274,6 @@ class Policy:
         salt, prefix = request.cache_salt, request.tokens[:length]
         fresh = (r for r in self._turns if _is_fresh(r) and r.cache_salt == salt)
         return next((r for r in fresh if r.tokens[:length] == prefix), None)
-
-    def _lend_ahead(self) -> None:
-        cache = self.cache
-        near = sum(max(0, self._pages_for(r, NEAR_TOKENS) - r.held_pages) for r in self._changed)
-        if near > self._at_most(cache.free):
-            self._take_back(list(self._lent_far), NEAR_TOKENS)
-        hungry = [r for r in self._changed if r.held_pages < self._pages_for(r, FAR_TOKENS // 2)]
-        for request in hungry:
-            self._lend(request, NEAR_TOKENS, self._at_most(cache.available))
-        if share := self._at_most(cache.free) // max(len(self.running), 1):
-            for request in hungry:
-                self._lend(request, FAR_TOKENS, share)
-                self._lent_far[request] = None
-
-    def _lend(self, request: Request, ahead: int, most: int) -> None:
-        pages = min(self._pages_for(request, ahead), request.held_pages + most)
-        if pages > request.held_pages:
-            self.cache.resize(request, pages)
-
-    def _at_most(self, pages: int) -> int:
-        """Cuts a supply of pages to what may still be held."""
-        return min(pages, self._most_held - self.cache.held)
 
 
 def _is_fresh(request: Request) -> bool:
