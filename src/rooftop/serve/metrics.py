@@ -57,5 +57,5 @@ class _EngineStats(Collector):
         yield GaugeMetricFamily("rooftop_running", "Sequences that are running.", stats.running)
         yield GaugeMetricFamily("rooftop_waiting", "Sequences that are waiting.", stats.waiting)
         yield CounterMetricFamily(
-            "rooftop_preemptions", "Sequences sent back for lack of pages.", stats.preemptions
+            "rooftop_preemptions", "Sequences sent back to the queue.", stats.preemptions
         )
