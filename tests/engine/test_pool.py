@@ -99,6 +99,16 @@ def test_windows_leave_their_memory_to_the_context():
     chosen, taken = fitted(GEMMA, 30 * GB, kv_tokens="max")
     assert (chosen.context, taken <= 27 * GB) == (131072, True)
     assert chosen.pool_tokens(1024) > 16 * 1024
+    long, short = (fitted(GEMMA, 80 * GB, max_context=n, kv_tokens="max")[0] for n in (None, 1024))
+    assert long.kv_tokens > 3 * 131072
+    assert short.pool_tokens(1024) == short.kv_tokens > 140_000  # since no window ever slides
+
+
+def test_a_model_with_only_windows_has_its_whole_context_in_a_small_pool():
+    config = GEMMA | {"layer_types": ["sliding_attention"] * 60}
+    chosen, taken = fitted(config, 10 * GB, kv_tokens="max")
+    assert (chosen.context, 4 * GB < taken < 9 * GB) == (131072, True)
+    assert chosen.kv_tokens == chosen.windows * chosen.context
 
 
 @pytest.mark.parametrize(
@@ -183,6 +193,7 @@ def test_any_traffic_gets_its_solo_answers_while_memory_comes_and_goes(seed):
         del calls[dropped]
         for call, generation in zip(calls, generations, strict=True):
             assert generation._collect() == expected[call]
+        engine.generate([5], ONE)  # after which the worker can be awaited
         pools = engine._worker.cache.pools
         assert free_pages(engine) == sorted(page for pool in pools for page in range(pool.size))
         engine._worker.cache.forget()

@@ -18,6 +18,7 @@ MAX_KV_TOKENS = 1 << 30
 ATTENDED_TOKENS = 1 << 21
 LARGEST_PAGE = 64
 MEMORY_SHARE = 0.9  # of what is free, for the weights, the pool and the scratch memory
+WINDOWS_SHARE = 2 / 3  # of that pool, and half as much if it would cut the context
 
 # A pool that grows starts with some short contexts.
 FIRST_CONTEXT = 4096
@@ -133,7 +134,7 @@ def _checked_context(program: Program, max_context: int | None) -> int:
 
 
 def _fitted(program: Program, wanted: Capacity, budget: Budget, grows: bool) -> Capacity:
-    """Finds the largest pool. Where that would cut the context, the windows keep only half."""
+    """Finds the largest pool, and halves its windows while they crowd out long sequences."""
     groups = zip(program.caches, budget.token_bytes, strict=True)
     windowed = [size if group.mixer.window else 0 for group, size in groups]
 
@@ -142,14 +143,17 @@ def _fitted(program: Program, wanted: Capacity, budget: Budget, grows: bool) -> 
         return sum(layers) + grows * max(layers)  # a layer is there twice as it moves
 
     def largest(capacity: Capacity, room: float) -> Capacity:
-        most = min(MAX_SEQUENCES * capacity.context + LARGEST_PAGE, MAX_KV_TOKENS + 1)
+        contexts = capacity.windows if all(windowed) else MAX_SEQUENCES
+        most = min(contexts * capacity.context + LARGEST_PAGE, MAX_KV_TOKENS + 1)
         sizes = range(LARGEST_PAGE, most, LARGEST_PAGE)
         count = bisect.bisect(sizes, room, key=lambda n: pool_bytes(replace(capacity, kv_tokens=n)))
         found = replace(capacity, kv_tokens=sizes[max(count - 1, 0)])
-        is_cut = found.kv_tokens < found.context
-        if is_cut and found.windows > 1 and sum(found.layer_bytes(program, windowed)) > room / 2:
-            return largest(replace(capacity, windows=capacity.windows // 2), room)
-        return found
+        is_cut, of_windows = found.kv_tokens < found.context, found.layer_bytes(program, windowed)
+        if found.windows == 1 or sum(of_windows) <= WINDOWS_SHARE * room / (1 + is_cut):
+            return found
+        fewer = largest(replace(capacity, windows=capacity.windows // 2), room)
+        is_useful = not all(windowed) and fewer.kv_tokens <= fewer.windows * fewer.context
+        return fewer if is_useful or is_cut else found
 
     share = MEMORY_SHARE * budget.free
     roughly = largest(wanted, share)  # the scratch memory depends on the pool, but only a little
