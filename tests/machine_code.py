@@ -30,6 +30,11 @@ def opcodes(cubin, kernel):
     return re.findall(r"\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", _dump(cubin, "-sass", "-fun", kernel))
 
 
+def instructions(cubin, kernel):
+    """In order, with their operands and without their predicates."""
+    return re.findall(r"\*/\s+(?:@!?\w+\s+)?([A-Z].*?) ?;", _dump(cubin, "-sass", "-fun", kernel))
+
+
 def kernel_names(cubin):
     """Without the disassembler, which takes longer to start than a small kernel to compile."""
     return re.findall(r"Function (\w+):\s+REG:[1-9]", _dump(cubin, "-res-usage"))

@@ -39,8 +39,8 @@ namespace ptx {
 
 void cluster_barrier() { meet(cluster, blocks.size() * block().threads); }
 
-void mbarrier_arrive_in(u32 block, u32 barrier) {
-  as_block(block, [=] { mbarrier_arrive(barrier, 1); });
+void mbarrier_arrive_in(u32 block, u32 barrier, bool condition) {
+  if (condition) as_block(block, [=] { mbarrier_arrive(barrier, 1); });
 }
 
 void bulk_copy_for_pair(u32 target, const void* source, u32 bytes, u32 barrier) {

@@ -14,13 +14,15 @@ struct Corner {
   int x, y, z, w;
 };
 
+inline bool elect_one() { return threadIdx.x % 32 == 0; }
+
 void cluster_barrier();
 inline void cluster_arrive_relaxed() {}
 inline void cluster_wait() { cluster_barrier(); }
 inline void publish_mbarriers() {}
 inline void fence_shared_for_async() {}
 
-void mbarrier_arrive_in(u32 block, u32 barrier);
+void mbarrier_arrive_in(u32 block, u32 barrier, bool condition = true);
 void arrive_and_expect_words(u32 barrier, int words);
 void send_word(u32 block, u32 target, u32 word, u32 barrier);
 

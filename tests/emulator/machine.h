@@ -49,6 +49,7 @@ inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 inline unsigned long long __float2ull_rn(float value) { return value > 0 ? std::llrint(value) : 0; }
 inline unsigned long long __double2ull_ru(double value) { return std::ceil(value); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
 inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
 inline float min(float a, float b) { return std::fmin(a, b); }
 inline float max(float a, float b) { return std::fmax(a, b); }

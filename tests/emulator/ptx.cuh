@@ -12,9 +12,11 @@ namespace ptx {
 
 char* dynamic_shared();
 inline u32 shared_address(const void* pointer) { return static_cast<const char*>(pointer) - dynamic_shared(); }
+inline const char* shared_pointer(u32 address) { return dynamic_shared() + address; }
 inline int settled(int value) { return value; }
 inline const char* settled(const char* pointer) { return pointer; }
 inline void follow_previous() {}
+inline void prefetch_to_l1(const void*) {}
 inline void prefetch_to_l2(const void*) {}
 template <int> void take_registers() {}
 template <int> void give_up_registers() {}

@@ -8,7 +8,7 @@ from rooftop.engine.cuda.config import shape_of
 from rooftop.engine.cuda.decode.kernel import kernel_source
 from rooftop.engine.cuda.prefill import rows
 from rooftop.engine.cuda.prefill.attention import SpanPlan, TilePlan
-from rooftop.engine.cuda.prefill.gemm import gemm_source, tilings_for
+from rooftop.engine.cuda.prefill.gemm import TOKENS, gemm_source
 from rooftop.engine.cuda.prefill.steps import steps_source
 from rooftop.engine.models import describe
 from rooftop.engine.program import compile_program
@@ -18,7 +18,14 @@ from rooftop.runtime.compiler import Source, cubin
 
 from ..cards import CARDS, H100
 from ..checkpoints import CASES, MORE_CASES, WIDE_CASES
-from ..machine_code import needs_compiler, opcodes, ptx_of, stack_bytes, undefined_registers
+from ..machine_code import (
+    instructions,
+    needs_compiler,
+    opcodes,
+    ptx_of,
+    stack_bytes,
+    undefined_registers,
+)
 from ..marks import slow
 
 pytestmark = needs_compiler
@@ -69,11 +76,13 @@ def step_and_attention(name, weight_format, architecture, spilled=0):
     shape = shape_of(program)
     for kind, kernel in (TilePlan, "attend"), (SpanPlan, "attend_spans"):
         plan = kind(shape, len(shape.variants) - 1, card)
-        assert plan.shared_bytes <= card.shared_bytes
+        needed = plan.shared_bytes if kind is TilePlan else plan.shared_bytes[2]
+        assert needed <= card.shared_bytes
         code = compiled(plan.source, architecture, spilled)
         used = [opcode.split(".")[0] for opcode in opcodes(code, kernel)]
         assert ("HMMA" if kind is SpanPlan or card.is_portable else "HGMMA") in used
         assert opcodes(code, kernel).count("WARPGROUP.DEPBAR.LE") <= 5  # else they run one by one
+        assert not writes_to_running_operands(code, kernel)
     source = kernel_source(program, choose_formats(program, weight_format), card)
     used = set(opcodes(compiled(source, architecture, spilled), "engine"))
     assert {"HMMA.16816.F32.BF16", "LDSM.16.M88.4", "LDSM.16.MT88.4"} <= used
@@ -122,14 +131,33 @@ def test_other_cards_need_none_of_them(architecture, name, weight_format):
     assert not [opcode for opcode in used if opcode.startswith(("UBLKCP", "USETMAXREG"))]
 
 
-@pytest.mark.parametrize("format", [BF16, PACKED, slow(FP8), slow(NF4)])
-def test_prefills_products_run_eight_at_a_time_without_spills(format):
-    card = H100
-    for tiling in tilings_for(card):
-        used = opcodes(compiled(gemm_source(tiling, format, card), "sm_90a"), "gemm")
-        products = used.count(f"HGMMA.64x{tiling.tokens}x16.F32.BF16")
-        assert products == 8 * used.count("WARPGROUP.DEPBAR.LE") > 0
-        assert any("MULTICAST" in opcode for opcode in used)
+def writes_to_running_operands(code, kernel):
+    """Finds instructions that write to an operand of a `wgmma` that nothing has waited for.
+
+    The assembler allows this without a word, once the compiler has merged two variables.
+    """
+    running, found = set(), []
+    for instruction in instructions(code, kernel):
+        opcode, *operands = re.split(r",? +", instruction)
+        if opcode.startswith("HGMMA"):
+            running |= {f"R{int(operands[1][1:]) + i}" for i in range(4)}
+        elif opcode.startswith("WARPGROUP.DEPBAR") and operands[1] == "0x0":
+            running.clear()
+        elif operands and operands[0] in running:
+            found.append(instruction)
+    return found
+
+
+@pytest.mark.parametrize("format", [slow(BF16), PACKED, slow(FP8), slow(NF4)])
+def test_prefills_products_run_four_at_a_time_without_spills(format):
+    program = compile_program(describe(MODELS["Llama-3.1-8B"], {}))
+    code = compiled(gemm_source(program, format, H100), "sm_90a")
+    used = opcodes(code, "gemm")
+    for tokens in TOKENS:
+        assert used.count(f"HGMMA.64x{tokens}x16.F32.BF16") == 8
+    assert used.count("WARPGROUP.DEPBAR.LE") == 2 * len(TOKENS)
+    assert any("MULTICAST" in opcode for opcode in used)
+    assert not writes_to_running_operands(code, "gemm")
 
 
 @pytest.mark.parametrize(
@@ -137,8 +165,8 @@ def test_prefills_products_run_eight_at_a_time_without_spills(format):
     [("sm_80", FP8), ("sm_86", BF16), ("sm_120", NF4)],
 )
 def test_prefill_compiles_for_other_cards(architecture, format):
-    card = CARD_OF[architecture]
-    code = compiled(gemm_source(tilings_for(card)[0], format, card), architecture)
+    program = compile_program(describe(MODELS["gemma4-e2b"], {}))
+    code = compiled(gemm_source(program, format, CARD_OF[architecture]), architecture)
     assert "HMMA.16816.F32.BF16" in opcodes(code, "gemm")
     compiled(rows.SOURCE, architecture)
     compiled(steps_source(128256), architecture)

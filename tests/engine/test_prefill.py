@@ -1,5 +1,6 @@
 """Prefill and scoring have the bits of decoding."""
 
+import operator
 from queue import SimpleQueue
 
 import pytest
@@ -65,21 +66,21 @@ def test_passes_give_the_logits_and_kv_of_steps(where, case, length, weight_form
 
 @pytest.mark.parametrize("where", KERNELS)
 @pytest.mark.parametrize("weight_format", ["bf16", "packed"])
-def test_every_tiling_gives_the_same_bits(where, weight_format, monkeypatch):
-    ids, results = random_ids(190 if where == "gpu" else 37), []
-    model = model_of("wide" if where == "gpu" else "llama")
-    with engine_on(where, model, weight_format=weight_format) as engine:
-        for tiling in gemm.tilings_for(executor_of(engine)._card):
-            for most in (1, 8):
+def test_every_cut_of_a_product_gives_the_same_bits(where, weight_format, monkeypatch):
+    """The model's last product has nine strips, and its others have one."""
+    length, case = (230, "wide") if where == "gpu" else (37, "llama-biases")
+    cuts = [gemm.Cut(32, 2), gemm.Cut(64, 4), gemm.Cut(32, 8)]
+    ids = random_ids(length)
+    with engine_on(where, model_of(case), weight_format=weight_format) as engine:
+        expected = logits_and_cache(engine, ids, chunk=16)
+        for wanted in cuts + [gemm.Cut(tokens) for tokens in gemm.TOKENS] * (where == "gpu"):
 
-                def choose(tilings, rows, tiles, strips, *_, tiling=tiling, most=most):
-                    assert rows * tiles * gemm.TILE <= gemm.MOST_SPLIT_OUTPUTS
-                    return gemm.Choice(tiling, min(most, strips))
+            def cut(self, product, format, rows, wanted=wanted):
+                possible = self.cuts(format, rows, product.expert_tiles, product.matrix.strips)
+                return max(each for each in possible if all(map(operator.le, each, wanted)))
 
-                monkeypatch.setattr(gemm, "choose", choose)
-                results.append(logits_and_cache(engine, ids))
-    for result in results[1:]:
-        assert_same(result, results[0])
+            monkeypatch.setattr(gemm.Gemm, "cut", cut)
+            assert_same(logits_and_cache(engine, ids), expected)
 
 
 @pytest.mark.parametrize("where", KERNELS)

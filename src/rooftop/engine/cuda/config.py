@@ -8,7 +8,7 @@ from pathlib import Path
 from ...runtime.compiler import Constant, Source
 from ...runtime.integers import ceil_div
 from ..models import Attention, Model
-from ..program import Buffer, Product, Program
+from ..program import Buffer, Epilogue, Product, Program
 
 ROOT = Path(__file__).parent
 
@@ -49,6 +49,15 @@ def source(path: str) -> Source:
 
 def constants_of(*enums: type[enum.IntEnum] | type[enum.IntFlag]) -> dict[str, int]:
     return {name: int(member) for each in enums for name, member in each.__members__.items()}
+
+
+def epilogue_constants(program: Program) -> dict[str, int]:
+    """Returns the constants that leave out of a product's end what the model never needs."""
+    return constants_of(Epilogue) | {
+        "EPILOGUES": sum({1 << phase.epilogue for phase in program.products()}),
+        "GELU": program.model.activation == "gelu",
+        "CAPS": program.model.logit_cap is not None,
+    }
 
 
 def round_up(size: int, multiple: int) -> int:

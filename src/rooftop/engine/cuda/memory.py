@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...runtime.card import Card
 from ...runtime.integers import ceil_div
+from ...runtime.structs import read_struct
 from ..capacity import Budget, Capacity, Room
 from ..executor import SCORED_ROWS
 from ..kv import KvMemory
@@ -17,6 +18,7 @@ from ..weights.formats import Formats
 from .config import (
     MAX_EXPERTS,
     MOST_SPLIT_OUTPUTS,
+    ROOT,
     STEP_ROWS,
     STRIP,
     WARPS,
@@ -33,6 +35,7 @@ from .weights.operands import Operands, rotaries
 LOADING_BYTES = 256 << 20
 SCORING_BYTES = 8  # for a logit, with its ranking
 MOST_TOKENS = 128  # in a tile of a pass's products
+ROW_SPAN_BYTES = ctypes.sizeof(read_struct(ROOT / "prefill/spans.cu", "RowSpan"))
 LONG_PARAMETERS = (12, 1)  # the first driver that passes a kernel more than 4 KB
 
 
@@ -172,11 +175,11 @@ def pass_bytes(program: Program, shape: Shape, capacity: Capacity) -> dict[str, 
         **{name: capacity.sequences * size for name, size in _sequence_bytes(shape).items()},
         "products": 4 * max(outputs(_writers(program, Buffer.PRODUCTS) + sparse), logits),
         "gated": 2 * outputs(_writers(program, Buffer.GATED)),
-        "segments": 4 * WARPS * min(MOST_SPLIT_OUTPUTS, rows * widest),
+        "terms": 4 * WARPS * min(MOST_SPLIT_OUTPUTS, rows * widest),
         "span_parts": spans * _span_bytes(shape),
     }
     for variant in range(len(shape.variants)):
-        sizes |= {f"spans {variant}": 8 * spans, f"span_count {variant}": 4}
+        sizes |= {f"spans {variant}": ROW_SPAN_BYTES * spans, f"span_count {variant}": 4}
     if sparse:
         grouped = grouped_rows(sparse[0], rows)
         per_place = {"grouped": 2 * shape.hidden_width, "grouped_scales": 4}

@@ -9,13 +9,21 @@ struct alignas(64) TensorMap {
 
 namespace ptx {
 
+// True in one lane. The compiler knows that, and keeps what the lane then does in uniform registers.
+__device__ inline bool elect_one() {
+  u32 is_elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(is_elected));
+  return is_elected;
+}
+
 // Clusters.
 
 __device__ inline void cluster_barrier() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-__device__ inline void mbarrier_arrive_in(u32 block, u32 barrier) {
-  asm volatile("{.reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [remote];}"
-               ::"r"(barrier), "r"(block) : "memory");
+// The condition is a predicate, since a branch that parts the lanes would cost a hundred cycles.
+__device__ inline void mbarrier_arrive_in(u32 block, u32 barrier, bool condition = true) {
+  asm volatile("{.reg .b32 remote; .reg .pred p; setp.ne.u32 p, %2, 0; mapa.shared::cluster.u32 remote, %0, %1; @p mbarrier.arrive.shared::cluster.b64 _, [remote];}"
+               ::"r"(barrier), "r"(block), "r"(u32(condition)) : "memory");
 }
 
 // Transaction barriers.
@@ -89,11 +97,13 @@ __device__ inline u64 describe_matrices(u32 address, u32 step_in_k, u32 step_in_
 }
 
 #define TEN(tens) "%" #tens "0,%" #tens "1,%" #tens "2,%" #tens "3,%" #tens "4,%" #tens "5,%" #tens "6,%" #tens "7,%" #tens "8,%" #tens "9,"
+#define SEVENTY TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6)
 #define FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define THIRTY_TWO(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12), FOUR(i + 16), FOUR(i + 20), FOUR(i + 24), FOUR(i + 28)
+#define SIXTEEN(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12)
+#define THIRTY_TWO(i) SIXTEEN(i), SIXTEEN(i + 16)
 #define WGMMA(types)                                                                                                  \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %130, 0; wgmma.mma_async.sync.aligned.m64n256k16.f32." types " {"       \
-               TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11)                   \
+               SEVENTY TEN(7) TEN(8) TEN(9) TEN(10) TEN(11)                                                           \
                "%120,%121,%122,%123,%124,%125,%126,%127}, %128, %129, p, 1, 1, %131, %132;}"                          \
                : THIRTY_TWO(0), THIRTY_TWO(32), THIRTY_TWO(64), THIRTY_TWO(96)                                        \
                : "l"(a), "l"(b), "r"(int(adds)), "n"(int(!A_ALONG_K)), "n"(int(!B_ALONG_K)))
@@ -113,16 +123,24 @@ __device__ inline void warpgroup_mma(float (&d)[128], u64 a, u64 b, bool adds) {
 // d[64 x 2 * SUMS] (+)= a b in bf16. Each warp holds its 16 rows of a as `mma` takes them.
 template <bool B_ALONG_K = true, int SUMS>
 __device__ inline void warpgroup_mma(float (&d)[SUMS], uint4 a, u64 b, bool adds) {
-  static_assert(SUMS == 8 || SUMS == 16 || SUMS == 32 || SUMS == 64);
+  static_assert(SUMS == 8 || (SUMS % 16 == 0 && SUMS <= 96));
   if constexpr (SUMS == 8) WGMMA_FROM_REGISTERS(16, "%0,%1,%2,%3,%4,%5,%6,%7", "{%8,%9,%10,%11}, %12", "%13", "%14", FOUR(0), FOUR(4));
-  if constexpr (SUMS == 16) WGMMA_FROM_REGISTERS(32, TEN() "%10,%11,%12,%13,%14,%15", "{%16,%17,%18,%19}, %20", "%21", "%22", FOUR(0), FOUR(4), FOUR(8), FOUR(12));
+  if constexpr (SUMS == 16) WGMMA_FROM_REGISTERS(32, TEN() "%10,%11,%12,%13,%14,%15", "{%16,%17,%18,%19}, %20", "%21", "%22", SIXTEEN(0));
   if constexpr (SUMS == 32) WGMMA_FROM_REGISTERS(64, TEN() TEN(1) TEN(2) "%30,%31", "{%32,%33,%34,%35}, %36", "%37", "%38", THIRTY_TWO(0));
+  if constexpr (SUMS == 48)
+    WGMMA_FROM_REGISTERS(96, TEN() TEN(1) TEN(2) TEN(3) "%40,%41,%42,%43,%44,%45,%46,%47", "{%48,%49,%50,%51}, %52", "%53", "%54", THIRTY_TWO(0), SIXTEEN(32));
   if constexpr (SUMS == 64)
     WGMMA_FROM_REGISTERS(128, TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60,%61,%62,%63", "{%64,%65,%66,%67}, %68", "%69", "%70", THIRTY_TWO(0), THIRTY_TWO(32));
+  if constexpr (SUMS == 80)
+    WGMMA_FROM_REGISTERS(160, SEVENTY "%70,%71,%72,%73,%74,%75,%76,%77,%78,%79", "{%80,%81,%82,%83}, %84", "%85", "%86", THIRTY_TWO(0), THIRTY_TWO(32), SIXTEEN(64));
+  if constexpr (SUMS == 96)
+    WGMMA_FROM_REGISTERS(192, SEVENTY TEN(7) TEN(8) "%90,%91,%92,%93,%94,%95", "{%96,%97,%98,%99}, %100", "%101", "%102", THIRTY_TWO(0), THIRTY_TWO(32), THIRTY_TWO(64));
 }
 
 #undef TEN
+#undef SEVENTY
 #undef FOUR
+#undef SIXTEEN
 #undef THIRTY_TWO
 #undef WGMMA
 #undef WGMMA_FROM_REGISTERS

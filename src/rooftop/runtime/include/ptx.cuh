@@ -16,6 +16,7 @@ __device__ inline char* dynamic_shared() {
 }
 
 __device__ inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+__device__ inline const char* shared_pointer(u32 address) { return static_cast<const char*>(__cvta_shared_to_generic(address)); }
 
 __device__ inline u64 nanoseconds() {
   u64 time;
@@ -190,6 +191,7 @@ __device__ inline void copy_async(u32 target, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
 }
 
+__device__ inline void prefetch_to_l1(const void* source) { asm volatile("prefetch.global.L1 [%0];" ::"l"(source)); }
 __device__ inline void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 
 template <int BYTES>

@@ -18,6 +18,10 @@ __device__ inline auto& part_of(float* sums, int first) { return *reinterpret_ca
 __device__ inline int lane_id() { return threadIdx.x % 32; }
 __device__ inline int warp_id() { return threadIdx.x / 32; }
 
+// Tells the compiler that all lanes agree, so that it may use uniform registers and knows that no branch parts them.
+template <class T>
+__device__ inline T uniform(T value) { return __shfl_sync(ALL_LANES, value, 0); }
+
 // Every lane gets the result of its aligned group of LANES.
 template <int LANES = 32, class T>
 __device__ inline T lanes_sum(T value) {

@@ -23,9 +23,7 @@ __device__ inline float rms_scale(float lane_sum_squares, int size, float epsilo
 
 __device__ inline u32 times_gain(float2 residual, float2 gain) { return ptx::pack_bf16(residual.x * gain.x, residual.y * gain.y); }
 
-__device__ inline float2 added(float2 residual, float2 sums, float2 bias) {
-  return make_float2(residual.x + (sums.x + bias.x), residual.y + (sums.y + bias.y));
-}
+__device__ inline float2 added(float2 first, float2 second) { return make_float2(first.x + second.x, first.y + second.y); }
 
 __device__ inline float sigmoid_of_log2(float x) { return ptx::reciprocal(1 + ptx::exp2(-x)); }
 

@@ -12,12 +12,12 @@ template <int WHICH>
 struct Epilogue {
   static constexpr int KIND = WHICH;
   static constexpr bool IS_SCALED = KIND != ADD;
-  static constexpr bool HAS_OPERAND = KIND == ADD || KIND == GATE_EMBEDDING;  // the residual, or the layer's embedding
+  static constexpr bool HAS_OPERAND = KIND == GATE_EMBEDDING;  // the layer's embedding
 
   // Takes two neighbouring outputs.
   __device__ static auto apply(float2 sums, float scale, float2 bias, float2 operand, Nonlinearity f) {
     const float2 y = make_float2(fmaf(sums.x, scale, bias.x), fmaf(sums.y, scale, bias.y));
-    if constexpr (KIND == ADD) return added(operand, sums, bias);
+    if constexpr (KIND == ADD) return sums;  // which began as residual + bias
     if constexpr (KIND == STORE) return y;
     if constexpr (KIND == GATE) return u16(ptx::pack_bf16(activated(y.x, f.is_gelu) * y.y, 0));  // gate and up rows alternate
     if constexpr (KIND == GATE_EMBEDDING) return ptx::pack_bf16(activated(y.x, f.is_gelu) * operand.x, activated(y.y, f.is_gelu) * operand.y);

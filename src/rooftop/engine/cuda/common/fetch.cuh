@@ -7,6 +7,11 @@
 
 constexpr int FETCHING_LANES = PORTABLE ? 32 * FETCHING_WARPS : 1;  // each arrives once on the barrier
 
+__device__ inline bool is_fetching_lane() {
+  if constexpr (PORTABLE) return true;
+  else return ptx::elect_one();
+}
+
 // For the barriers' initial state, and for what ordinary stores wrote.
 __device__ inline void fence_before_fetches() {
   if constexpr (!PORTABLE) ptx::fence_before_bulk();

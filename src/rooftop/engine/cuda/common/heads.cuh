@@ -54,16 +54,18 @@ class HeadVector {
       }
   }
 
+  __device__ void fetch(const float* row, int head) {
+#pragma unroll
+    for (int i = 0; i < PER_LANE; ++i)
+      if (has_pair(i)) x[i] = __ldcg(reinterpret_cast<const float2*>(row) + head * PAIRS + i * 32 + lane_id());
+  }
+
   // Calls store(i, pair) for each of this lane's pairs.
   template <class Store>
   __device__ void convert(const float* row, int head, float epsilon, float clip, Store store) const {
-    float2 x[PER_LANE] = {};
     float sum_squares = 0, scale = 1;
 #pragma unroll
-    for (int i = 0; i < PER_LANE; ++i) {
-      if (has_pair(i)) x[i] = __ldcg(reinterpret_cast<const float2*>(row) + head * PAIRS + i * 32 + lane_id());
-      sum_squares += squares(x[i]);
-    }
+    for (int i = 0; i < PER_LANE; ++i) sum_squares += squares(x[i]);
     if (NORMS_PROJECTIONS) scale = head < H::QUERIES ? projection_scale<H::QUERIES>(row, epsilon) : projection_scale<H::KV>(row + H::QUERIES * H::WIDTH, epsilon);
     else if (NORMS_HEADS || NORMS_VALUES) scale = rms_scale(sum_squares, H::SIZE, epsilon);
     const auto clipped = [&](float value) { return !CLIPS ? value : value > clip ? clip : value < -clip ? -clip : value; };  // keeps a NaN
@@ -79,7 +81,7 @@ class HeadVector {
 
  private:
   static_assert(!(NORMS_PROJECTIONS && NORMS_VALUES));
-  float2 turn[PER_LANE] = {}, gain[PER_LANE] = {};
+  float2 x[PER_LANE] = {}, turn[PER_LANE] = {}, gain[PER_LANE] = {};
 
   template <int HEADS>
   __device__ static float projection_scale(const float* first, float epsilon) {

@@ -45,22 +45,21 @@ __device__ inline float2 of_own_heads(float of_quad) {
 
 __device__ inline void shrink(float (&values)[4], float2 shares) { values[0] *= shares.x, values[1] *= shares.y, values[2] *= shares.x, values[3] *= shares.y; }
 
-// Folds the spans' records, which lie `stride` floats apart, for four dimensions. A record is H::PART_WIDTH floats.
-template <class H>
-__device__ inline uint2 fold_spans(const float* record, int stride, int count, int dimension) {
+// Folds the spans' records, which lie STRIDE floats apart, for four dimensions. A record is H::PART_WIDTH floats.
+template <class H, int STRIDE>
+__device__ inline uint2 fold_spans(const float* record, int count, int dimension) {
+  constexpr int IN_FLIGHT = 16;
   float4 sums = {};
   Softmax whole;
-  for (; count > 0; count -= WARPS, record += WARPS * stride) {
-    float4 values[WARPS];
-    Softmax softmax[WARPS];
+  for (; count > 0; count -= IN_FLIGHT, record += IN_FLIGHT * STRIDE) {
+    float4 values[IN_FLIGHT] = {};
+    Softmax softmax[IN_FLIGHT];  // one that stays empty changes nothing
 #pragma unroll
-    for (int i = 0; i < WARPS; ++i) {
-      const float* from = record + min(i, count - 1) * stride;
-      values[i] = *reinterpret_cast<const float4*>(from + dimension), softmax[i] = *reinterpret_cast<const Softmax*>(from + H::WIDTH);
-      if (i >= count) softmax[i].top = minus_infinity();  // weighs exactly nothing
-    }
+    for (int i = 0; i < IN_FLIGHT; ++i)
+      if (i < count) values[i] = *reinterpret_cast<const float4*>(record + dimension + i * STRIDE), softmax[i] = *reinterpret_cast<const Softmax*>(record + H::WIDTH + i * STRIDE);
 #pragma unroll
-    for (int i = 0; i < WARPS; ++i) {
+    for (int i = 0; i < IN_FLIGHT; ++i) {
+      if (i % 4 == 0 && i >= count) break;
       const Fold mix(whole, softmax[i]);
       sums = make_float4(mix(sums.x, values[i].x), mix(sums.y, values[i].y), mix(sums.z, values[i].z), mix(sums.w, values[i].w));
     }

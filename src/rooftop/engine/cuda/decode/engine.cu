@@ -130,7 +130,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) engine(const __grid_con
   }
   if (HAS_LEVEL_TABLE) LevelsInTable::fill(*reinterpret_cast<LevelTable*>(ptx::dynamic_shared() + (level_table() - ptx::shared_address(&shared()))), THREADS);
   ptx::barrier<START_BARRIER, THREADS>();
-  const int role = __shfl_sync(ALL_LANES, warp_id(), 0);  // tells the compiler that no warp diverges here
+  const int role = uniform(warp_id());
   if (role < WARPS) {
     if constexpr (!PORTABLE) ptx::take_registers<COMPUTE_REGISTERS>();
     compute(args);

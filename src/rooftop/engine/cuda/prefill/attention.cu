@@ -42,36 +42,45 @@ static_assert(sizeof(Shared) <= SHARED_BYTES && STAGES >= 2);
 
 __device__ inline Shared& shared() { return *reinterpret_cast<Shared*>(ptx::dynamic_shared()); }
 
-// A warp to each query of each row, and to each key with its value.
+// A warp takes VECTORS of a row's queries, or half as many keys with their values. Past the last head it repeats that.
 //
 // A weight of zero would not cancel a value's NaN, which would so reach earlier queries. It moves to the key, where the mask does.
 extern "C" __global__ void __launch_bounds__(32 * WARPS) place_heads(const __grid_constant__ Arguments args) {
   ptx::follow_previous();
   using Vector = HeadVector<H>;
-  const int heads = H::QUERIES + (args.borrows ? 0 : H::KV);
-  const int number = blockIdx.x * WARPS + warp_id(), row = number / heads, head = number % heads;
+  constexpr int QUERY_WARPS = ceil_div(H::QUERIES, VECTORS);
+  const u32 warps = QUERY_WARPS + (args.borrows ? 0 : ceil_div(2 * H::KV, VECTORS)), number = blockIdx.x * WARPS + warp_id();
+  const int row = number / warps, part = number % warps;
   if (row >= args.row_count) return;
   const PassRow plan = args.rows[row];
-  if (plan.position == NO_POSITION) return;
   const float* const projections = args.products + u64(row) * H::projected(args.borrows);
-  Vector vector;
-  vector.fetch_constants(args.rotary, args.gains, plan.position, head);
-  if (head < H::QUERIES) {
-    u32* const query = args.queries + u64(row * H::QUERIES + head) * Vector::PAIRS + lane_id();
-    return vector.convert(projections, head, args.epsilon, args.clip, [&](int i, u32 pair) { query[i * 32] = pair; });
-  }
-  char* const entry = args.cache + H::page_offset(H::page_in(plan.pages, plan.position / PAGE), head % H::KV) + H::entry_offset(plan.position % PAGE);
-  const auto store = [&](int of_head, int i, u32 pair) { *reinterpret_cast<u32*>(entry + Vector::in_entry(of_head) + i * Vector::ENTRY_STRIDE) = pair; };
-  u32 keys[Vector::PER_LANE];
-  vector.convert(projections, head, args.epsilon, args.clip, [&](int i, u32 pair) { keys[i] = pair; });
-  bool has_nan = false;
-  vector.convert(projections, head + H::KV, args.epsilon, args.clip, [&](int i, u32 pair) {
-    const bool is_sound = is_finite(unpack_bf16(pair).x) && is_finite(unpack_bf16(pair).y);
-    store(head + H::KV, i, is_sound ? pair : 0), has_nan |= !is_sound;
-  });
+  const auto head = [&](int v) {
+    return part < QUERY_WARPS ? min(part * VECTORS + v, H::QUERIES - 1) : H::QUERIES + v % 2 * H::KV + min(((part - QUERY_WARPS) * VECTORS + v) / 2, H::KV - 1);
+  };
+  Vector vectors[VECTORS];
 #pragma unroll
-  for (int i = 0; i < Vector::PER_LANE; ++i)
-    if (Vector::has_pair(i)) store(head, i, has_nan ? ~0u : keys[i]);
+  for (int v = 0; v < VECTORS; ++v) vectors[v].fetch(projections, head(v));
+  if (plan.position == NO_POSITION) return;
+  const int page = H::page_in(plan.pages, plan.position / PAGE);
+  u32 pairs[VECTORS][Vector::PER_LANE] = {};
+#pragma unroll
+  for (int v = 0; v < VECTORS; ++v) vectors[v].fetch_constants(args.rotary, args.gains, plan.position, head(v));
+#pragma unroll
+  for (int v = 0; v < VECTORS; ++v) vectors[v].convert(projections, head(v), args.epsilon, args.clip, [&](int i, u32 pair) { pairs[v][i] = pair; });
+
+#pragma unroll
+  for (int v = 0; v < VECTORS; ++v)
+#pragma unroll
+    for (int i = 0; i < Vector::PER_LANE; ++i) {
+      if (!Vector::has_pair(i)) continue;
+      if (part < QUERY_WARPS) {
+        args.queries[u64(row * H::QUERIES + head(v)) * Vector::PAIRS + i * 32 + lane_id()] = pairs[v][i];
+      } else {
+        const float2 values = unpack_bf16(pairs[v | 1][i]);
+        char* const entry = args.cache + H::page_offset(page, (head(v) - H::QUERIES) % H::KV) + H::entry_offset(plan.position % PAGE);
+        *reinterpret_cast<u32*>(entry + Vector::in_entry(head(v)) + i * Vector::ENTRY_STRIDE) = is_finite(values.x) && is_finite(values.y) ? pairs[v][i] : v % 2 ? 0 : ~0u;
+      }
+    }
 }
 
 // A block's work.
@@ -126,7 +135,7 @@ __device__ inline void load(const Arguments& args, const Tile& tile, Stretch& ne
       ptx::wait_copies(), ptx::fence_shared_for_async(), __syncwarp();
       if (lane_id() == 0) ptx::mbarrier_arrive(next.filled(), 1);
     }
-  } else if (lane_id() == 0) {
+  } else if (is_fetching_lane()) {
     const Fetch fetch(next.filled(), H::STRETCH_PAGES * H::PAGE_BYTES);
 #pragma unroll
     for (int i = 0; i < H::STRETCH_PAGES; ++i) fetch.copy<H::PAGE_BYTES>(next.data() + i * H::PAGE_BYTES, pages[i], H::PAGE_BYTES, false);
@@ -153,7 +162,7 @@ __device__ inline void multiply(float* sums, const uint4 (&a)[STEPS], u32 b, boo
       }
   } else {
     constexpr int NOW = COLUMNS >= 128 ? 128 : COLUMNS >= 64 ? 64 : COLUMNS >= 32 ? 32 : 16;
-    const u64 operand = ptx::describe_matrices(__shfl_sync(ALL_LANES, b, 0), STEP_IN_K, STEP_IN_N);  // in a uniform register
+    const u64 operand = ptx::describe_matrices(uniform(b), STEP_IN_K, STEP_IN_N);
     ptx::pin(part_of<NOW / 2>(sums, 0)), ptx::begin_products();
 #pragma unroll
     for (int k = 0; k < STEPS; ++k) ptx::warpgroup_mma<IS_KEYS>(part_of<NOW / 2>(sums, 0), a[k], operand + k * STEP_IN_K / 8, k > 0 || adds);
@@ -262,7 +271,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attend(const __grid_con
   const Tile tile(args);
   if (tile.first == tile.end) return;
   __syncthreads();
-  const int warp = __shfl_sync(ALL_LANES, warp_id(), 0);  // tells the compiler that no warp diverges here
+  const int warp = uniform(warp_id());
   if (warp < CONSUMERS / 32) {
     if constexpr (THREADS == 384) ptx::take_registers<240>();
     consume(args, tile);

@@ -14,8 +14,9 @@ from ..config import ROOT, WARPS, Shape, round_up, score_scale, source
 from .steps import PassPlan
 
 MOST_STAGES = 4
+VECTORS = 2  # that a warp places: a key and its value, or two queries
 WIDEST_SLICE = 128  # of the values, which the registers bound
-SPAN_PAGE_SLOTS = 2
+SPAN_SLOTS = 4, 2  # for pages; the first where that still lets all rows start at once
 
 TILES, SPANS = source("prefill/attention.cu"), source("prefill/spans.cu")
 PassRow = read_struct(ROOT / "prefill/tiles.cuh", "PassRow")
@@ -46,6 +47,7 @@ class TilePlan:
             QUERIES=self.queries,
             SLICE=width,
             STAGES=stages,
+            VECTORS=VECTORS,
             SHARED_BYTES=self.shared_bytes,
         )
 
@@ -66,13 +68,14 @@ class SpanPlan:
 
     def __init__(self, shape: Shape, variant: int, card: Card) -> None:
         heads = shape.variants[variant]
-        query_bytes = heads.team * (2 * heads.width + 16)
-        self.shared_bytes = SPAN_PAGE_SLOTS * 4 * shape.page * heads.width + query_bytes + 256
+        scratch = round_up(heads.team * (2 * heads.width + 16) + 8 * max(SPAN_SLOTS), 128)
+        sizes = {slots: scratch + slots * 4 * shape.page * heads.width for slots in SPAN_SLOTS}
+        self.shared_bytes = {n: size for n, size in sizes.items() if size <= card.shared_bytes}
         self.source = SPANS.where(
             **_constants(shape, variant, card),
             TEAM=heads.team,
-            PAGE_SLOTS=SPAN_PAGE_SLOTS,
-            SHARED_BYTES=self.shared_bytes,
+            MOST_SLOTS=max(SPAN_SLOTS),
+            SCRATCH_BYTES=scratch,
         )
 
 
@@ -91,7 +94,10 @@ class Attention:
         self._card = card
         self._tiles, self._spans = TilePlan(shape, variant, card), SpanPlan(shape, variant, card)
         self._attend_spans = card.kernel(self._spans.source, "attend_spans")
-        self._blocks = blocks * self._attend_spans.resident_blocks(32, self._spans.shared_bytes)
+        self._blocks = {
+            slots: blocks * self._attend_spans.resident_blocks(32, shared)
+            for slots, shared in self._spans.shared_bytes.items()
+        }
         self._for_tiles = TileArguments(epsilon=shape.model.epsilon, capacity=capacity)
         decoders = buffers["plan"].data_ptr() + PassPlan.decoders.offset
         self._for_spans = SpanArguments(decoders=decoders, capacity=capacity)
@@ -124,11 +130,19 @@ class Attention:
             row_count=rows,
             borrows=borrows,
         )
-        warps = rows * (heads.queries + (0 if borrows else heads.kv_heads))
-        yield Call(kernel(plan.source, "place_heads"), ceil_div(warps, WARPS), 32 * WARPS, arguments)
+        vectors = heads.queries, 0 if borrows else 2 * heads.kv_heads
+        warps = rows * sum(ceil_div(count, VECTORS) for count in vectors)
+        yield Call(
+            kernel(plan.source, "place_heads"), ceil_div(warps, WARPS), 32 * WARPS, arguments
+        )
         if tiles:
             blocks, threads = tiles * heads.kv_heads * plan.slices, plan.threads
             yield Call(kernel(plan.source, "attend"), blocks, threads, arguments, plan.shared_bytes)
         if has_decoders:
-            arguments, shared = self._for_spans.bytes_with(**layer), self._spans.shared_bytes
-            yield Call(self._attend_spans, self._blocks, 32, arguments, shared)
+            teams = rows * heads.queries // heads.team
+            slots = next(
+                (n for n, blocks in self._blocks.items() if teams <= blocks), SPAN_SLOTS[-1]
+            )
+            arguments = self._for_spans.bytes_with(**layer, slots=slots)
+            shared = self._spans.shared_bytes[slots]
+            yield Call(self._attend_spans, self._blocks[slots], 32, arguments, shared)

@@ -1,4 +1,4 @@
-"""The host's side of gemm.cu: its tiles, and the choice among them."""
+"""The host's side of gemm.cu: how a product is cut into pieces."""
 
 import functools
 from collections.abc import Iterator
@@ -11,109 +11,130 @@ from ....runtime.compiler import Source
 from ....runtime.graph import Call
 from ....runtime.integers import ceil_div
 from ....runtime.structs import Struct, read_struct
-from ...program import Epilogue
-from ...weights.formats import Format
-from ..config import MOST_SPLIT_OUTPUTS, ROOT, STRIP, TILE, WARPS, constants_of, source
-from ..weights.matrix import MatrixArgument, layout_constants
+from ...program import Program
+from ...weights.formats import BF16, Format
+from ..config import MOST_SPLIT_OUTPUTS, ROOT, TILE, WARPS, epilogue_constants, round_up, source
+from ..weights.matrix import MatrixArgument, layout_constants, unit_bytes
 
-# Fitted on an H200, in nanoseconds. A multiprocessor takes in bytes more slowly than it multiplies.
-BYTES_A_NANOSECOND, STRIP_COST, BLOCK_COST = 85, 100, 20
-SUMS_A_NANOSECOND, ADDING_COST = 1000, 3000  # of `add_segments`
+THREADS = 384
+BLOCK_TILES = 16
+TOKENS = 32, 64, 96, 128, 160, 192  # two accumulators of 192 fill Hopper's registers
+PORTABLE_TOKENS = TOKENS[:2]
+FEW_READERS = 4  # of a weight, which then need not stay in the L2
+
+# These are fitted on an H200. Times are in nanoseconds, and rates are for one.
+STRIP_TIME, UNPACKING_TIME, TOKEN_TIME, END_TOKEN_TIME = 330, 220, 3.4, 11
+CLUSTER_TIME, ADDING_TIME = 60, 700
+BLOCK_RATE, MEMORY_RATE, TERM_RATE = 96, 4000, 850  # of bytes, bytes and sums
 
 Arguments = read_struct(ROOT / "prefill/gemm_outputs.cuh", "Arguments", MatrixArgument)
 
 
-class Tiling(NamedTuple):
-    warpgroups: int  # 64 rows of the matrix each
-    tokens: int
+class Cut(NamedTuple):
+    tokens: int  # input rows of a piece
+    shares: int = 1  # blocks that share the segments of one sum
 
-    def strip_bytes(self, format: Format) -> int:
-        return format.nbytes(64 * self.warpgroups, STRIP) + 2 * self.tokens * STRIP
+    def together(self, strips: int) -> int:
+        """Counts the segments of each share."""
+        return ceil_div(min(WARPS, strips), self.shares)
 
-    def pieces(self, rows: int, tiles: int, cluster: int) -> int:
-        return (
-            ceil_div(rows, self.tokens)
-            * cluster
-            * ceil_div(tiles * TILE, 64 * self.warpgroups * cluster)
-        )
+    def terms(self, strips: int) -> int:
+        """The first share leaves one term, and the others one for each of their segments."""
+        return min(WARPS, strips) - self.together(strips) + 1
 
 
-TILINGS = Tiling(2, 128), Tiling(2, 64), Tiling(1, 64), Tiling(2, 32)
+def tokens_for(card: Card) -> tuple[int, ...]:
+    return PORTABLE_TOKENS if card.is_portable else TOKENS
 
 
-def gemm_source(tiling: Tiling, format: Format, card: Card) -> Source:
+def gemm_source(program: Program, format: Format, card: Card) -> Source:
     return source("prefill/gemm.cu").where(
         **layout_constants([format]),
-        **constants_of(Epilogue),
-        EPILOGUES=(1 << len(Epilogue)) - 1,
+        **epilogue_constants(program),
         FETCHING_WARPS=1,
-        WARPGROUPS=tiling.warpgroups,
-        TOKENS=tiling.tokens,
+        MOST_TOKENS=tokens_for(card)[-1],
         PORTABLE=card.is_portable,
         SHARED_BYTES=card.shared_bytes,
     )
 
 
-def tilings_for(card: Card) -> tuple[Tiling, ...]:
-    """Only Hopper has the registers for the largest tiling."""
-    return TILINGS[1:] if card.is_portable else TILINGS
-
-
-class Choice(NamedTuple):
-    tiling: Tiling
-    splits: int  # 1, or the number of segments if each is a piece of its own
-
-
-@functools.lru_cache(1024)
-def choose(
-    tilings: tuple[Tiling, ...],
-    rows: int,
-    tiles: int,
-    strips: int,
-    format: Format,
-    blocks: int,
-    cluster: int,
-) -> Choice:
-    """Returns the fastest way to cut a product into pieces."""
-
-    def time(choice: Choice) -> float:
-        tiling, splits = choice
-        pieces = splits * tiling.pieces(rows, tiles, cluster)
-        a_strip = STRIP_COST + tiling.strip_bytes(format) / BYTES_A_NANOSECOND
-        multiplying = ceil_div(pieces, blocks) * ceil_div(strips, splits) * a_strip
-        adding = ADDING_COST + splits * rows * tiles * TILE / SUMS_A_NANOSECOND
-        return multiplying + BLOCK_COST * min(pieces, blocks) + adding * (splits > 1)
-
-    can_split = strips > 1 and rows * tiles * TILE <= MOST_SPLIT_OUTPUTS
-    options = (1, min(WARPS, strips)) if can_split else (1,)
-    return min((Choice(tiling, splits) for tiling in tilings for splits in options), key=time)
-
-
 class Gemm:
-    def __init__(self, card: Card, segments: Tensor, blocks: int) -> None:
-        self._shared, self._tilings, self._segments = card.shared_bytes, tilings_for(card), segments
+    def __init__(self, program: Program, card: Card, terms: Tensor, blocks: int) -> None:
+        self._card, self._terms = card, terms
         self._cluster = 1 if card.is_portable else 2
-        self._blocks = max(1, blocks // self._cluster) * self._cluster
-        self._source, self._card = functools.cache(functools.partial(gemm_source, card=card)), card
+        self._clusters = max(1, blocks // self._cluster)
+        self._source = functools.cache(functools.partial(gemm_source, program, card=card))
+        self._fastest = functools.cache(self._fastest_cut)
 
-    def tiling_of_groups(self, mean_rows: float) -> Tiling:
-        return self._tilings[0] if mean_rows > 48 else TILINGS[1]
+    def cuts(self, format: Format, rows: int, tiles: int, strips: int) -> Iterator[Cut]:
+        """Yields every way in which a product can run."""
+        most = strips if rows * tiles * TILE <= MOST_SPLIT_OUTPUTS else 1
+        for tokens in self._tokens(format):
+            yield from (Cut(tokens, shares) for shares in (1, 2, 4, 8) if shares <= most)
 
-    def calls(self, arguments: Struct, format: Format, rows: int) -> Iterator[Call]:
-        tiles, strips, cluster = arguments.expert_tiles, arguments.matrix.strips, self._cluster
-        tiling, splits = choose(self._tilings, rows, tiles, strips, format, self._blocks, cluster)
-        pieces = splits * tiling.pieces(rows, tiles, cluster)
-        segments = self._segments.data_ptr() if splits > 1 else None
-        given = arguments.bytes_with(rows=rows, segments=segments)
-        yield self._call(given, format, tiling, min(pieces, self._blocks))
-        if segments:
-            adder = self._card.kernel(self._source(tiling, format), "add_segments")
-            yield Call(adder, ceil_div(rows, 8) * ceil_div(tiles, 8), 128, given)
+    def cut(self, product: Struct, format: Format, rows: int) -> Cut:
+        return self._fastest(format, rows, product.expert_tiles, product.matrix.strips)
 
-    def grouped(self, arguments: Struct, format: Format, rows: int, tiling: Tiling) -> Call:
-        """A product with experts comes with the tiling that its rows were grouped for."""
-        return self._call(arguments.bytes_with(rows=rows), format, tiling, self._blocks)
+    def cut_of_groups(self, format: Format, mean_rows: float) -> Cut:
+        """Most experts should fit one piece, and smaller pieces allow more stages."""
+        options = self._tokens(format)
+        return Cut(next((n for n in options if n >= 3 * mean_rows), options[-1]))
 
-    def _call(self, arguments: bytes, format: Format, tiling: Tiling, blocks: int) -> Call:
-        kernel = self._card.kernel(self._source(tiling, format), "gemm")
-        return Call(kernel, blocks, 128 * (tiling.warpgroups + 1), arguments, self._shared)
+    def call(self, product: Struct, format: Format, rows: int, cut: Cut) -> Call:
+        pieces = self._pieces(rows, product.expert_tiles, cut)
+        clusters = self._clusters if product.groups else min(pieces, self._clusters)
+        kernel = self._card.kernel(self._source(format), "gemm")
+        arguments = self._arguments(product, format, rows, cut)
+        return Call(kernel, clusters * self._cluster, THREADS, arguments, self._card.shared_bytes)
+
+    def calls(self, product: Struct, format: Format, rows: int) -> Iterator[Call]:
+        """Yields the launches that run a product to its end."""
+        yield (call := self.call(product, format, rows, cut := self.cut(product, format, rows)))
+        if cut.shares > 1:
+            blocks = ceil_div(rows, 8) * ceil_div(product.expert_tiles, 8)
+            kernel = self._card.kernel(self._source(format), "add_terms")
+            yield Call(kernel, blocks, 128, call.arguments)
+
+    def _arguments(self, product: Struct, format: Format, rows: int, cut: Cut) -> bytes:
+        across = ceil_div(rows, cut.tokens)
+        return product.bytes_with(
+            rows=rows,
+            terms=self._terms.data_ptr(),
+            tokens=cut.tokens,
+            across=across,
+            shares=cut.shares,
+            together=cut.together(product.matrix.strips),
+            stages=self._stages(format, cut.tokens),
+            is_read_once=across <= FEW_READERS,
+        )
+
+    def _stages(self, format: Format, tokens: int) -> int:
+        units = BLOCK_TILES * round_up(unit_bytes(format), 32)
+        return self._card.shared_bytes // (256 * tokens + units + 32)
+
+    def _tokens(self, format: Format) -> list[int]:
+        fewest = 2 if self._card.is_portable else 3
+        return [n for n in tokens_for(self._card) if self._stages(format, n) >= fewest]
+
+    def _pieces(self, rows: int, tiles: int, cut: Cut) -> int:
+        down = ceil_div(tiles, self._cluster * BLOCK_TILES)
+        return down * ceil_div(rows, cut.tokens) * cut.shares
+
+    def _fastest_cut(self, format: Format, rows: int, tiles: int, strips: int) -> Cut:
+        unit, covered = unit_bytes(format), round_up(rows, TOKENS[0])
+
+        def nanoseconds(cut: Cut) -> float:
+            pieces = self._pieces(rows, tiles, cut)
+            rounds = ceil_div(pieces, self._clusters)
+            tokens = (
+                covered / ceil_div(rows, cut.tokens) if rounds > 1 else min(cut.tokens, covered)
+            )
+            multiplying = STRIP_TIME + UNPACKING_TIME * (format != BF16) + TOKEN_TIME * tokens
+            a_strip = max(multiplying, (BLOCK_TILES * unit + 256 * tokens) / BLOCK_RATE)
+            ends = cut.together(strips) if cut.shares > 1 else 1
+            a_piece = ceil_div(strips, cut.shares) * a_strip + ends * END_TOKEN_TIME * tokens
+            adding = ADDING_TIME + cut.terms(strips) * rows * tiles * TILE / TERM_RATE
+            whole = max(rounds * a_piece, tiles * strips * unit / MEMORY_RATE)
+            return whole + CLUSTER_TIME * min(pieces, self._clusters) + adding * (cut.shares > 1)
+
+        return min(self.cuts(format, rows, tiles, strips), key=nanoseconds)

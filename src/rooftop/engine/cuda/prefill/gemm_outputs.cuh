@@ -13,57 +13,102 @@ struct Arguments {
   const float* operand;  // [rows][width], for an epilogue that has one
   const Group* groups;   // null: one expert takes all rows
   const int* group_count;
-  float* segments;       // if set: [segment][rows][expert_tiles * TILE], for `add_segments` to finish
-  int epilogue, rows, capacity, width, expert_tiles, is_gelu;
+  float* terms;          // [term][rows][expert_tiles * TILE], if blocks share a sum
+  int tokens, across;    // rows of a piece, and clusters that cover all rows
+  int shares, together;  // blocks that share a sum, which is a power of two, and the segments of each
+  int stages, is_read_once;
+  int epilogue, rows, capacity, width, expert_tiles;
   float scale, cap;
 };
 
 // A lane holds two neighbouring outputs of the rows 2m, 2m + 1, 2m + 8 and so on, where m is its place in its quad.
-// Calls visit(i, distance from its first row) for each of those that exists.
+
+__device__ inline int first_of_lane() { return ptx::settled(threadIdx.x) % 4u * 2; }  // anew each time, so that no register keeps it
+
+template <int SUMS>
+__device__ inline float2 pair_of(const float (&total)[SUMS], int i) { return make_float2(total[i / 2 * 4 + i % 2], total[i / 2 * 4 + i % 2 + 2]); }
+
+template <int SUMS>
+__device__ inline void set_pair(float (&total)[SUMS], int i, float2 pair) { total[i / 2 * 4 + i % 2] = pair.x, total[i / 2 * 4 + i % 2 + 2] = pair.y; }
+
+// Calls visit(i, distance from its first row, whether it exists), in whole sets of 32 rows.
 template <int SUMS, class Visit>
 __device__ inline void for_each_row(Group group, Visit visit) {
-  const int rows_left = group.end_row - group.first_row - lane_id() % 4 * 2;
+  const int rows_left = group.count() - first_of_lane();
 #pragma unroll
-  for (int i = 0; i < SUMS / 2; ++i)
-    if (i / 2 * 8 + i % 2 < rows_left) visit(i, i / 2 * 8 + i % 2);
+  for (int i = 0; i < SUMS / 2; ++i) {
+    if (i % 8 == 0 && 4 * i >= group.count()) break;
+    visit(i, i / 2 * 8 + i % 2, i / 2 * 8 + i % 2 < rows_left);
+  }
 }
 
-__device__ inline float2* segment_pair(const Arguments& args, int segment, int row, int column) {
-  return reinterpret_cast<float2*>(args.segments + (segment * args.rows + row) * (args.expert_tiles * TILE) + column);
+struct Column {
+  const float* start;
+  u32 width;
+};
+
+// Calls visit(i, its place in a column of float32) for those that exist.
+template <int SUMS, class Visit>
+__device__ inline void for_each_row(Group group, Column column, Visit visit) {
+  const char* const first = reinterpret_cast<const char*>(column.start + u64(group.first_row + first_of_lane()) * column.width);
+  const u32 stride = ptx::settled(4 * column.width);
+  for_each_row<SUMS>(group, [&](int i, u32 distance, bool exists) {
+    float* const at = reinterpret_cast<float*>(const_cast<char*>(first) + u64(distance) * stride);
+    if (exists) visit(i, at);
+  });
+}
+
+__device__ inline Column term_of(const Arguments& args, int term, int column) {
+  return {args.terms + term * args.rows * args.expert_tiles * TILE + column, u32(args.expert_tiles * TILE)};
+}
+
+__device__ inline float2 bias_of(const Arguments& args, int column) { return args.bias ? __ldg(reinterpret_cast<const float2*>(args.bias + column)) : make_float2(0, 0); }
+
+// Without a bias nothing needs these loads before the first segment has ended.
+template <int SUMS>
+__device__ inline void start_from_residual(const Arguments& args, int column, Group group, float (&total)[SUMS]) {
+  for_each_row<SUMS>(group, {args.operand + column, u32(args.width)}, [&](int i, const float* at) { set_pair(total, i, __ldcg(reinterpret_cast<const float2*>(at))); });
+  if (!args.bias) return;
+  const float2 bias = bias_of(args, column);
+#pragma unroll
+  for (int i = 0; i < SUMS / 2; ++i) set_pair(total, i, added(pair_of(total, i), bias));
+}
+
+template <int SUMS>
+__device__ inline void store_term(const Arguments& args, int term, int column, Group group, const float (&total)[SUMS]) {
+  for_each_row<SUMS>(group, term_of(args, term, column), [&](int i, float* at) { *reinterpret_cast<float2*>(at) = pair_of(total, i); });
 }
 
 // All loads come before the first store, which would otherwise hold up each of them.
 template <class E, int SUMS>
 __device__ inline void store_outputs(const Arguments& args, int column, Group group, const float (&total)[SUMS]) {
-  const int row = group.first_row + lane_id() % 4 * 2;
-  const u64 first = u64(row) * args.width + column;
-  float2 bias = make_float2(0, 0), operands[SUMS / 2] = {};
-  if (args.bias) bias = __ldg(reinterpret_cast<const float2*>(args.bias + column));
-  if constexpr (E::HAS_OPERAND)
-    for_each_row<SUMS>(group, [&](int i, int distance) { operands[i] = __ldcg(reinterpret_cast<const float2*>(args.operand + first + distance * args.width)); });
-
-  using Result = decltype(E::apply({}, 1, {}, {}, {}));
-  Result results[SUMS / 2];
+  const int row = group.first_row + first_of_lane();
+  const float2 bias = bias_of(args, column);
+  float2 scales[SUMS / 4];
 #pragma unroll
-  for (int i = 0; i < SUMS / 2; i += 2) {
-    float2 scales = make_float2(args.scale, args.scale);
-    if (E::IS_SCALED && args.scales) scales = __ldcg(reinterpret_cast<const float2*>(args.scales + row + i * 4));
-#pragma unroll
-    for (int j = 0; j < 2; ++j)
-      results[i + j] = E::apply(make_float2(total[2 * i + j], total[2 * i + j + 2]), j ? scales.y : scales.x, bias, operands[i + j], {bool(args.is_gelu), args.cap});
-  }
+  for (int i = 0; i < SUMS / 4; ++i)
+    scales[i] = E::IS_SCALED && args.scales && 8 * i < group.count() ? reinterpret_cast<const float2*>(args.scales + row)[4 * i] : make_float2(args.scale, args.scale);
+  const auto result = [&](int i, float2 operand = {}) { return E::apply(pair_of(total, i), i % 2 ? scales[i / 2].y : scales[i / 2].x, bias, operand, {GELU, CAPS ? args.cap : 0}); };
 
-  float* const output = static_cast<float*>(args.output) + first;
-  if constexpr (E::KIND == LOGITS) {  // whose rows need not be aligned or whole tiles
-    if (column < args.width) for_each_row<SUMS>(group, [&](int i, int distance) { output[distance * args.width] = results[i].x; });
-    if (column + 1 < args.width) for_each_row<SUMS>(group, [&](int i, int distance) { output[distance * args.width + 1] = results[i].y; });
-  } else if constexpr (sizeof(Result) == sizeof(float2)) {
-    for_each_row<SUMS>(group, [&](int i, int distance) { *reinterpret_cast<float2*>(output + distance * args.width) = results[i]; });
+  using Result = decltype(result(0));
+  if constexpr (sizeof(Result) == sizeof(float2)) {
+    const Column output = {static_cast<float*>(args.output) + column, u32(args.width)};
+    if (E::KIND == LOGITS && args.width % 2)
+      for_each_row<SUMS>(group, output, [&](int i, float* at) {
+        if (column < args.width) at[0] = result(i).x;
+        if (column + 1 < args.width) at[1] = result(i).y;
+      });
+    else if (column < args.width) for_each_row<SUMS>(group, output, [&](int i, float* at) { *reinterpret_cast<float2*>(at) = result(i); });
   } else {
     const int at = sizeof(Result) == sizeof(u16) ? column / 2 : column;
     char* const starts[] = {static_cast<char*>(args.output) + swizzled_offset(row, at, args.capacity),
                             static_cast<char*>(args.output) + swizzled_offset(row + 1, at, args.capacity)};
-    for_each_row<SUMS>(group, [&](int i, int) { *reinterpret_cast<Result*>(starts[i % 2] + i / 2 * 8 * 128) = results[i]; });
+    for_each_row<SUMS>(group, [&](int i, int distance, bool exists) {
+      float2 operand = {};
+      if (E::HAS_OPERAND && exists) operand = __ldcg(reinterpret_cast<const float2*>(args.operand + u64(row + distance) * args.width + column));
+      const Result value = result(i, operand);
+      if (exists) *reinterpret_cast<Result*>(starts[i % 2] + i / 2 * 8 * 128) = value;
+    });
   }
 }
 

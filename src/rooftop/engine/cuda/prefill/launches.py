@@ -44,7 +44,7 @@ class Size(NamedTuple):
 def pass_sources(program: Program, formats: Formats, card: Card) -> Iterator[Source]:
     shape = shape_of(program)
     for format in layout.kernel_formats(program, formats):
-        yield from (gemm.gemm_source(tiling, format, card) for tiling in gemm.tilings_for(card))
+        yield gemm.gemm_source(program, format, card)
     for variant in range(len(shape.variants)):
         yield from (plan(shape, variant, card).source for plan in (TilePlan, SpanPlan))
     yield from (SOURCE, steps_source(program.model.vocabulary))
@@ -57,7 +57,7 @@ class Launches:
         shape = self._shape = shape_of(program)
         self._program, self._memory, self._operands = program, memory, memory.operands
         self._buffers, self._capacity = buffers, len(buffers["scales"]) // 4
-        self._gemm = gemm.Gemm(card, buffers["segments"], blocks)
+        self._gemm = gemm.Gemm(program, card, buffers["terms"], blocks)
         self._rows = RowKernels(shape, buffers, self._capacity, card)
         self._steps = Steps(program, buffers, memory.end_tokens, card, blocks)
         self._attentions = [
@@ -115,6 +115,9 @@ class Launches:
                     scale=phase.scale,
                     width=round_up(model.layers * model.layer_embedding, TILE),
                 )
+            case Product() if phase.writes is Buffer.RESIDUAL:
+                yield from self._add(phase, *self._products[number], rows, gain)
+                return
             case Product() if phase.experts or isinstance(phase, Route):
                 yield from self._sparse(phase, *self._products[number], rows)
             case Product():
@@ -134,27 +137,39 @@ class Launches:
         if phase.writes is Buffer.RESIDUAL and number + 1 < self._head:
             yield self._rows.call("normalise", rows, gain=gain)
 
+    def _add(
+        self, phase: Product, product: Struct, format: Format, rows: int, gain: int | None
+    ) -> Iterator[Call]:
+        """The norm after a product also adds the terms that it has left."""
+        if experts := phase.experts:
+            cut = self._gemm.cut_of_groups(format, rows * experts.chosen / experts.count)
+            given = {"chosen": experts.chosen}
+        else:
+            cut = self._gemm.cut(product, format, rows)
+            terms = self._buffers["terms"].data_ptr()
+            given = {"products": terms, "term_count": cut.terms(product.matrix.strips)}
+        yield self._gemm.call(product, format, rows, cut)
+        name = "add_and_normalise" if experts or cut.shares > 1 else "normalise"
+        yield self._rows.call(name, rows, gain=gain, **given)
+
     def _sparse(self, phase: Product, product: Struct, format: Format, rows: int) -> Iterator[Call]:
         experts = phase.among if isinstance(phase, Route) else phase.experts
         assert experts
-        tiling = self._gemm.tiling_of_groups(rows * experts.chosen / experts.count)
+        cut = self._gemm.cut_of_groups(format, rows * experts.chosen / experts.count)
         given = {
             "width": product.expert_tiles * TILE,
             "experts": experts.count,
             "chosen": experts.chosen,
             "sums_chosen": experts.normalised,
             "grouped_capacity": product.capacity,
-            "group_rows": tiling.tokens,
+            "group_rows": cut.tokens,
         }
         if isinstance(phase, Route):
             yield from self._gemm.calls(product, format, rows)
             yield self._rows.call("route", rows, **given)
-        elif phase.sums_experts:
-            yield self._gemm.grouped(product, format, rows, tiling)
-            yield self._rows.call("combine", rows, **given)
         else:
             yield self._rows.call("gather", rows, **given)
-            yield self._gemm.grouped(product, format, rows, tiling)
+            yield self._gemm.call(product, format, rows, cut)
 
     def _product(self, number: int, phase: Product) -> tuple[Struct, Format]:
         shape, buffers = self._shape, self._buffers
@@ -162,7 +177,7 @@ class Launches:
         source, scales = shape.input_name(phase), "scales"
         if phase.experts and not phase.sums_experts:
             source, scales = "grouped", "grouped_scales"
-        # Each expert's product is kept, and `combine` adds them to the residual.
+        # Each expert's product is kept, and the next norm adds them to the residual.
         epilogue = Epilogue.STORE if phase.sums_experts else phase.epilogue
         layer_width, operand = shape.layer_embedding_width, None
         match Buffer.PRODUCTS if phase.sums_experts else phase.writes:
@@ -191,7 +206,6 @@ class Launches:
             capacity=grouped_rows(phase, self._capacity),
             width=width,
             expert_tiles=layout.expert_rows(phase) // TILE,
-            is_gelu=phase.activation == "gelu",
             scale=phase.scale,
             cap=phase.cap or 0,
         )

@@ -3,7 +3,7 @@
 #include "common/router.cuh"
 #include "prefill/tiles.cuh"
 
-constexpr int THREADS = JOINING_THREADS;
+constexpr int THREADS = JOINING_THREADS, MOST_THREADS = 1024;
 
 struct Arguments {
   Matrix table;
@@ -27,6 +27,7 @@ struct Arguments {
 
   float epsilon, scale;
   int row_count, capacity, hidden, hidden_width, width, layers, layer_embedding_size;
+  int threads, term_count;  // of a norm
   int experts, chosen, sums_chosen, grouped_capacity, group_rows;
 };
 
@@ -41,33 +42,62 @@ extern "C" __global__ void __launch_bounds__(THREADS) embed(const __grid_constan
     residual_of(args)[pair] = embedded(args.table, args.rows[blockIdx.x].token, 2 * pair, args.hidden, args.scale);
 }
 
-// A thread to a tile.
-extern "C" __global__ void __launch_bounds__(THREADS) normalise(const __grid_constant__ Arguments args) {
-  ptx::follow_previous();
+// A block has a thread for each four columns, or as many as it may.
+// `complete(column, residual)` returns their values, which it may first have to finish.
+template <class Complete>
+__device__ inline void normalise_row(const Arguments& args, Complete complete) {
   float* const sum_squares = reinterpret_cast<float*>(ptx::dynamic_shared());
-  const int row = blockIdx.x, tiles = args.hidden_width / TILE, sum_squares_width = ceil_div(tiles, 128) * 128;
-  const float4* const residual = reinterpret_cast<const float4*>(args.residual + u64(args.sources ? args.sources[row] : row) * args.hidden_width);
+  const int row = blockIdx.x, sum_squares_width = ceil_div(args.hidden_width / TILE, 128) * 128;
+  float* const residual = args.residual + u64(args.sources ? args.sources[row] : row) * args.hidden_width;
   static_assert(MAX_EXPERTS == THREADS);
-  if (row == 0 && args.counts) args.counts[threadIdx.x] = 0;  // a router may follow
-  for (int tile = threadIdx.x; tile < sum_squares_width; tile += THREADS) {
-    u32 normed[4];
-    float halves[2] = {};
-    if (tile < tiles) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const float4 x = residual[2 * tile + i], gain = __ldg(reinterpret_cast<const float4*>(args.gain) + 2 * tile + i);
-        const float2 first = make_float2(x.x, x.y), second = make_float2(x.z, x.w);
-        normed[2 * i] = times_gain(first, make_float2(gain.x, gain.y)), normed[2 * i + 1] = times_gain(second, make_float2(gain.z, gain.w));
-        halves[i] = squares(first) + squares(second);
-      }
-      *reinterpret_cast<uint4*>(args.normed + swizzled_offset(row, tile * TILE, args.capacity)) = make_uint4(normed[0], normed[1], normed[2], normed[3]);
+  if (row == 0 && args.counts && threadIdx.x < MAX_EXPERTS) args.counts[threadIdx.x] = 0;  // a router may follow
+  for (int column = 4 * threadIdx.x; column < sum_squares_width * TILE; column += 4 * args.threads) {
+    float half = 0;
+    if (column < args.hidden_width) {
+      const float4 gain = __ldg(reinterpret_cast<const float4*>(args.gain + column)), x = complete(column, *reinterpret_cast<float4*>(residual + column));
+      const float2 first = make_float2(x.x, x.y), second = make_float2(x.z, x.w);
+      *reinterpret_cast<uint2*>(args.normed + swizzled_offset(row, column, args.capacity)) =
+          make_uint2(times_gain(first, make_float2(gain.x, gain.y)), times_gain(second, make_float2(gain.z, gain.w)));
+      half = squares(first) + squares(second);
     }
-    sum_squares[tile] = halves[0] + halves[1];
+    const float whole = lanes_sum<2>(half);
+    if (lane_id() % 2 == 0) sum_squares[column / TILE] = whole;
   }
   __syncthreads();
   if (warp_id() > 0) return;
   const float scale = rms_scale(lane_sum_squares(sum_squares_width, [&](int i) { return reinterpret_cast<const float4*>(sum_squares)[i]; }), args.hidden, args.epsilon);
   if (lane_id() == 0) args.scales[row] = scale;
+}
+
+extern "C" __global__ void __launch_bounds__(MOST_THREADS) normalise(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
+  normalise_row(args, [](int, const float4& residual) { return residual; });
+}
+
+// First adds the terms that a product has left: each chosen expert's, or else those of the blocks that shared its sum,
+// which begin with the residual.
+extern "C" __global__ void __launch_bounds__(MOST_THREADS) add_and_normalise(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
+  const int row = blockIdx.x, count = !args.chosen ? args.term_count : is_unused(args, row) ? 0 : args.chosen;
+  normalise_row(args, [&](int column, float4& residual) {
+    if (column >= args.width) return residual;
+    float4 x = args.chosen ? residual : float4{};
+    for (int first = 0; first < count; first += WARPS) {
+      float4 terms[WARPS];
+      float weights[WARPS];
+#pragma unroll
+      for (int i = 0; i < WARPS; ++i) {
+        const int term = min(first + i, count - 1), at = row * args.chosen + term, place = args.chosen ? args.choices[2 * at + 1] : term * args.row_count + row;
+        terms[i] = *reinterpret_cast<const float4*>(args.products + u64(place) * args.width + column), weights[i] = args.chosen ? args.weights[at] : 1;
+      }
+#pragma unroll
+      for (int i = 0; i < WARPS; ++i) {
+        const float2 low = weighted_sum({x.x, x.y}, weights[i], {terms[i].x, terms[i].y}), high = weighted_sum({x.z, x.w}, weights[i], {terms[i].z, terms[i].w});
+        if (first + i < count) x = make_float4(low.x, low.y, high.x, high.y);
+      }
+    }
+    return residual = x;
+  });
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) join(const __grid_constant__ Arguments args) {
@@ -122,19 +152,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) gather(const __grid_consta
   for (int column = threadIdx.x * TILE; column < args.hidden_width; column += THREADS * TILE) {
     const uint4 tile = *reinterpret_cast<const uint4*>(args.normed + swizzled_offset(row, column, args.capacity));
     for (int k = 0; k < chosen; ++k) *reinterpret_cast<uint4*>(args.grouped + swizzled_offset(places[k], column, args.grouped_capacity)) = tile;
-  }
-}
-
-// Adds the experts' weighted products to the residual.
-extern "C" __global__ void __launch_bounds__(THREADS) combine(const __grid_constant__ Arguments args) {
-  ptx::follow_previous();
-  if (is_unused(args, blockIdx.x)) return;
-  for (int pair = threadIdx.x; pair < args.width / 2; pair += THREADS) {
-    float2 sum = make_float2(0, 0);
-#pragma unroll 8
-    for (int at = blockIdx.x * args.chosen; at < (blockIdx.x + 1) * args.chosen; ++at)
-      sum = weighted_sum(sum, __ldcg(args.weights + at), __ldcg(reinterpret_cast<const float2*>(args.products + u64(__ldcg(args.choices + 2 * at + 1)) * args.width) + pair));
-    residual_of(args)[pair] = added(residual_of(args)[pair], sum, make_float2(0, 0));
   }
 }
 

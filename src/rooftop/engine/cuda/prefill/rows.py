@@ -10,7 +10,8 @@ from ...weights.formats import BF16, PACKED
 from ..config import MAX_EXPERTS, TILE, WARPS, Shape, round_up, source
 from ..weights.matrix import MatrixArgument, layout_constants
 
-THREADS = 32 * WARPS
+THREADS, MOST_THREADS = 32 * WARPS, 1024
+FEW_ROWS = 128
 TABLE_FORMATS = BF16, PACKED
 SOURCE = source("prefill/rows.cu").where(**layout_constants(TABLE_FORMATS), MAX_EXPERTS=MAX_EXPERTS)
 ROWS_A_BLOCK = {"route": WARPS}
@@ -21,6 +22,7 @@ Arguments = read_struct(SOURCE.path, "Arguments", MatrixArgument)
 class RowKernels:
     def __init__(self, shape: Shape, buffers: dict[str, Tensor], capacity: int, card: Card) -> None:
         self._card, self._shared = card, 4 * max(shape.sum_squares_width, 2 * MAX_EXPERTS)
+        self._hidden = shape.hidden_width
         self._common = Arguments(
             epsilon=shape.model.epsilon,
             capacity=capacity,
@@ -34,5 +36,8 @@ class RowKernels:
 
     def call(self, name: str, rows: int, **given: object) -> Call:
         blocks = ceil_div(rows, ROWS_A_BLOCK.get(name, 1))
-        arguments = self._common.bytes_with(row_count=rows, **given)
-        return Call(self._card.kernel(SOURCE, name), blocks, THREADS, arguments, self._shared)
+        threads = THREADS
+        if name.endswith("normalise"):  # few rows are bound by the trips that a thread makes
+            threads = max(THREADS, min(self._hidden // 4, MOST_THREADS if rows <= FEW_ROWS else 0))
+        arguments = self._common.bytes_with(row_count=rows, threads=threads, **given)
+        return Call(self._card.kernel(SOURCE, name), blocks, threads, arguments, self._shared)

@@ -1,4 +1,5 @@
 // Attention of a pass's decoding rows, for one VARIANT. Their keys and values are in the pages already.
+// The kernel before writes only those and the queries, so the list and the older pages need not wait for it.
 //
 // A block is one warp, and takes one span of one row for a TEAM of query heads. It has no ring and no partner to
 // wait for: a multiprocessor holds several such blocks, and while one computes, the copies of the others are under way.
@@ -10,7 +11,8 @@ using H = Heads<VARIANT>;
 constexpr int TEAMS = H::QUERIES / TEAM, RECORDS = TEAM * H::PART_WIDTH;
 
 struct RowSpan {
-  int row, span;
+  const int* pages;
+  int row, position, span;
 };
 
 struct Arguments {
@@ -25,14 +27,15 @@ struct Arguments {
   const int* decoders; // how many of the first rows decode
   float scale;
   int capacity;
+  int slots;           // for pages in a block: 2 or 4
 };
 
 struct Shared {
-  alignas(128) char pages[PAGE_SLOTS][H::PAGE_BYTES];
   alignas(16) Queries<H, TEAM> queries;
-  u64 filled[PAGE_SLOTS];
+  u64 filled[MOST_SLOTS];
+  alignas(128) char pages[MOST_SLOTS][H::PAGE_BYTES];  // only `slots` of them exist
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES && PAGE_SLOTS >= H::STRETCH_PAGES);
+static_assert(sizeof(Shared) <= SCRATCH_BYTES + MOST_SLOTS * H::PAGE_BYTES);
 
 // One block of WARPS warps, once a step.
 extern "C" __global__ void __launch_bounds__(32 * WARPS) list_spans(const __grid_constant__ Arguments args) {
@@ -47,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) list_spans(const __grid
     __syncthreads();
     const int of_warp = lane_id() < WARPS ? of_warps[lane_id()] : 0;
     const int start = listed + lanes_sum(lane_id() < warp_id() ? of_warp : 0) + through_mine - count;
-    for (int i = 0; i < count; ++i) args.spans[start + i] = {row, H::first_span(position) + i};
+    for (int i = 0; i < count; ++i) args.spans[start + i] = {args.rows[row].pages, row, position, H::first_span(position) + i};
     listed += lanes_sum(of_warp);
     __syncthreads();
   }
@@ -55,23 +58,26 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) list_spans(const __grid
 }
 
 // Leaves the span's records. `turn` counts the pages that the block has taken.
-__device__ inline void attend_span(const Arguments& args, RowSpan item, const PassRow& row, int team, float* records, u32& turn) {
+__device__ inline void attend_span(const Arguments& args, const RowSpan& item, int team, float* records, u32& turn) {
   Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
   const int quad = lane_id() / 4, member = lane_id() % 4;
-  const int first_page = max(item.span * WARPS, H::oldest_seen(row.position) / PAGE);
-  const int pages = min((item.span + 1) * WARPS, row.position / PAGE + 1) - first_page;
-  const int own_page = H::page_in(row.pages, first_page + min(lane_id(), pages - 1));
+  const int first_page = max(item.span * WARPS, H::oldest_seen(item.position) / PAGE);
+  const int pages = min((item.span + 1) * WARPS, item.position / PAGE + 1) - first_page;
+  const int own_page = H::page_in(item.pages, first_page + min(lane_id(), pages - 1));
 
-  const auto data = [&](int i) { return ptx::shared_address(shared.pages[(turn + i) % PAGE_SLOTS]); };
-  const auto filled = [&](int i) { return ptx::shared_address(&shared.filled[(turn + i) % PAGE_SLOTS]); };
-  const auto ahead = [&](int i) { return row.position - (first_page + i) * PAGE; };
+  const auto data = [&](int i) { return ptx::shared_address(shared.pages[(turn + i) & (args.slots - 1)]); };
+  const auto filled = [&](int i) { return ptx::shared_address(&shared.filled[(turn + i) & (args.slots - 1)]); };
+  const auto ahead = [&](int i) { return item.position - (first_page + i) * PAGE; };
   const auto load = [&](int i) {
     const char* const source = args.cache + H::page_offset(__shfl_sync(ALL_LANES, own_page, i), team * TEAM / H::GROUP);
-    if (i >= pages || lane_id() >= FETCHING_LANES) return;
+    if (i >= pages || !is_fetching_lane()) return;
     const u32 bytes = H::page_bytes(ahead(i) + 1);
     Fetch(filled(i), bytes).copy<H::PAGE_BYTES>(data(i), source, bytes, true);
   };
-  for (int i = 0; i < PAGE_SLOTS; ++i) load(i);
+  int asked = 0;
+  while (asked < args.slots && ahead(asked) >= PAGE) load(asked++);
+  ptx::follow_previous();
+  while (asked < args.slots) load(asked++);
 
   const u32* const queries = args.queries + (u64(item.row) * H::QUERIES + team * TEAM) * (H::WIDTH / 2);
   for (int i = 4 * lane_id(); i < TEAM * H::WIDTH / 2; i += 4 * 32) ptx::copy_async(ptx::shared_address(&shared.queries[i / (H::WIDTH / 2)][i % (H::WIDTH / 2)]), queries + i);
@@ -89,7 +95,7 @@ __device__ inline void attend_span(const Arguments& args, RowSpan item, const Pa
       if (!is_seen(i)) continue;
 #pragma unroll
       for (int j = 0; j < PAGE / 16; ++j) entries[i][j] = data(first + i) + H::entry_offset(min(entry_position(j), ahead(first + i))) + entry_half();
-      ptx::mbarrier_wait_or_trap(filled(first + i), (turn + first + i) / PAGE_SLOTS % 2);
+      ptx::mbarrier_wait_or_trap(filled(first + i), bool((turn + first + i) & args.slots));
       __syncwarp();
       score_page<H>(entries[i], shared.queries, scores + i * PAGE / 2);
     }
@@ -107,7 +113,7 @@ __device__ inline void attend_span(const Arguments& args, RowSpan item, const Pa
         for (int d = 0; d < H::WIDTH / 16; ++d) mix_step<H>(values[d], entries[i][j], 16 * d, weights);
       }
       __syncwarp();
-      load(first + i + PAGE_SLOTS);
+      load(first + i + args.slots);
     }
   }
   turn += pages;
@@ -122,15 +128,13 @@ __device__ inline void attend_span(const Arguments& args, RowSpan item, const Pa
 extern "C" __global__ void __launch_bounds__(32, 1) attend_spans(const __grid_constant__ Arguments args) {
   if (lane_id() == 0)
     for (u64& filled : reinterpret_cast<Shared*>(ptx::dynamic_shared())->filled) ptx::mbarrier_init(ptx::shared_address(&filled), FETCHING_LANES);
-  ptx::follow_previous();
   __syncwarp();
   u32 turn = 0;
   for (int number = blockIdx.x, items = __ldcg(args.span_count) * TEAMS; number < items; number += gridDim.x) {
     const RowSpan item = args.spans[number / TEAMS];
-    const PassRow row = args.rows[item.row];
-    const int team = number % TEAMS, spans = H::spans_of(row.position);
+    const int team = number % TEAMS, spans = H::spans_of(item.position);
     float* const records = args.span_parts + u64(number) * RECORDS;
-    attend_span(args, item, row, team, records, turn);
+    attend_span(args, item, team, records, turn);
     __syncwarp();
 
     // Whichever of a row's spans finishes last folds them all.
@@ -138,11 +142,12 @@ extern "C" __global__ void __launch_bounds__(32, 1) attend_spans(const __grid_co
     if (spans > 1 && !__ballot_sync(ALL_LANES, lane_id() == 0 && ptx::add_acquire_release(ticket, 1) == spans - 1)) continue;
     if (spans > 1 && lane_id() == 0) *ticket = 0;
     __syncwarp();
-    const float* const first = records - u64(item.span - H::first_span(row.position)) * (TEAMS * RECORDS);
+    const float* const first = records - u64(item.span - H::first_span(item.position)) * (TEAMS * RECORDS);
     for (int i = lane_id(); i < TEAM * H::WIDTH / 4; i += 32) {
       const int head = i / (H::WIDTH / 4), dimension = i % (H::WIDTH / 4) * 4;
       *reinterpret_cast<uint2*>(args.attended + swizzled_offset(item.row, (team * TEAM + head) * H::WIDTH + dimension, args.capacity)) =
-          fold_spans<H>(first + head * H::PART_WIDTH, TEAMS * RECORDS, spans, dimension);
+          fold_spans<H, TEAMS * RECORDS>(first + head * H::PART_WIDTH, spans, dimension);
     }
   }
+  ptx::follow_previous();  // a block without work must not let the next kernel start either
 }

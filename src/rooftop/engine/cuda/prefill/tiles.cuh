@@ -11,6 +11,8 @@ __device__ inline u64 swizzled_offset(u32 row, u32 column, u32 capacity) {
 // A tile of them that goes to one expert. It starts at a multiple of 8.
 struct Group {
   int expert, first_row, end_row;
+
+  __device__ int count() const { return end_row - first_row; }
 };
 
 constexpr int NO_POSITION = -1;  // of a row that only fills a pass up to its size

@@ -26,7 +26,7 @@ __device__ inline void adjust(const LogitSlice& slice, float top) {
     if (const u32 count = token.uses / USE_AS_OUTPUT) logit -= float(count) * penalties.frequency + penalties.presence;
     adjusted[id] = logit;
     favourite = max(favourite, argmax_key(logit, id));
-  });
+  }, [] {});
   favourite = lanes_max(favourite), mass = lanes_sum(mass);
   if (lane_id() == 0) atomicMax(&adjustments.favourite, favourite), atomicAdd(&slice.totals.mass, mass);
 }

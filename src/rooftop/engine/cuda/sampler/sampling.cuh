@@ -33,10 +33,13 @@ __device__ inline u64 scramble(u64 x) {
 __device__ inline u64 branch(u64 key, u32 index) { return scramble(key + (index + 1ull) * 0x9e3779b97f4a7c15ull); }
 
 // Small uniforms win, because floats are densest there.
-__device__ inline float gumbel_noise(u64 key, int token) {
-  const float uniform = min((float(u32(branch(key, token) >> 32)) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
-  return -logf(-log1pf(-uniform));
+__device__ inline float gumbel_noise(u32 bits) {
+  const float chance = min((float(bits) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
+  return -logf(-log1pf(-chance));
 }
+
+// The noise is below -log(chance). This spares nearly every token its two logarithms.
+__device__ inline float most_noise(u32 bits) { return 0.6932f * (__clz(bits) + 1); }
 
 // The leading digits of the largest key at which the weight from the top reaches the filter's target. One warp.
 __device__ inline u32 find_threshold(const RowTotals& totals, const Sequence& sequence, int stage, int rounds) {
@@ -86,12 +89,15 @@ __device__ inline void draw(const LogitSlice& slice, const float* logits, float 
   const u32 floor = max(scratch.threshold[0], scratch.threshold[1]);
   const u64 key = branch(branch(sequence.seed, 0), slice.position);
   u64 drawn = 0, mass = 0;
-  slice.for_each_logit(logits, [&](int token, float logit) {
-    mass += mass_of(logit - top);
+  float leading = minus_infinity();  // in this warp
+  const auto visit = [&](int token, float logit) {
+    if (sequence.wants_logprobs) mass += mass_of(logit - top);
     const float log_ratio = (logit - top) * sequence.inverse_temperature;
-    if (sequence.inverse_temperature > 0 && key_of(logit) >= floor && log_ratio >= sequence.log_min_p)
-      drawn = max(drawn, argmax_key(log_ratio + gumbel_noise(key, token), token));
-  });
+    const u32 bits = branch(key, token) >> 32;
+    if (sequence.inverse_temperature > 0 && !(log_ratio + most_noise(bits) < leading) && key_of(logit) >= floor && log_ratio >= sequence.log_min_p)
+      drawn = max(drawn, argmax_key(log_ratio + gumbel_noise(bits), token));
+  };
+  slice.for_each([=](int token) { return __ldcg(logits + token); }, visit, [&] { leading = value_of(u64(__reduce_max_sync(ALL_LANES, u32(drawn >> 32))) << 32); });
   drawn = lanes_max(drawn), mass = lanes_sum(mass);
   if (lane_id() == 0 && drawn) atomicMax(&slice.totals.drawn, drawn);
   if (lane_id() == 0 && sequence.wants_logprobs && logits == slice.logits) atomicAdd(&slice.totals.mass, mass);

@@ -17,10 +17,12 @@ struct LogitSlice : SampledRow {
   int first, end;
 
   // Loads run ahead of the visits, whose atomics would otherwise keep them in order.
-  template <class Load, class Visit>
-  __device__ void for_each(Load load, Visit visit) const {
+  // All threads call `meet` after every few visits.
+  template <class Load, class Visit, class Meet>
+  __device__ void for_each(Load load, Visit visit, Meet meet) const {
     constexpr int AHEAD = 4;
-    for (int token = first + threadIdx.x; token < end; token += AHEAD * SAMPLING_THREADS) {
+    for (int start = first; start < end; start += AHEAD * SAMPLING_THREADS, meet()) {
+      const int token = start + threadIdx.x;
       decltype(load(0)) loaded[AHEAD];
 #pragma unroll
       for (int i = 0; i < AHEAD; ++i) loaded[i] = load(min(token + i * SAMPLING_THREADS, end - 1));
@@ -32,7 +34,7 @@ struct LogitSlice : SampledRow {
 
   template <class Visit>
   __device__ void for_each_logit(const float* values, Visit visit) const {
-    for_each([=](int token) { return __ldcg(values + token); }, visit);
+    for_each([=](int token) { return __ldcg(values + token); }, visit, [] {});
   }
 };
 

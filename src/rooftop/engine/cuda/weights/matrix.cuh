@@ -22,6 +22,7 @@ struct Matrix {
   __device__ bool is_quantised() const { return with_format([](auto f) { return bool(decltype(f)::IS_QUANTISED); }); }
   __device__ u32 unit_bytes() const { return with_format([](auto f) { return u32(decltype(f)::UNIT_BYTES); }); }
   __device__ int columns() const { return strips * STRIP; }
+  __device__ int segments() const { return min(WARPS, int(strips)); }
   __device__ u32 slab_strips(int slab) const { return min(WARPS, strips - slab * WARPS); }
 
   // A packed matrix's last unit is followed by the address of its spills.
@@ -33,24 +34,11 @@ struct Matrix {
   }
 };
 
-// A strip of 16 rows as the first operand of a product, in steps of 16 columns.
-using Operand = uint4[STRIP / 16];
-
-// In any format but bf16. This lane's upper and lower rows of the operand are `rows` of `units`.
-// It is quicker if they are known to be NEIGHBOURS in one unit.
-template <class F, bool NEIGHBOURS = false, class Levels, class Spills>
-__device__ inline void unpack(const char* const (&units)[2], const int (&rows)[2], const Levels& levels, Spills spills, Operand& operand) {
-  const u32 member = lane_id() % 4;
-  RowWords words[2];
+// A lane's words of an upper and a lower row, as the first operand of a product, in steps of 16 columns.
+template <class F, int STEPS>
+__device__ inline void interleave(const u32 (&words)[2][2 * STEPS], uint4 (&operand)[STEPS]) {
 #pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    if constexpr (F::CODE == NF4) unpack_nf4<F>(units[r], rows[r], member, words[r], levels);
-    if constexpr (F::CODE == E4M3) unpack_e4m3<F>(units[r], rows[r], member, words[r]);
-    if constexpr (F::CODE == PACKED)
-      if (!NEIGHBOURS || r == 0) unpack_lossless<1 + NEIGHBOURS>(units[r], rows[r], member, words + r, spills);
-  }
-#pragma unroll
-  for (int i = 0; i < STRIP / 16; ++i) operand[i] = make_uint4(words[0][2 * i], words[1][2 * i], words[0][2 * i + 1], words[1][2 * i + 1]);
+  for (int i = 0; i < STEPS; ++i) operand[i] = make_uint4(words[0][2 * i], words[1][2 * i], words[0][2 * i + 1], words[1][2 * i + 1]);
   if constexpr (F::CODE == PACKED) __syncwarp();  // exceptions part the lanes
 }
 
@@ -60,8 +48,8 @@ __device__ inline float2 weight_pair(const Matrix& matrix, u32 row, u32 column, 
   const u32 word = column % STRIP / 8, member = column % 8 / 2;
   u32 pair = 0;
   if (matrix.is_packed()) {
-    RowWords words;
-    unpack_lossless<1>(unit, row % TILE, member, &words, [&] { return matrix.spills(); });
+    u32 words[STRIP / 8];
+    Coded<Lossless>(unit, row % TILE, member).unpack(&words, nullptr, [&] { return matrix.spills(); });
 #pragma unroll
     for (u32 i = 0; i < STRIP / 8; ++i) pair |= i == word ? words[i] : 0;
   } else {

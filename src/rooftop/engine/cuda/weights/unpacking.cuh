@@ -13,74 +13,10 @@ struct Format {
   static constexpr bool IS_QUANTISED = GROUP > 0;
 };
 
-// What a lane of a tensor-core operand holds of one row of a strip: word i has columns 8i + 2 * member and the next.
-using RowWords = u32[STRIP / 8];
-
-// A lane's first 16 bytes of a unit.
-__device__ inline const uint4* lane_bytes(const char* unit, u32 row, u32 member) {
-  return reinterpret_cast<const uint4*>(unit) + (row ^ (row >> 1 & 1)) * 4 + member;
-}
-
-// Unpacks ROWS neighbouring rows of a unit. spills() gives the matrix's, or null if they must not be read. Few units ask.
-template <int ROWS, class Spills>
-__device__ inline void unpack_lossless(const char* unit, u32 first_row, u32 member, RowWords* words, Spills spills) {
-  constexpr u32 KEPT = 0x87878787;
-  const char* const header = unit + UNIT_WEIGHTS * 3 / 2;
-  u64 exceptions = *reinterpret_cast<const u64*>(header + TILE);
-  u32 low[ROWS][8], high[ROWS][8];
-#pragma unroll
-  for (int r = 0; r < ROWS; ++r) {
-    const uint4* const lanes = lane_bytes(unit, first_row + r, member);
-    const uint4 first = lanes[0], second = lanes[32], four = lanes[64];
-    const u32 lows[] = {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
-    const u32 codes[] = {four.x, four.y, four.z, four.w};
-    const u32 base = reinterpret_cast<const u8*>(header)[first_row + r] * 0x01010101u;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) low[r][i] = lows[i], high[r][i] = ((i % 2 ? codes[i / 2] >> 4 | codes[i / 2] << 28 : codes[i / 2]) & KEPT) + base;
-  }
-
-  if (exceptions) {
-    const u32 first_word = (first_row * 4 + member) * 8;  // of the unit's high bytes, which have 32 for each row
-    if (i64(exceptions) >= 0) {
-#pragma unroll 1
-      for (; exceptions; exceptions >>= 16) {
-        const u32 record = u16(exceptions), word = (record >> 2 & 255) - first_word, drop = record >> 10 << (3 + record % 4 * 8);
-        const u32 which = word & ~(32 * (ROWS - 1) + 7) ? 0 : 1 << (word % 8 + word / 32 * 8);
-#pragma unroll
-        for (int i = 0; i < 8 * ROWS; ++i) ptx::subtract_if(high[i / 8][i % 8], drop, which & 1 << i);
-      }
-    } else if (const u32* const all = spills()) {
-      const u32* const spilled = all + u64(u32(exceptions)) * (UNIT_WEIGHTS / 4) + first_word;
-#pragma unroll
-      for (int i = 0; i < 8 * ROWS; ++i) high[i / 8][i % 8] = __ldg(spilled + i / 8 * 32 + i % 8);
-    }
-  }
-#pragma unroll
-  for (int r = 0; r < ROWS; ++r)
-#pragma unroll
-    for (int i = 0; i < 8; ++i) words[r][2 * i] = __byte_perm(low[r][i], high[r][i], 0x5140), words[r][2 * i + 1] = __byte_perm(low[r][i], high[r][i], 0x7362);
-}
-
-// A quantised weight is its level times its group's scale in float32, rounded to bf16. The scales end the unit.
-template <class F>
-struct alignas(4 * STRIP / F::GROUP) RowScales {
-  float values[STRIP / F::GROUP];
-
-  __device__ static RowScales of(const char* unit, u32 row) { return (reinterpret_cast<const RowScales*>(unit + F::UNIT_BYTES) - TILE)[row]; }
-  __device__ u32 times(float2 levels, int word) const {
-    const float scale = values[word * 8 / F::GROUP];
-    return ptx::pack_bf16(levels.x * scale, levels.y * scale);
-  }
+struct Lossless {
+  static constexpr int CODE = PACKED, GROUP = 0;
+  static constexpr bool IS_QUANTISED = false;
 };
-
-template <class F>
-__device__ inline void unpack_e4m3(const char* unit, u32 row, u32 member, RowWords& words) {
-  const uint4 first = lane_bytes(unit, row, member)[0], second = lane_bytes(unit, row, member)[32];
-  const u32 codes[] = {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
-  const auto scales = RowScales<F>::of(unit, row);
-#pragma unroll
-  for (int i = 0; i < STRIP / 8; ++i) words[i] = scales.times(ptx::unpack_e4m3(codes[i / 2] >> i % 2 * 16), i);
-}
 
 __device__ inline float nf4_level(u32 code) { return __uint_as_float(NF4_LEVEL_BITS[code % 16]); }
 
@@ -110,11 +46,81 @@ struct LevelsInTable {
   __device__ float2 operator()(u32 word, int byte) const { return ptx::load_shared_pair(__byte_perm(word, own, 0x7604 + 16 * byte)); }
 };
 
-template <class F, class Levels>
-__device__ inline void unpack_nf4(const char* unit, u32 row, u32 member, RowWords& words, const Levels& levels) {
-  const uint4 four = *lane_bytes(unit, row, member);
-  const u32 codes[] = {four.x, four.y, four.z, four.w};
-  const auto scales = RowScales<F>::of(unit, row);
+// What a lane of a tensor-core operand reads of ROWS neighbouring rows of a unit. It stands for WORDS words of each,
+// from FIRST on, where word i has the columns 8i + 2 * member and the next. All reading is done at its making.
+template <class F, int ROWS = 1, int FIRST = 0, int WORDS = STRIP / 8>
+class Coded {
+  static constexpr int BYTE_PLANES = F::CODE == NF4 ? 0 : 2, SCALES = F::IS_QUANTISED ? STRIP / F::GROUP : 1;
+  struct alignas(WORDS) Nibbles { u32 words[WORDS / 4]; };
+  struct alignas(4 * SCALES) Scales { float values[SCALES]; };
+
+  u32 first_word;  // of the unit's high bytes, which have 32 for each row
+  uint4 bytes[ROWS][WORDS / 8];
+  Nibbles nibbles[ROWS];
+  Scales scales[ROWS];
+  u32 bases[ROWS];
+  u64 exceptions;
+
+  __device__ u32 four_bytes(int r, int i) const { return reinterpret_cast<const u32*>(bytes[r])[i]; }
+
+  // A quantised weight is its level times its group's scale in float32, rounded to bf16.
+  __device__ u32 scaled(float2 levels, int r, int word) const {
+    const float scale = scales[r].values[(FIRST + word) * 8 * SCALES / STRIP];
+    return ptx::pack_bf16(levels.x * scale, levels.y * scale);
+  }
+
+  template <class Spills>
+  __device__ void find_high_bytes(u32 (&high)[ROWS][WORDS / 2], Spills spills) const {
+    constexpr u32 KEPT = 0x87878787, OWN = WORDS / 2;
 #pragma unroll
-  for (int i = 0; i < STRIP / 8; ++i) words[i] = scales.times(levels(codes[i / 4], i % 4), i);
-}
+    for (int i = 0; i < ROWS * OWN; ++i) {
+      const u32 codes = nibbles[i / OWN].words[i % OWN / 2];
+      high[i / OWN][i % OWN] = ((i % 2 ? codes >> 4 | codes << 28 : codes) & KEPT) + bases[i / OWN] * 0x01010101u;
+    }
+    if (!exceptions) return;
+    if (i64(exceptions) >= 0) {
+#pragma unroll 1
+      for (u64 left = exceptions; left; left >>= 16) {
+        const u32 record = u16(left), word = (record >> 2 & 255) - first_word, drop = record >> 10 << (3 + record % 4 * 8);
+        const u32 which = word & ~(32 * (ROWS - 1) + OWN - 1) ? 0 : 1 << (word % OWN + word / 32 * OWN);
+#pragma unroll
+        for (int i = 0; i < ROWS * OWN; ++i) ptx::subtract_if(high[i / OWN][i % OWN], drop, which & 1 << i);
+      }
+    } else if (const u32* const all = spills()) {
+      const u32* const spilled = all + u64(u32(exceptions)) * (UNIT_WEIGHTS / 4) + first_word;
+#pragma unroll
+      for (int i = 0; i < ROWS * OWN; ++i) high[i / OWN][i % OWN] = __ldg(spilled + i / OWN * 32 + i % OWN);
+    }
+  }
+
+ public:
+  __device__ Coded(const char* unit, u32 first_row, u32 member) : first_word((first_row * 4 + member) * 8 + FIRST / 2) {
+    const char* const header = unit + UNIT_WEIGHTS * 3 / 2;
+    if constexpr (F::CODE == PACKED) exceptions = *reinterpret_cast<const u64*>(header + TILE);
+#pragma unroll
+    for (u32 r = 0; r < ROWS; ++r) {
+      const u32 row = first_row + r;
+      const uint4* const own = reinterpret_cast<const uint4*>(unit) + (row ^ (row >> 1 & 1)) * 4 + member;  // in each plane of 32
+#pragma unroll
+      for (int i = 0; BYTE_PLANES && i < WORDS / 8; ++i) bytes[r][i] = own[(FIRST / 8 + i) * 32];
+      if constexpr (F::CODE != E4M3) nibbles[r] = reinterpret_cast<const Nibbles*>(own + BYTE_PLANES * 32)[FIRST / WORDS];
+      if constexpr (F::CODE == PACKED) bases[r] = reinterpret_cast<const u8*>(header)[row];
+      else scales[r] = (reinterpret_cast<const Scales*>(unit + F::UNIT_BYTES) - TILE)[row];
+    }
+  }
+
+  // Fills words[row][word]. spills() gives the matrix's, or null if they must not be read. Few units ask.
+  template <class Levels, class Spills>
+  __device__ void unpack(u32 (*words)[WORDS], const Levels& levels, Spills spills) const {
+    u32 high[ROWS][WORDS / 2];
+    if constexpr (F::CODE == PACKED) find_high_bytes(high, spills);
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r)
+#pragma unroll
+      for (int i = 0; i < WORDS; ++i) {
+        if constexpr (F::CODE == PACKED) words[r][i] = __byte_perm(four_bytes(r, i / 2), high[r][i / 2], i % 2 ? 0x7362 : 0x5140);
+        if constexpr (F::CODE == E4M3) words[r][i] = scaled(ptx::unpack_e4m3(four_bytes(r, i / 2) >> i % 2 * 16), r, i);
+        if constexpr (F::CODE == NF4) words[r][i] = scaled(levels(nibbles[r].words[i / 4], i % 4), r, i);
+      }
+  }
+};

@@ -93,7 +93,7 @@ struct Attention {
       if (!is_borrowed) converter.fetch_constants(phase.vector, phase.gain, position, head);
     }
 
-    __device__ void prepare(const Arguments& args) const {
+    __device__ void prepare(const Arguments& args) {
       if (!exists) return;
       const auto near = [&](int i) -> u32& { return *reinterpret_cast<u32*>(scratch().fresh + target + i * stride); };
       const auto far = [&](int i) { return reinterpret_cast<u32*>(entry + i * Converter::ENTRY_STRIDE); };
@@ -102,6 +102,7 @@ struct Attention {
         for (int i = 0; i < Converter::PER_LANE; ++i)
           if (Converter::has_pair(i)) near(i) = __ldcg(far(i));
       } else {
+        converter.fetch(args.products + source, head);
         converter.convert(args.products + source, head, args.epsilon, args.clip, [&](int i, u32 pair) {
           near(i) = pair;
           if (entry) *far(i) = pair;
@@ -211,7 +212,7 @@ struct Attention {
     if (!compute_any(threadIdx.x == 0 && ptx::add_acquire_release(ticket, 1) == spans - 1)) return;
     if (threadIdx.x == 0) *ticket = 0;
     for (int i = threadIdx.x; i < TEAM * QUADS; i += COMPUTE_THREADS)
-      reinterpret_cast<uint2*>(attended)[i] = fold_spans<H>(records + i / QUADS * PART_WIDTH, TEAMS * RECORDS, spans, i % QUADS * 4);
+      reinterpret_cast<uint2*>(attended)[i] = fold_spans<H, TEAMS * RECORDS>(records + i / QUADS * PART_WIDTH, spans, i % QUADS * 4);
   }
 
   __device__ static bool run(const Arguments& args, const Phase& phase, Slot& slot, Deadline deadline) {
@@ -228,7 +229,7 @@ struct Attention {
       const int vectors = Vector::count(item);
 #pragma unroll 1
       for (int done = 0; done < vectors; done += WARPS) {
-        const Vector vector(phase, item, done + warp_id());
+        Vector vector(phase, item, done + warp_id());
         if (number == attention_rank() && done == 0 && !await_inputs()) return false;
         vector.prepare(args);
       }

@@ -104,16 +104,15 @@ __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& s
     const bool has_tile = warp_id() < tiles;
 
     // Asked for now, needed after the product.
-    float2 bias = {}, gain = {}, residual[HALVES] = {};
+    float2 bias = {}, gain = {}, y[HALVES] = {};
     if (has_tile && phase.vector) bias = load_pair(phase.vector, column);
     if (has_tile && adds_to_residual) {
       gain = load_pair(phase.gain, column);
 #pragma unroll
       for (int half = 0; half < HALVES; ++half)
-        if (const int row = half * 8 + lane_id() / 4; row < rows) residual[half] = load_pair(args.residual, row * HIDDEN_WIDTH + column);
+        if (const int row = half * 8 + lane_id() / 4; row < rows) y[half] = load_pair(args.residual, row * HIDDEN_WIDTH + column);
     }
 
-    float2 y[HALVES] = {};
     int taken[HALVES] = {};
 #pragma unroll 1
     for (int term = 0; term < terms; ++term) {
@@ -123,7 +122,7 @@ __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& s
       });
 #pragma unroll
       for (int half = 0; half < HALVES; ++half) {
-        const float2 total = add_segments(sums, half, tiles, rows - half * 8);
+        const float2 total = add_segments(sums, half, tiles, rows - half * 8, adds_to_residual && !phase.sums_experts() ? added(y[half], bias) : float2{});
         if (!phase.sums_experts()) y[half] = total;
         else if (const int row = half * 8 + lane_id() / 4; row < rows) take_if_chosen(row, term, total, y[half], taken[half]);
         if (half + 1 < HALVES || term + 1 < terms || tiles_left > WARPS) compute_sync();  // before the sums are overwritten
@@ -134,7 +133,7 @@ __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& s
     for (int half = 0; half < HALVES; ++half) {
       const int row = half * 8 + lane_id() / 4;
       const bool live = has_tile && row < rows;
-      if (adds_to_residual) store_residual(args, live, row, column, Epilogue<ADD>::apply(y[half], 1, bias, residual[half], {}), gain);
+      if (adds_to_residual) store_residual(args, live, row, column, y[half], gain);
       else if (live) best[half] = max(best[half], store_outputs(args, phase, row, column, y[half], scratch.scale[row], bias));
     }
   }

@@ -76,7 +76,7 @@ __device__ inline void multiply_pair(const Matrix& matrix, bool has_strip, bool 
   deadline.wait([&] { return first.is_filled() & (SHARE_A_SLOT || second.is_filled()); });
   __syncwarp();
   if (has_strip) {
-    Operand w;
+    uint4 w[STRIP / 16];
     if constexpr (F::CODE == BF16) {
 #pragma unroll
       for (int i = 0; i < STRIP / 16; ++i) w[i] = ptx::load_matrices(weights + i * 256);
@@ -84,7 +84,10 @@ __device__ inline void multiply_pair(const Matrix& matrix, bool has_strip, bool 
       const char* const lower = shared().slots[second.index] + (two && SHARE_A_SLOT ? SLOT_BYTES / 2 : 0);
       // Once the block is late a unit may not have arrived, and a number in it must not be followed.
       const auto spills = [&] { return shared().is_late ? nullptr : matrix.spills(); };
-      unpack<F>({shared().slots[first.index] + unit, lower + unit}, {lane_id() / 4, lane_id() / 4}, levels, spills, w);
+      u32 words[2][STRIP / 8];
+      Coded<F>(shared().slots[first.index] + unit, lane_id() / 4, lane_id() % 4).unpack(words, levels, spills);
+      Coded<F>(lower + unit, lane_id() / 4, lane_id() % 4).unpack(words + 1, levels, spills);
+      interleave<F>(words, w);
     }
     if (RELEASES_EARLY) release();
 #pragma unroll
@@ -121,11 +124,10 @@ __device__ inline void multiply(const Matrix& matrix, int tiles_left, Input<HALV
   }
 }
 
-// Adds the segments of eight rows. Warp t gets tile t of the batch: lane l has row l / 4 and two columns.
+// Adds the segments of eight rows to `total`. Warp t gets tile t of the batch: lane l has row l / 4 and two columns.
 template <int HALVES>
-__device__ inline float2 add_segments(const float (&sums)[PAIRS][HALVES][4], int half, int tiles, int rows) {
+__device__ inline float2 add_segments(const float (&sums)[PAIRS][HALVES][4], int half, int tiles, int rows, float2 total) {
   auto& all = shared().linear.sums;
-  float2 total = make_float2(0, 0);
 #pragma unroll
   for (int first = 0; first < WARPS; first += SUMMED_TILES) {
     if (first > 0 && first >= tiles) break;
