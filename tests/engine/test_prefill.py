@@ -9,16 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rooftop import Launch, Sampling
-from rooftop.engine.capacity import Capacity
 from rooftop.engine.cuda.prefill import gemm
 from rooftop.engine.options import PASS_ROWS
-from rooftop.engine.scheduler.cache import Cache
-from rooftop.engine.scheduler.policy import ROWS_BESIDE_DECODING, Policy
+from rooftop.engine.scheduler.policy import ROWS_BESIDE_DECODING
 from rooftop.engine.scheduler.request import Request
+from rooftop.engine.scheduler.worker import Worker
 
 from ..checkpoints import CASES, MORE_CASES, WIDE_CASES, model_of, random_ids, random_model
 from ..emulator import EMULATED, GPU, KERNELS, SLOW_KERNELS, on_kernels
-from .executors import EVERYWHERE, cache_of, engine_on, executor_of, poison
+from .executors import EVERYWHERE, Ledger, cache_of, engine_on, executor_of, poison
 
 
 def logits_and_cache(engine, ids, **launch):
@@ -132,7 +131,7 @@ def test_scores_that_are_not_finite_are_an_error(where):
     st.sampled_from([1, 16, 17, 2048]),
 )
 def test_a_pass_is_bounded_and_somebody_always_advances(lengths, chunk):
-    policy = Policy(Cache(1, 1 << 14, 64, keeps_prefixes=False), Capacity(20000, 1 << 20, 16))
+    policy = Worker(Ledger(20000, 1 << 18, 64), prefix_cache=False).policy
     policy.enqueue(
         Request(tokens=[0] * (done + unread), max_length=20000, events=SimpleQueue())
         for done, unread in lengths
