@@ -18,6 +18,7 @@ STRIP = 128  # columns that a warp takes at a time
 STEP_ROWS = 16  # of a step of the persistent kernel
 SEQUENCE_ROWS = 16  # of those, for one sequence
 MOST_SPLIT_OUTPUTS = 1 << 20  # of a pass's product whose segments go to different blocks
+TERM = len(Epilogue)  # the epilogue that keeps an expert's product, in a pass
 
 MAX_PHASES = 570  # the program must fit a kernel's 32 KB of arguments
 MAX_HEAD_SIZE = 512
@@ -53,8 +54,11 @@ def constants_of(*enums: type[enum.IntEnum] | type[enum.IntFlag]) -> dict[str, i
 
 def epilogue_constants(program: Program) -> dict[str, int]:
     """Returns the constants that leave out of a product's end what the model never needs."""
+    products = program.products()
+    used = {phase.epilogue for phase in products} | {TERM for p in products if p.sums_experts}
     return constants_of(Epilogue) | {
-        "EPILOGUES": sum({1 << phase.epilogue for phase in program.products()}),
+        "TERM": TERM,
+        "EPILOGUES": sum(1 << epilogue for epilogue in used),
         "GELU": program.model.activation == "gelu",
         "CAPS": program.model.logit_cap is not None,
     }

@@ -34,7 +34,7 @@ from .weights.operands import Operands, rotaries
 
 LOADING_BYTES = 256 << 20
 SCORING_BYTES = 8  # for a logit, with its ranking
-MOST_TOKENS = 128  # in a tile of a pass's products
+ROW_MULTIPLE = 128  # that a pass's rows may be rounded up to
 ROW_SPAN_BYTES = ctypes.sizeof(read_struct(ROOT / "prefill/spans.cu", "RowSpan"))
 LONG_PARAMETERS = (12, 1)  # the first driver that passes a kernel more than 4 KB
 
@@ -137,7 +137,7 @@ def step_bytes(program: Program, shape: Shape, capacity: Capacity) -> dict[str, 
 def pass_rows(capacity: Capacity) -> int:
     """Returns the most rows of a pass. With shared pages they can outnumber the pool's tokens."""
     most = capacity.sequences + min(PASS_ROWS, capacity.kv_tokens)
-    return min(PASS_ROWS, round_up(most, MOST_TOKENS))
+    return min(PASS_ROWS, round_up(most, ROW_MULTIPLE))
 
 
 def pass_spans(shape: Shape, capacity: Capacity) -> int:
@@ -147,10 +147,10 @@ def pass_spans(shape: Shape, capacity: Capacity) -> int:
 
 
 def grouped_rows(phase: Product, rows: int) -> int:
-    """Counts a product's rows: each expert's start at a multiple of 8, and a tile reads on."""
+    """Counts a product's rows: each expert's start at a multiple of 8."""
     if not (experts := phase.experts):
         return rows
-    return rows * experts.chosen + 8 * experts.count + MOST_TOKENS
+    return rows * experts.chosen + 8 * experts.count
 
 
 def logit_rows(sequences: int) -> int:
@@ -173,7 +173,7 @@ def pass_bytes(program: Program, shape: Shape, capacity: Capacity) -> dict[str, 
     sizes = {
         **{name: rows * size for name, size in per_row.items()},
         **{name: capacity.sequences * size for name, size in _sequence_bytes(shape).items()},
-        "products": 4 * max(outputs(_writers(program, Buffer.PRODUCTS) + sparse), logits),
+        "products": 4 * max(outputs(_writers(program, Buffer.PRODUCTS)), logits),
         "gated": 2 * outputs(_writers(program, Buffer.GATED)),
         "terms": 4 * WARPS * min(MOST_SPLIT_OUTPUTS, rows * widest),
         "span_parts": spans * _span_bytes(shape),

@@ -1,4 +1,5 @@
 // What becomes of a product's sums, for decoding and prefill alike. program/phases.py lists the epilogues.
+// Beside those, each expert's TERM of a row's weighted sum is rounded to bf16.
 #pragma once
 #include "common/arithmetic.cuh"
 
@@ -11,13 +12,14 @@ struct Nonlinearity {
 template <int WHICH>
 struct Epilogue {
   static constexpr int KIND = WHICH;
-  static constexpr bool IS_SCALED = KIND != ADD;
+  static constexpr bool IS_SCALED = KIND != ADD && KIND != TERM;
   static constexpr bool HAS_OPERAND = KIND == GATE_EMBEDDING;  // the layer's embedding
 
   // Takes two neighbouring outputs.
   __device__ static auto apply(float2 sums, float scale, float2 bias, float2 operand, Nonlinearity f) {
     const float2 y = make_float2(fmaf(sums.x, scale, bias.x), fmaf(sums.y, scale, bias.y));
     if constexpr (KIND == ADD) return sums;  // which began as residual + bias
+    if constexpr (KIND == TERM) return ptx::pack_bf16(sums.x, sums.y);
     if constexpr (KIND == STORE) return y;
     if constexpr (KIND == GATE) return u16(ptx::pack_bf16(activated(y.x, f.is_gelu) * y.y, 0));  // gate and up rows alternate
     if constexpr (KIND == GATE_EMBEDDING) return ptx::pack_bf16(activated(y.x, f.is_gelu) * operand.x, activated(y.y, f.is_gelu) * operand.y);

@@ -105,7 +105,7 @@ class Gemm:
             shares=cut.shares,
             together=cut.together(product.matrix.strips),
             stages=self._stages(format, cut.tokens),
-            is_read_once=across <= FEW_READERS,
+            is_read_once=bool(product.groups) or across <= FEW_READERS,
         )
 
     def _stages(self, format: Format, tokens: int) -> int:

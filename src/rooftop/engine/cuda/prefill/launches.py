@@ -15,7 +15,6 @@ from ...program import (
     Buffer,
     Embed,
     EmbedLayers,
-    Epilogue,
     Join,
     Product,
     Program,
@@ -24,7 +23,7 @@ from ...program import (
     Stage,
 )
 from ...weights.formats import Format, Formats
-from ..config import TILE, round_up, shape_of
+from ..config import TERM, TILE, round_up, shape_of
 from ..memory import Memory, grouped_rows
 from ..weights import layout
 from . import gemm
@@ -143,13 +142,14 @@ class Launches:
         """The norm after a product also adds the terms that it has left."""
         if experts := phase.experts:
             cut = self._gemm.cut_of_groups(format, rows * experts.chosen / experts.count)
-            given = {"chosen": experts.chosen}
+            name = "combine_and_normalise"
+            given = {"chosen": experts.chosen, "grouped_capacity": product.capacity}
         else:
             cut = self._gemm.cut(product, format, rows)
+            name = "add_and_normalise" if cut.shares > 1 else "normalise"
             terms = self._buffers["terms"].data_ptr()
             given = {"products": terms, "term_count": cut.terms(product.matrix.strips)}
         yield self._gemm.call(product, format, rows, cut)
-        name = "add_and_normalise" if experts or cut.shares > 1 else "normalise"
         yield self._rows.call(name, rows, gain=gain, **given)
 
     def _sparse(self, phase: Product, product: Struct, format: Format, rows: int) -> Iterator[Call]:
@@ -177,10 +177,10 @@ class Launches:
         source, scales = shape.input_name(phase), "scales"
         if phase.experts and not phase.sums_experts:
             source, scales = "grouped", "grouped_scales"
-        # Each expert's product is kept, and the next norm adds them to the residual.
-        epilogue = Epilogue.STORE if phase.sums_experts else phase.epilogue
         layer_width, operand = shape.layer_embedding_width, None
-        match Buffer.PRODUCTS if phase.sums_experts else phase.writes:
+        match phase.writes:
+            case Buffer.RESIDUAL if phase.sums_experts:  # the next norm adds them to it
+                target, width = "grouped", shape.hidden_width
             case Buffer.RESIDUAL:
                 target, width = "residual", shape.hidden_width
                 operand = buffers[target].data_ptr()
@@ -202,7 +202,7 @@ class Launches:
             operand=operand,
             groups=buffers["groups"].data_ptr() if phase.experts else None,
             group_count=address(buffers.get("group_count")),
-            epilogue=epilogue,
+            epilogue=TERM if phase.sums_experts else phase.epilogue,
             capacity=grouped_rows(phase, self._capacity),
             width=width,
             expert_tiles=layout.expert_rows(phase) // TILE,

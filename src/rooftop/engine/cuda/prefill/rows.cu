@@ -74,29 +74,41 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) normalise(const __gri
   normalise_row(args, [](int, const float4& residual) { return residual; });
 }
 
-// First adds the terms that a product has left: each chosen expert's, or else those of the blocks that shared its sum,
-// which begin with the residual.
-extern "C" __global__ void __launch_bounds__(MOST_THREADS) add_and_normalise(const __grid_constant__ Arguments args) {
+// First adds the terms of the blocks that shared a product's sum, which begin with the residual.
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1) add_and_normalise(const __grid_constant__ Arguments args) {
   ptx::follow_previous();
-  const int row = blockIdx.x, count = !args.chosen ? args.term_count : is_unused(args, row) ? 0 : args.chosen;
   normalise_row(args, [&](int column, float4& residual) {
     if (column >= args.width) return residual;
-    float4 x = args.chosen ? residual : float4{};
-    for (int first = 0; first < count; first += WARPS) {
-      float4 terms[WARPS];
+    float4 terms[WARPS] = {}, x = {};
+#pragma unroll
+    for (int i = 0; i < WARPS; ++i)
+      if (i < args.term_count) terms[i] = *reinterpret_cast<const float4*>(args.products + (i * args.row_count + blockIdx.x) * args.width + column);
+#pragma unroll
+    for (const float4& term : terms) x = make_float4(x.x + term.x, x.y + term.y, x.z + term.z, x.w + term.w);
+    return residual = x;
+  });
+}
+
+// First adds the experts' weighted products, which have taken the places of their inputs.
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1) combine_and_normalise(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
+  normalise_row(args, [&](int column, float4& residual) {
+    if (column >= args.width || is_unused(args, blockIdx.x)) return residual;
+    float2 low = make_float2(residual.x, residual.y), high = make_float2(residual.z, residual.w);
+#pragma unroll 1
+    for (int first = blockIdx.x * args.chosen, end = first + args.chosen; first < end; first += WARPS) {
+      uint2 terms[WARPS];
       float weights[WARPS];
 #pragma unroll
       for (int i = 0; i < WARPS; ++i) {
-        const int term = min(first + i, count - 1), at = row * args.chosen + term, place = args.chosen ? args.choices[2 * at + 1] : term * args.row_count + row;
-        terms[i] = *reinterpret_cast<const float4*>(args.products + u64(place) * args.width + column), weights[i] = args.chosen ? args.weights[at] : 1;
+        const int at = min(first + i, end - 1);
+        terms[i] = *reinterpret_cast<const uint2*>(args.grouped + swizzled_offset(args.choices[2 * at + 1], column, args.grouped_capacity)), weights[i] = args.weights[at];
       }
 #pragma unroll
-      for (int i = 0; i < WARPS; ++i) {
-        const float2 low = weighted_sum({x.x, x.y}, weights[i], {terms[i].x, terms[i].y}), high = weighted_sum({x.z, x.w}, weights[i], {terms[i].z, terms[i].w});
-        if (first + i < count) x = make_float4(low.x, low.y, high.x, high.y);
-      }
+      for (int i = 0; i < WARPS; ++i)
+        if (first + i < end) low = weighted_sum(low, weights[i], unpack_bf16(terms[i].x)), high = weighted_sum(high, weights[i], unpack_bf16(terms[i].y));
     }
-    return residual = x;
+    return residual = make_float4(low.x, low.y, high.x, high.y);
   });
 }
 

@@ -59,7 +59,7 @@ __device__ inline void store_result(const Arguments& args, const Phase& phase, i
 // Two outputs of a product that does not add to the residual. Returns their argmax key, if they are logits.
 __device__ inline u64 store_outputs(const Arguments& args, const Phase& phase, int row, int column, float2 sums, float scale, float2 bias) {
   u64 best = 0;
-  with_epilogue<EPILOGUES & ~(1 << ADD)>(phase.epilogue, [&](auto epilogue) {
+  with_epilogue<EPILOGUES & ~(1 << ADD | 1 << TERM)>(phase.epilogue, [&](auto epilogue) {
     using E = decltype(epilogue);
     float2 operand = {};
     if constexpr (E::HAS_OPERAND) operand = load_pair(args.layer_embeddings, (row * LAYERS + phase.index) * LAYER_EMBEDDING_WIDTH + column);
@@ -124,7 +124,7 @@ __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& s
       for (int half = 0; half < HALVES; ++half) {
         const float2 total = add_segments(sums, half, tiles, rows - half * 8, adds_to_residual && !phase.sums_experts() ? added(y[half], bias) : float2{});
         if (!phase.sums_experts()) y[half] = total;
-        else if (const int row = half * 8 + lane_id() / 4; row < rows) take_if_chosen(row, term, total, y[half], taken[half]);
+        else if (const int row = half * 8 + lane_id() / 4; row < rows) take_if_chosen(row, term, unpack_bf16(Epilogue<TERM>::apply(total, 1, {}, {}, {})), y[half], taken[half]);
         if (half + 1 < HALVES || term + 1 < terms || tiles_left > WARPS) compute_sync();  // before the sums are overwritten
       }
     }
