@@ -13,6 +13,7 @@ void finish(std::deque<Work>& groups, size_t left) {
 
 // Runs `work` as a thread of another block of the cluster.
 void as_block(unsigned other, std::function<void()> work) {
+  REQUIRE(blocks[other].alive);
   std::swap(self->block, other), work(), std::swap(self->block, other);
 }
 

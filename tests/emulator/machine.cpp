@@ -43,7 +43,7 @@ struct Warp {
 };
 
 struct Block {
-  unsigned index, threads;
+  unsigned index, threads, alive;
   std::vector<uint4> shared;
   Meeting barriers[16];
   Warp warps[32];
@@ -100,7 +100,7 @@ void yield() { sleep_among(ready); }
 // Fibers serve launch after launch, since starting one takes system calls.
 void serve() {
   if (!__builtin_setjmp(fibers.back()->resume)) jump_to(&host);
-  for (;;) body(body_arguments), --alive, suspend();
+  for (;;) body(body_arguments), --alive, --block().alive, suspend();
 }
 
 [[gnu::noinline]] void add_fiber() {
@@ -155,7 +155,7 @@ void run(unsigned first, unsigned grid, unsigned threads, unsigned shared_bytes,
   body = kernel, body_arguments = arguments, alive = grid * threads;
   blocks.resize(grid);
   for (Block& each : blocks) {
-    each.index = first++, each.threads = threads, each.mbarriers.clear();
+    each.index = first++, each.threads = each.alive = threads, each.mbarriers.clear();
     each.shared.assign(shared_bytes / 16, {~0u, ~0u, ~0u, ~0u});
     for (Meeting& barrier : each.barriers) barrier.arrived = 0, barrier.any = false;
   }

@@ -144,7 +144,7 @@ __device__ inline void mbarrier_wait_or_trap(u32 barrier, u32 parity) {
       POLL "[%0], %1; @p bra done;"
       "  mov.u64 start, %%globaltimer;"
       "again:" POLL "[%0], %1; @p bra done;"
-      "  mov.u64 now, %%globaltimer; sub.u64 now, now, start; setp.lt.u64 p, now, 20000000000; @p bra again;"
+      "  mov.u64 now, %%globaltimer; sub.u64 now, now, start; setp.lt.s64 p, now, 20000000000; @p bra again;"
       "  trap;"
       "done:}" ::"r"(barrier), "r"(parity) : "memory");
 }

@@ -85,6 +85,8 @@ __device__ inline void fill_stages(const Arguments& args, Begin begin, Copy copy
       }
   });
   if constexpr (PORTABLE) ptx::wait_copies();
+  // A signal to a block that has left fails the launch, and a cluster's barrier can overtake one.
+  for (int i = 0; !PORTABLE && i < args.stages; ++i, stage.advance(args)) ptx::mbarrier_wait_or_trap(stage.drained(), stage.lap ^ 1);
 }
 
 // The rows' scales go to the L1 early, since at the piece's end they would queue behind the next one's weights.
@@ -277,5 +279,4 @@ extern "C" __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(CONS
     if constexpr (!PORTABLE) ptx::give_up_registers<24>();
     warp & 2 ? load_weights(args, warp % 2) : load_input(args, warp % 2);
   }
-  if constexpr (!PORTABLE) __syncwarp(), ptx::cluster_arrive_relaxed(), ptx::cluster_wait();  // the others may still signal to this block
 }

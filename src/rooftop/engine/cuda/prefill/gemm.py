@@ -11,7 +11,7 @@ from ....runtime.compiler import Source
 from ....runtime.graph import Call
 from ....runtime.integers import ceil_div
 from ....runtime.structs import Struct, read_struct
-from ...program import Program
+from ...program import Epilogue, Program
 from ...weights.formats import BF16, Format
 from ..config import MOST_SPLIT_OUTPUTS, ROOT, TILE, WARPS, epilogue_constants, round_up, source
 from ..weights.matrix import MatrixArgument, layout_constants, unit_bytes
@@ -23,9 +23,9 @@ PORTABLE_TOKENS = TOKENS[:2]
 FEW_READERS = 4  # of a weight, which then need not stay in the L2
 
 # These are fitted on an H200. Times are in nanoseconds, and rates are for one.
-STRIP_TIME, UNPACKING_TIME, TOKEN_TIME, END_TOKEN_TIME = 330, 220, 3.4, 11
-CLUSTER_TIME, ADDING_TIME = 60, 700
-BLOCK_RATE, MEMORY_RATE, TERM_RATE = 96, 4000, 850  # of bytes, bytes and sums
+STRIP_TIME, UNPACKING_TIME, TOKEN_TIME, END_TOKEN_TIME = 330, 220, 3.3, 10
+CLUSTER_TIME, LAUNCH_TIME = 20, 2500
+BLOCK_RATE, MEMORY_RATE, TERM_RATE = 90, 4000, 1100  # of bytes, bytes and sums
 
 Arguments = read_struct(ROOT / "prefill/gemm_outputs.cuh", "Arguments", MatrixArgument)
 
@@ -73,7 +73,8 @@ class Gemm:
             yield from (Cut(tokens, shares) for shares in (1, 2, 4, 8) if shares <= most)
 
     def cut(self, product: Struct, format: Format, rows: int) -> Cut:
-        return self._fastest(format, rows, product.expert_tiles, product.matrix.strips)
+        tiles, strips = product.expert_tiles, product.matrix.strips
+        return self._fastest(format, rows, tiles, strips, product.epilogue == Epilogue.ADD)
 
     def cut_of_groups(self, format: Format, mean_rows: float) -> Cut:
         """Most experts should fit one piece, and smaller pieces allow more stages."""
@@ -120,7 +121,8 @@ class Gemm:
         down = ceil_div(tiles, self._cluster * BLOCK_TILES)
         return down * ceil_div(rows, cut.tokens) * cut.shares
 
-    def _fastest_cut(self, format: Format, rows: int, tiles: int, strips: int) -> Cut:
+    def _fastest_cut(self, format: Format, rows: int, tiles: int, strips: int, adds: bool) -> Cut:
+        """The terms of a product that `adds` to the residual need no launch of their own."""
         unit, covered = unit_bytes(format), round_up(rows, TOKENS[0])
 
         def nanoseconds(cut: Cut) -> float:
@@ -133,8 +135,10 @@ class Gemm:
             a_strip = max(multiplying, (BLOCK_TILES * unit + 256 * tokens) / BLOCK_RATE)
             ends = cut.together(strips) if cut.shares > 1 else 1
             a_piece = ceil_div(strips, cut.shares) * a_strip + ends * END_TOKEN_TIME * tokens
-            adding = ADDING_TIME + cut.terms(strips) * rows * tiles * TILE / TERM_RATE
-            whole = max(rounds * a_piece, tiles * strips * unit / MEMORY_RATE)
+            adding = LAUNCH_TIME * (not adds) + cut.terms(strips) * rows * tiles * TILE / TERM_RATE
+            whole: float = (
+                (rounds * a_piece) ** 4 + (tiles * strips * unit / MEMORY_RATE) ** 4
+            ) ** 0.25
             return whole + CLUSTER_TIME * min(pieces, self._clusters) + adding * (cut.shares > 1)
 
         return min(self.cuts(format, rows, tiles, strips), key=nanoseconds)
