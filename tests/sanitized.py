@@ -22,6 +22,7 @@ MODELS = [
     ({"model_type": "qwen3", "head_dim": 200, "attention_bias": True}, "packed", 130),
     ({"model_type": "qwen3_moe", "head_dim": 32, **EXPERTS}, "nf4", 40),
     ({"model_type": "gemma4_text", "head_dim": 32, "intermediate_size": 72, **GEMMA}, "fp8", 40),
+    ({"model_type": "llama", "head_dim": 128}, "bf16", 100),
 ]
 
 

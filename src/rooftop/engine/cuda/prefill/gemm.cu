@@ -16,6 +16,8 @@ constexpr int SUMS = MOST_TOKENS / 2;                                           
 constexpr int BLOCKS = PORTABLE ? 1 : 2;                                                // of a cluster
 constexpr int TILES = 16, HALF = STRIP / 2, CONSUMERS = 256;
 
+__device__ inline u32 cluster_rank() { return blockIdx.x % BLOCKS; }
+
 // Shared memory holds the stages' inputs, and then each one's units with its two barriers. The addresses only ever
 // move by an addition, since a multiplying warp has no other to hide its arithmetic behind.
 struct Stage {
@@ -38,8 +40,8 @@ struct Stage {
 
   // The blocks of a cluster write to each other, so each must hear from both.
   __device__ void release() const {
-    if constexpr (PORTABLE) ptx::mbarrier_arrive(drained(), 1);
-    else ptx::mbarrier_arrive_in(lane_id() % BLOCKS, drained(), lane_id() < BLOCKS);
+    ptx::mbarrier_arrive(drained(), 1);
+    if constexpr (!PORTABLE) ptx::mbarrier_arrive_in(cluster_rank() ^ 1, drained(), ptx::elect_one());
   }
 };
 
@@ -50,15 +52,13 @@ struct Piece {
   int first_segment, end_segment;
 };
 
-__device__ inline u32 cluster_rank() { return blockIdx.x % BLOCKS; }
-
-// Clusters that run together share their weights, or read neighbouring ones.
+// Clusters that run together share their weights, or read neighbouring ones. They take turns at the last rows, which may be fewer.
 // Only the first of the blocks that share a sum can add its segments up, since the order is fixed.
 template <class Visit>
 __device__ inline void for_each_piece(const Arguments& args, Visit visit) {
   const u32 down = ceil_div(args.expert_tiles, BLOCKS * TILES), across = args.groups ? uniform(__ldcg(args.group_count)) : args.across;
   for (u32 number = blockIdx.x / BLOCKS; number < across * args.shares * down; number += gridDim.x / BLOCKS) {
-    const u32 minor = args.groups ? down : across, outer = number / minor, inner = number % minor, share = outer & (args.shares - 1);
+    const u32 minor = args.groups ? down : across, outer = number / minor, inner = (number + outer) % minor, share = outer & (args.shares - 1);
     Group rows = {0, int(inner) * args.tokens, args.rows};
     if (const Group* group = args.groups + outer; args.groups) rows = {uniform(group->expert), uniform(group->first_row), group->end_row};
     rows.end_row = uniform(min(rows.end_row, rows.first_row + args.tokens));
@@ -204,7 +204,6 @@ __device__ inline void multiply(const Arguments& args, const Piece& piece, Stage
   float sums[COUNT] = {};
   Operand left, right;
   const int last = piece.end_segment - 1 + (args.matrix.strips - piece.end_segment) / WARPS * WARPS;
-  turn_pairs(part_of<COUNT>(total, 0));
   stage.await(), Weights<0>(stage).make(args, levels, left);
 #pragma unroll 1
   for (int segment = piece.first_segment; segment < piece.end_segment; ++segment) {
@@ -220,6 +219,7 @@ __device__ inline void multiply(const Arguments& args, const Piece& piece, Stage
       multiply_half(current.half(args, 1), right, true, sums, [&] { for_left.make(args, levels, left); });
       current.release();
     }
+    if (segment == piece.first_segment) turn_pairs(part_of<COUNT>(total, 0));  // no sooner, since it waits for the residual
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) total[i] += sums[i];
   }
@@ -267,7 +267,7 @@ extern "C" __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(CONS
   const Stage first(args);
   if (threadIdx.x < args.stages) {
     ptx::mbarrier_init(first.filled() + threadIdx.x * Stage::STRIDE, 4 * FETCHING_LANES);
-    ptx::mbarrier_init(first.drained() + threadIdx.x * Stage::STRIDE, PORTABLE ? CONSUMERS : BLOCKS * CONSUMERS / 32);
+    ptx::mbarrier_init(first.drained() + threadIdx.x * Stage::STRIDE, CONSUMERS + (BLOCKS - 1) * CONSUMERS / 32);
   }
   if constexpr (PORTABLE) __syncthreads();
   else __syncwarp(), ptx::publish_mbarriers(), ptx::cluster_arrive_relaxed(), ptx::cluster_wait();
