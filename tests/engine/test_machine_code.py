@@ -8,7 +8,7 @@ from rooftop.engine.cuda.config import shape_of
 from rooftop.engine.cuda.decode.kernel import kernel_source
 from rooftop.engine.cuda.prefill import rows
 from rooftop.engine.cuda.prefill.attention import SpanPlan, TilePlan
-from rooftop.engine.cuda.prefill.gemm import TOKENS, gemm_source
+from rooftop.engine.cuda.prefill.gemm import gemm_source, tokens_for
 from rooftop.engine.cuda.prefill.steps import steps_source
 from rooftop.engine.models import describe
 from rooftop.engine.program import compile_program
@@ -153,9 +153,9 @@ def test_prefills_products_run_four_at_a_time_without_spills(format):
     program = compile_program(describe(MODELS["Llama-3.1-8B"], {}))
     code = compiled(gemm_source(program, format, H100), "sm_90a")
     used = opcodes(code, "gemm")
-    for tokens in TOKENS:
+    for tokens in tokens_for(format, H100):
         assert used.count(f"HGMMA.64x{tokens}x16.F32.BF16") == 8
-    assert used.count("WARPGROUP.DEPBAR.LE") == 2 * len(TOKENS)
+    assert used.count("WARPGROUP.DEPBAR.LE") == 2 * len(tokens_for(format, H100))
     assert any("MULTICAST" in opcode for opcode in used)
     assert not writes_to_running_operands(code, "gemm")
 

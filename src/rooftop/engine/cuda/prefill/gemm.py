@@ -19,7 +19,6 @@ from ..weights.matrix import MatrixArgument, layout_constants, unit_bytes
 THREADS = 384
 BLOCK_TILES = 16
 TOKENS = 32, 64, 96, 128, 160, 192  # two accumulators of 192 fill Hopper's registers
-PORTABLE_TOKENS = TOKENS[:2]
 FEW_READERS = 4  # of a weight, which then need not stay in the L2
 
 # These are fitted on an H200. Times are in nanoseconds, and rates are for one.
@@ -43,8 +42,14 @@ class Cut(NamedTuple):
         return min(WARPS, strips) - self.together(strips) + 1
 
 
-def tokens_for(card: Card) -> tuple[int, ...]:
-    return PORTABLE_TOKENS if card.is_portable else TOKENS
+def stages_for(format: Format, tokens: int, card: Card) -> int:
+    return card.shared_bytes // (256 * tokens + BLOCK_TILES * round_up(unit_bytes(format), 32) + 32)
+
+
+def tokens_for(format: Format, card: Card) -> list[int]:
+    """Lists the sizes of piece that the registers allow, and that leave enough stages."""
+    sizes, fewest = (TOKENS[:2], 2) if card.is_portable else (TOKENS, 3)
+    return [tokens for tokens in sizes if stages_for(format, tokens, card) >= fewest]
 
 
 def gemm_source(program: Program, format: Format, card: Card) -> Source:
@@ -52,7 +57,7 @@ def gemm_source(program: Program, format: Format, card: Card) -> Source:
         **layout_constants([format]),
         **epilogue_constants(program),
         FETCHING_WARPS=1,
-        MOST_TOKENS=tokens_for(card)[-1],
+        MOST_TOKENS=tokens_for(format, card)[-1],
         PORTABLE=card.is_portable,
         SHARED_BYTES=card.shared_bytes,
     )
@@ -69,7 +74,7 @@ class Gemm:
     def cuts(self, format: Format, rows: int, tiles: int, strips: int) -> Iterator[Cut]:
         """Yields every way in which a product can run."""
         most = strips if rows * tiles * TILE <= MOST_SPLIT_OUTPUTS else 1
-        for tokens in self._tokens(format):
+        for tokens in tokens_for(format, self._card):
             yield from (Cut(tokens, shares) for shares in (1, 2, 4, 8) if shares <= most)
 
     def cut(self, product: Struct, format: Format, rows: int) -> Cut:
@@ -78,7 +83,7 @@ class Gemm:
 
     def cut_of_groups(self, format: Format, mean_rows: float) -> Cut:
         """Most experts should fit one piece, and smaller pieces allow more stages."""
-        options = self._tokens(format)
+        options = tokens_for(format, self._card)
         return Cut(next((n for n in options if n >= 3 * mean_rows), options[-1]))
 
     def call(self, product: Struct, format: Format, rows: int, cut: Cut) -> Call:
@@ -105,17 +110,9 @@ class Gemm:
             across=across,
             shares=cut.shares,
             together=cut.together(product.matrix.strips),
-            stages=self._stages(format, cut.tokens),
+            stages=stages_for(format, cut.tokens, self._card),
             is_read_once=bool(product.groups) or across <= FEW_READERS,
         )
-
-    def _stages(self, format: Format, tokens: int) -> int:
-        units = BLOCK_TILES * round_up(unit_bytes(format), 32)
-        return self._card.shared_bytes // (256 * tokens + units + 32)
-
-    def _tokens(self, format: Format) -> list[int]:
-        fewest = 2 if self._card.is_portable else 3
-        return [n for n in tokens_for(self._card) if self._stages(format, n) >= fewest]
 
     def _pieces(self, rows: int, tiles: int, cut: Cut) -> int:
         down = ceil_div(tiles, self._cluster * BLOCK_TILES)
