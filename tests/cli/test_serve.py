@@ -40,6 +40,21 @@ def test_a_taken_port_is_named_before_the_model_is_looked_for(rooftop):
     assert (status, f"cannot listen on 127.0.0.1 port {port}" in err) == (1, True)
 
 
+def test_the_model_is_named_once(rooftop):
+    for arguments in ((), ("a", "--model", "b")):
+        status, _, err = rooftop("serve", *arguments)
+        assert (status, "give it once" in err) == (2, True)
+
+
+def test_the_options_have_vllms_names_too(rooftop, monkeypatch):
+    def refuse(model, **options):
+        raise ValueError(f"{model} {options['max_context']} {options['max_sequences']}")
+
+    monkeypatch.setattr("rooftop.cli.serve.open_engine", refuse)
+    options = "--model", "m", "--max-model-len", 64, "--max-num-seqs", 3, "--port", 0
+    assert "m 64 3" in rooftop("serve", *options)[2]
+
+
 def test_a_missing_extra_is_named(rooftop, saved_llama, monkeypatch):
     monkeypatch.setattr(serve, "EXTRA", ("no_such_package",))
     assert "pip install 'rooftop[serve]'" in rooftop("serve", saved_llama)[2]

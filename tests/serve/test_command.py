@@ -33,8 +33,8 @@ def command(*arguments):
 
 @pytest.mark.network
 def test_the_sdk_from_start_to_sigterm(smollm):
-    options = "--device", "cpu", "--api-key", "k", "--name", "smol", "--grace", "0"
-    with command(smollm, *options) as (process, url):
+    options = "--device", "cpu", "--api-key", "k", "--served-model-name", "smol", "--grace", "0"
+    with command("--model", smollm, *options) as (process, url):
         with pytest.raises(openai.AuthenticationError), sdk_client(url) as stranger:
             stranger.models.list()
         with sdk_client(url, "k") as client:
@@ -65,4 +65,6 @@ def test_the_sdk_from_start_to_sigterm(smollm):
             process.send_signal(signal.SIGTERM)
             with pytest.raises(openai.APIError, match="shutting down"):
                 list(endless)
-        assert (process.stdout.read(), process.wait()) == ("", 0)
+        log = process.stdout.read().splitlines()
+        assert " ".join(line.split()[4] for line in log) == "401 200 200 200 400 200 200"
+        assert (log[-1].endswith("error=shutting_down"), process.wait()) == (True, 0)

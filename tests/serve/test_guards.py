@@ -17,7 +17,7 @@ from .servers import CHAT, HELLO, TEXT, connect, events_of, ledger_engine, respo
 
 LONG = {"prompt": [5], "max_tokens": 400, "ignore_eos": True}
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
-BROKEN_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
+BROKEN_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "["}}]}
 
 
 @pytest.fixture(scope="module")

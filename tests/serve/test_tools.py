@@ -1,4 +1,4 @@
-"""Tool calls and thinking. The templates are cut down to the habits of the real ones."""
+"""Tool calls and thinking on the chat route, with templates that each have one habit."""
 
 import json
 
@@ -7,7 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from ..engine.test_replies import NICE, PARTS, THOUGHT_AND_CALLS, TROMSO, UNCHANGED, bare, tagged
+from ..engine.text.test_replies import (
+    NICE,
+    PARTS,
+    THOUGHT_AND_CALLS,
+    TROMSO,
+    UNCHANGED,
+    bare,
+    tagged,
+)
 from .sdk import sdk_client
 from .servers import CHAT, HELLO, ledger_engine, served
 
@@ -50,8 +58,11 @@ def answer(server, text, **fields):
         texts = (
             "".join(m.get(k) or "" for m in messages) for k in ("reasoning_content", "content")
         )
-        calls = [call["function"] for m in messages for call in m.get("tool_calls", ())]
-        return *texts, [(call["name"], call["arguments"]) for call in calls]
+        calls = []
+        for function in (call["function"] for m in messages for call in m.get("tool_calls", ())):
+            name, so_far = (function["name"], "") if "name" in function else calls.pop()
+            calls.append((name, so_far + function["arguments"]))
+        return *texts, calls
 
     server.says(text)
     whole = parts([server.post(CHAT, messages=HELLO, **fields)["choices"][0]["message"]])
@@ -206,10 +217,4 @@ def test_the_limits_that_a_client_puts_on_calls(qwen):
 
 def test_a_llama_call():
     with served(ledger_engine(LLAMA)) as server:
-        server.says(bare(NICE))
-        earlier = {"role": "assistant", "content": "hi", "tool_calls": None}
-        chunks = server.post(CHAT, messages=[*HELLO, earlier, *HELLO], tools=TOOLS, stream=True)
-    deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
-    (call,) = deltas[-1]["tool_calls"]
-    assert (call["index"], *call["function"].values()) == (0, *NICE)
-    assert not any(delta.get("content") for delta in deltas)
+        assert answer(server, bare(NICE), tools=TOOLS) == ("", "", [NICE])

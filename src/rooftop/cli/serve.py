@@ -1,5 +1,6 @@
 """`rooftop serve`."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -18,15 +19,17 @@ from .options import (
     ChatTemplate,
     Device,
     FormatOption,
-    MaxContext,
     Revision,
     open_engine,
 )
 from .terminal import note
 
+STANDARD_ERROR = 2
+
 
 def serve(
-    model: Annotated[str, typer.Argument(help="A hub id or a checkpoint's folder.")],
+    model: Annotated[str | None, typer.Argument(help="A hub id or a checkpoint's folder.")] = None,
+    named_model: Annotated[str | None, Option("--model", "-m", help="The same as MODEL.")] = None,
     host: Annotated[str, Option(help="0.0.0.0 opens it to the network.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
     api_key: Annotated[
@@ -38,16 +41,29 @@ def serve(
     allow_host: Annotated[
         list[str] | None, Option(help="A name by which clients reach it, or *. May be repeated.")
     ] = None,
-    name: Annotated[str | None, Option(help="What clients call the model. Default: MODEL.")] = None,
+    name: Annotated[
+        str | None,
+        Option("--name", "--served-model-name", help="What clients call it. Default: MODEL."),
+    ] = None,
     revision: Revision = None,
     adapter: Adapter = None,
     chat_template: ChatTemplate = None,
-    max_context: MaxContext = None,
+    max_context: Annotated[
+        int | None,
+        Option("--max-context", "--max-model-len", help="The most tokens of a sequence."),
+    ] = None,
     kv_tokens: Annotated[
         int | None, Option(help="The KV pool and cache. Default: up to 90% of the free memory.")
     ] = None,
     max_sequences: Annotated[
-        int, Option(min=1, max=MAX_SEQUENCES, help="The most that run at a time.")
+        int,
+        Option(
+            "--max-sequences",
+            "--max-num-seqs",
+            min=1,
+            max=MAX_SEQUENCES,
+            help="The most that run at a time.",
+        ),
     ] = DEFAULT_SEQUENCES,
     prefix_cache: Annotated[bool, Option(help="Reuse the KV of prompts that start alike.")] = True,
     weight_format: FormatOption = "auto",
@@ -60,9 +76,13 @@ def serve(
     grace: Annotated[
         int, Option(min=0, help="Seconds that open requests get after SIGTERM or Ctrl-C.")
     ] = DEFAULT_GRACE_SECONDS,
+    request_log: Annotated[bool, Option(help="Write a line for each request.")] = True,
     device: Device = None,
 ) -> None:
-    """Serve a model over OpenAI's HTTP API."""
+    """Serve a model over OpenAI's and Anthropic's HTTP APIs."""
+    if (model is None) == (named_model is None):
+        raise typer.BadParameter("give it once, by itself or after --model", param_hint="MODEL")
+    model = model or named_model or ""
     settings = Settings(
         name=name or model,
         # Typer's own `envvar` would take an empty variable for one that is not set.
@@ -74,6 +94,7 @@ def serve(
         grace_seconds=grace,
     )
     require_extra()
+    from ..serve.log import writing_to
     from ..serve.server import Server, allow_connections, bind, url_of
 
     with (
@@ -90,8 +111,10 @@ def serve(
             prefix_cache=prefix_cache,
             max_sequences=max_sequences,
         ) as engine,
+        writing_to(STANDARD_ERROR) if request_log else contextlib.nullcontext() as log,
     ):
-        server = Server(engine, replace(settings, host=host, address=listener.getsockname()[0]))
+        address = listener.getsockname()[0]
+        server = Server(engine, replace(settings, host=host, address=address, log=log))
         engine.generate([0], max_tokens=1)  # a model that cannot run fails here, not on a client
         gc.freeze()  # a full collection over PyTorch's objects would stall every stream
         # Once it has shut down, uvicorn passes the signal on to the handler from before.

@@ -1,6 +1,5 @@
 """The routes."""
 
-from collections.abc import Callable
 from functools import partial
 
 from prometheus_client.exposition import choose_encoder
@@ -11,17 +10,23 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..engine import Engine
 from .admission import Admission, Health
-from .chats import Chats
-from .jobs import Job, ServedModel
+from .anthropic import reply as anthropic
+from .anthropic.request import count_tokens, read_message
+from .errors import ApiError
+from .jobs import ServedModel
 from .metrics import Metrics
 from .middleware import guarded
 from .openai.chat import read_chat
 from .openai.common import describe_model, error_json
 from .openai.completions import read_completion
+from .openai.responses.request import read_response
+from .openai.responses.store import Store
 from .settings import Settings
-from .streaming import Runner
-from .tokenize import TokenizerRoutes
+from .streaming import Read, Runner
+from .tokenize import TokenizerRoutes, tokenize
 from .wire import Json, to_json
+
+MESSAGES = "/v1/messages"
 
 
 class App:
@@ -34,22 +39,25 @@ class App:
         self._tokenizer = TokenizerRoutes(self._model, self.admission)
         runner = Runner(engine, self.admission, self._health, self.metrics)
 
-        def generating(path: str, read: Callable[[bytes], Job]) -> Route:
+        def generating(path: str, read: Read) -> Route:
             return _post(path, partial(runner.serve, read))
 
         routes = [
-            generating("/v1/chat/completions", partial(read_chat, self._model, Chats(self._model))),
+            generating("/v1/chat/completions", partial(read_chat, self._model)),
             generating("/v1/completions", partial(read_completion, self._model)),
+            generating("/v1/responses", partial(read_response, self._model, Store())),
+            generating(MESSAGES, partial(read_message, self._model)),
+            _post(f"{MESSAGES}/count_tokens", self._tokenizer.counting(count_tokens)),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._one_model),
-            _post("/tokenize", self._tokenizer.tokenize),
+            _post("/tokenize", self._tokenizer.counting(tokenize)),
             _post("/detokenize", self._tokenizer.detokenize),
             Route("/tokenizer_info", self._tokenizer_info),
             Route("/health", self._check_health),
             Route("/metrics", self._report_metrics),
         ]
         router = Router(routes, redirect_slashes=False)
-        self._app = guarded(router, settings, self.admission, self.metrics, error_json)
+        self._app = guarded(router, settings, self.admission, self.metrics, _error_json)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"] = self  # with which the router raises its errors, and does not answer itself
@@ -87,6 +95,10 @@ class _Endpoint:
 
 def _post(path: str, app: ASGIApp) -> Route:
     return Route(path, _Endpoint(app), methods=["POST"])
+
+
+def _error_json(path: str, error: ApiError) -> str:
+    return anthropic.error_json(error) if path.startswith(MESSAGES) else error_json(error)
 
 
 def _json(fields: Json) -> Response:

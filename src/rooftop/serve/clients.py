@@ -9,12 +9,11 @@ from typing import Literal, TypeVar
 from starlette.types import Message, Receive, Scope, Send
 
 from .errors import ApiError, ClientLost
+from .jobs import Usage
 from .metrics import Metrics
 
 T = TypeVar("T")
 Wait = Literal["read", "write"]
-
-SLICE_BYTES = 64 << 10  # a client makes progress when it has sent or taken this much
 
 
 class Interruptible:
@@ -48,7 +47,10 @@ class Client:
         self.arrival = time.perf_counter()
         self.exchange = Interruptible()  # all of it: an error here closes the connection
         self.handling = Interruptible()  # the part whose errors are explained to the client
-        self.has_response = self._is_answered = False
+        self.status: int | None = None  # of the response, once that has begun
+        self.usage: Usage | None = None
+        self.error: ApiError | None = None
+        self.is_answered = False
         self.end_response: Callable[[ApiError], Awaitable[None]] | None = None  # if it is a stream
         self._send, self._metrics = send, metrics
         self._wait: tuple[Wait, float] | None = None
@@ -64,10 +66,10 @@ class Client:
     async def send(self, message: Message) -> None:
         await self.wait_for(self._send(message), "write")
         if message["type"] == "http.response.start":
-            self.has_response = True
+            self.status = message["status"]
             self._metrics.responses.labels(message["status"]).inc()
         elif not message.get("more_body"):
-            self._is_answered = True
+            self.is_answered = True
 
     @contextlib.contextmanager
     def noticing_departure(self, receive: Receive) -> Iterator[None]:
@@ -76,7 +78,7 @@ class Client:
         async def listen() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
-            if not self._is_answered:  # the end of a response is announced in the same way
+            if not self.is_answered:  # the end of a response is announced in the same way
                 self.exchange.interrupt(ClientLost())
 
         listener = asyncio.create_task(listen())

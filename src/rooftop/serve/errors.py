@@ -4,9 +4,10 @@ The SDKs retry 408, 429 and every 5xx, so bad input is never one of those.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ..engine import ContextError
+from ..engine.text.prompts import FieldError
 
 
 class ApiError(Exception):
@@ -36,11 +37,23 @@ class ClientLost(Exception):
 
 
 @contextlib.contextmanager
-def blaming(field: str) -> Iterator[None]:
-    """Turns the engine's refusals within a block into a 400 that names the field."""
+def blaming(field: str, paths: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Turns the engine's refusals within a block into a 400 that names the field.
+
+    `paths` has the protocol's own names for fields.
+    """
+    paths = paths or {}
     try:
         yield
+    except FieldError as error:
+        path = paths.get(error.field, error.field)
+        if error.unsupported:
+            raise Unsupported(path, error.unsupported) from None
+        raise BadField(path, error.problem) from None
     except ContextError as error:
-        raise BadField(field, error, "context_length_exceeded") from None
+        # Clients look for these words before they trim a chat and try again.
+        option = "--kv-tokens" if "kv_tokens" in str(error) else "--max-context"
+        problem = f"the prompt is too long: {error}; shorten it, or raise {option}"
+        raise BadField(paths.get(field, field), problem, "context_length_exceeded") from None
     except (TypeError, ValueError) as error:
-        raise BadField(field, error) from None
+        raise BadField(paths.get(field, field), error) from None

@@ -4,9 +4,10 @@ import hashlib
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..engine import ContextError, Engine, Piece, Sampling
+from ..engine.text.chats import Chats
 from ..engine.text.replies import ReplyEvent, ReplyFormat, ReplyParser
 from ..runtime.checks import integer
 from .errors import ApiError, BadField, blaming
@@ -35,6 +36,10 @@ class Writer(Protocol):
     @property
     def streams(self) -> bool:
         """Says whether the text is server-sent events, or else one JSON object."""
+
+    @property
+    def kept_bytes(self) -> int:
+        """Counts what it holds of the request."""
 
     def begin(self) -> Iterator[str]: ...
 
@@ -76,6 +81,13 @@ class Job:
         )
 
 
+class Heavier(NamedTuple):
+    """Stands for a job that takes more to read than its body's size has let on."""
+
+    size: int
+    read: Callable[[], Job]
+
+
 class ServedModel:
     """Holds an engine under its name, and the defaults that its checkpoint gives to requests."""
 
@@ -83,6 +95,7 @@ class ServedModel:
         if engine.tokenizer is None:
             raise ValueError(f"{name} has no tokenizer files, so it cannot be served")
         self.engine, self.tokenizer, self.name = engine, engine.tokenizer, name
+        self.chats = Chats(engine.tokenizer)
         self._defaults, self.default_max_tokens = checkpoint_defaults(engine.generation_config)
 
     def check_name(self, name: str | None) -> None:

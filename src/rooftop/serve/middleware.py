@@ -16,10 +16,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from .admission import Admission
 from .clients import Client
 from .errors import ApiError, ClientLost
+from .log import describe
 from .metrics import Metrics
 from .settings import Settings
 
-ErrorShape = Callable[[ApiError], str]  # a protocol's JSON for an error
+ErrorShape = Callable[[str, ApiError], str]  # the JSON of an error, in the protocol of a path
 
 OPEN_PATH = "/health"
 ERROR_HEADERS = {
@@ -51,10 +52,15 @@ def guarded(
         try:
             _check_site(Headers(scope=scope), settings)
         except ApiError as error:
-            app = _response(error, shape)
-        with admission.watching(client):
-            async with client.exchange.block():
-                await app(client.attach(scope), receive, client.send)
+            client.error = _for_client(error, scope)
+            app = _response(error, scope, shape)
+        try:
+            with admission.watching(client):
+                async with client.exchange.block():
+                    await app(client.attach(scope), receive, client.send)
+        finally:
+            if settings.log is not None:
+                settings.log(describe(scope, client))
 
     return watched
 
@@ -68,12 +74,12 @@ def _explaining(app: ASGIApp, shape: ErrorShape) -> ASGIApp:
         except ClientLost:
             raise
         except Exception as raised:
-            error = _for_client(raised, scope)
+            error = client.error = _for_client(raised, scope)
         if client.end_response is not None:
             return await client.end_response(error)
-        if client.has_response:
+        if client.status is not None:
             raise ClientLost
-        return await _response(error, shape)(scope, receive, send)
+        return await _response(error, scope, shape)(scope, receive, send)
 
     return explained
 
@@ -90,14 +96,18 @@ def _for_client(error: Exception, scope: Scope) -> ApiError:
     return ApiError(500, "the server failed; its log says why")
 
 
-def _response(error: ApiError, shape: ErrorShape) -> Response:
-    return Response(shape(error), error.status, ERROR_HEADERS.get(error.status), "application/json")
+def _response(error: ApiError, scope: Scope, shape: ErrorShape) -> Response:
+    body = shape(scope["path"], error)
+    return Response(body, error.status, ERROR_HEADERS.get(error.status), "application/json")
 
 
 def _check_key(headers: Headers, expected: str) -> None:
-    scheme, _, key = headers.get("authorization", "").encode().partition(b" ")
-    if not (scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), expected.encode())):
-        message = "this server needs its API key, as 'Authorization: Bearer KEY'"
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    keys = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+    if not any(hmac.compare_digest(key.encode().strip(), expected.encode()) for key in keys):
+        message = (
+            "this server needs its API key, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+        )
         raise ApiError(401, message, code="invalid_api_key")
 
 

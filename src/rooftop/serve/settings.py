@@ -1,7 +1,7 @@
 """What an operator chooses, and the limits that nobody does."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 MAX_BODY_BYTES = 8 << 20
@@ -27,6 +27,7 @@ class Settings:
     max_queue: int = DEFAULT_QUEUE  # sequences, running or waiting
     grace_seconds: int = DEFAULT_GRACE_SECONDS
     client_timeout: float = DEFAULT_CLIENT_TIMEOUT  # seconds without progress in a read or a write
+    log: Callable[[str], None] | None = None  # takes a line for each request, and must not wait
 
     def __post_init__(self) -> None:
         if self.api_key is not None and not re.fullmatch("[!-~]+", self.api_key):

@@ -12,11 +12,14 @@ from starlette.types import Receive, Scope, Send
 
 from ..engine import Engine, Generation, Piece
 from .admission import Admission, Health, Lanes
-from .clients import SLICE_BYTES, Client
+from .clients import Client
 from .errors import ApiError, ClientLost
-from .jobs import Job, Usage, Writer
+from .jobs import Heavier, Job, Usage, Writer
 from .metrics import Metrics
 from .settings import MAX_BODY_BYTES
+from .wire import SLICE_BYTES
+
+Read = Callable[[bytes], Job | Heavier]
 
 INLINE_BYTES = 16 << 10  # the job of a body up to this size is submitted without a thread
 JSON_HEADERS = [(b"content-type", b"application/json")]
@@ -114,9 +117,7 @@ class Runner:
         self._engine, self._admission, self._health = engine, admission, health
         self._metrics, self._lanes = metrics, Lanes()
 
-    async def serve(
-        self, read: Callable[[bytes], Job], scope: Scope, receive: Receive, send: Send
-    ) -> None:
+    async def serve(self, read: Read, scope: Scope, receive: Receive, send: Send) -> None:
         """Answers one request, of whose body `read` makes a job."""
         client = Client.of(scope)
         job, size = await self._job(read, scope, receive)
@@ -126,13 +127,14 @@ class Runner:
                 await self._reply(job, await self._submit(job, size), sender, client)
                 await sender.flush(is_last=True)
 
-    async def _job(
-        self, read: Callable[[bytes], Job], scope: Scope, receive: Receive
-    ) -> tuple[Job, int]:
+    async def _job(self, read: Read, scope: Scope, receive: Receive) -> tuple[Job, int]:
         async with request_body(scope, receive, self._admission) as body:
             self._health.check_open()
             self._admission.check_room(1)  # before the cost of tokenising
-            return await self._lanes.run(len(body), partial(read, body)), len(body)
+            job = await self._lanes.run(len(body), partial(read, body))
+            if isinstance(job, Heavier):
+                return await self._lanes.run(job.size, job.read), job.size
+            return job, len(body)
 
     async def _submit(self, job: Job, size: int) -> Generation:
         prompts = [job.prompt_of(choice) for choice in range(len(job.samplings))]
@@ -149,6 +151,7 @@ class Runner:
         self, job: Job, generation: Generation, sender: Sender, client: Client
     ) -> None:
         writer, tally = job.writer, _Tally(job, self._metrics, client.arrival)
+        client.usage = tally.usage
         try:
             parsers = [job.new_parser() for _ in job.samplings]
             if writer.streams:

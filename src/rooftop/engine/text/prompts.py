@@ -21,6 +21,14 @@ class ContextError(ValueError):
     """A prompt does not fit `max_context`."""
 
 
+class FieldError(ValueError):
+    """One field of a request is wrong, or asks for something that is `unsupported`."""
+
+    def __init__(self, field: str, problem: str = "", *, unsupported: str = "") -> None:
+        super().__init__(f"{field}: {problem or f'Rooftop does not support {unsupported}'}")
+        self.field, self.problem, self.unsupported = field, problem, unsupported
+
+
 class ChatTokenCache:
     """Keeps the ids of recent turns. With its KV cached, tokenising is most of a turn's cost."""
 

@@ -1,16 +1,23 @@
 """What a chat template does with a request, learnt by rendering and never from its source."""
 
 import contextlib
+import hashlib
+import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .controls import secret_digits
 from .messages import Message
+from .replies.formats import PHI_LIST
 
 Tools = Sequence[Mapping[str, Any]] | None
 Render = Callable[[list[Message], Tools], str]
 
+ID_CHARACTERS = 9  # the only length that Mistral's older templates take
+RULE_WITH_TOOLS = "You are a helpful assistant with some tools."  # as Phi-4-mini was taught
+
+THOUGHT = "Trial thought"
 TOOL, ARGUMENTS = "trial_tool", {"city": "Trialtown"}
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}}
 TOOLS = [
@@ -46,10 +53,13 @@ class Habits:
         self._wants_parts: set[str] = set()  # the roles whose content must be a list
         self._drops_names: set[str] = set()  # of these roles
         self._wants_calls_alone = self._wants_one_system = self._wants_no_system = False
+        self._wants_short_ids = self._wants_thinking_key = False
+        self._with_text = {"content", "reasoning_content"}  # if that is parted from the calls
+        self._wants_whole_tools = self._wants_tools_in_system = False
 
-        def prompt_of(chat: list[Message]) -> str | None:
+        def prompt_of(chat: list[Message], tools: Tools = tools) -> str | None:
             with contextlib.suppress(ValueError):
-                self.markup += (prompt := render(self.fitted(chat), tools))
+                self.markup += (prompt := render(*self.fitted(chat, tools)))
                 return prompt
             return None
 
@@ -70,26 +80,54 @@ class Habits:
             named = [m | {"name": "Trialist"} if m["role"] == role else m for m in chat]
             if not shows("Trialist", named):
                 self._drops_names.add(role)
-        self._wants_calls_alone = not shows("Wait.", [QUESTION, calling(text="Wait."), _RESULT])
+        waiting = [QUESTION, calling(text="Wait."), _RESULT]
+        prompts = prompt_of(waiting) or "", prompt_of([*waiting, ANSWER, QUESTION]) or "Wait."
+        self._wants_calls_alone = any(
+            "Wait." not in prompt.partition(ARGUMENTS["city"])[0] for prompt in prompts
+        )
+        self._wants_thinking_key = shows(THOUGHT, _calling_with(thinking=THOUGHT)) and not shows(
+            THOUGHT, _calling_with(reasoning_content=THOUGHT)
+        )
+        if not shows(THOUGHT, _calling_with(content="Wait.", reasoning_content=THOUGHT)):
+            self._with_text.remove("reasoning_content")
+        long_id = [calling()["tool_calls"][0] | {"id": "call_" + "0" * 24}]
+        self._wants_short_ids = bool(prompt_of(_calling_with())) and not prompt_of(
+            _calling_with(tool_calls=long_id)
+        )
         late = [_RULE, QUESTION, ANSWER, _RULE | {"content": "Later rule"}, QUESTION]
         self._wants_one_system = drops_rules(late)
         self._wants_no_system = drops_rules(_TRIALS["system"])
+        if tools:
+            least = [{"type": "function", "function": {"name": TOOL}}]
+            self._wants_whole_tools = prompt_of([QUESTION], least) is None
+            in_system = with_tools_in_system([QUESTION], tools)
+            if not shows(TOOL, [QUESTION]) and shows(TOOL, in_system):
+                self._wants_tools_in_system = True
+                self.markup += PHI_LIST.open + PHI_LIST.close
 
-    def fitted(self, messages: list[Message]) -> list[Message]:
+    def fitted(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
         """Recasts whatever the template would pass over into a form that it shows."""
+        if tools and self._wants_whole_tools:
+            tools = list(map(_whole_tool, tools))
+        if tools and self._wants_tools_in_system:
+            messages = with_tools_in_system(messages, tools)
+        if self._wants_short_ids:
+            messages = list(map(_with_short_ids, messages))
+        if self._wants_thinking_key:
+            messages = list(map(_with_thinking_key, messages))
         messages = [_name_in_text(m) if m["role"] in self._drops_names else m for m in messages]
         if self._wants_no_system:
             messages = _without_system(messages)
         elif self._wants_one_system:
             messages = _with_one_system(messages)
         if self._wants_calls_alone:
-            messages = [each for message in messages for each in _text_then_calls(message)]
+            messages = [each for message in messages for each in self._text_then_calls(message)]
         return [
             message | {"content": [{"type": "text", "text": message["content"]}]}
             if message["role"] in self._wants_parts
             else message
             for message in messages
-        ]
+        ], tools
 
     def without_idle_names(self, messages: list[Message]) -> list[Message]:
         """A sole assistant's name only repeats its role, and the model would copy it from text."""
@@ -97,6 +135,47 @@ class Habits:
         if "assistant" not in self._drops_names or len(names - {None}) != 1:
             return messages
         return [_nameless(m) if m["role"] == "assistant" else m for m in messages]
+
+    def _text_then_calls(self, message: Message) -> list[Message]:
+        """Llama 3's template shows either a message's text or its calls. Gemma 4's swaps them."""
+        if "tool_calls" not in message or not message["content"].strip():
+            return [message]
+        text = {key: value for key, value in message.items() if key in self._with_text}
+        rest = {key: value for key, value in message.items() if key not in text}
+        return [{"role": message["role"], **text}, rest | {"content": ""}]
+
+
+def with_tools_in_system(messages: list[Message], tools: Tools) -> list[Message]:
+    """Phi-4-mini's template takes the tools as JSON text, from a system message."""
+    if messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": RULE_WITH_TOOLS}, *messages]
+    functions = [tool.get("function", tool) for tool in tools or ()]
+    return [messages[0] | {"tools": json.dumps(functions, ensure_ascii=False)}, *messages[1:]]
+
+
+def _calling_with(**fields: object) -> list[Message]:
+    return [QUESTION, calling() | fields, _RESULT]
+
+
+def _whole_tool(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    least = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return {"type": "function", "function": {**least, **tool.get("function", tool)}}
+
+
+def _with_short_ids(message: Message) -> Message:
+    def short(name: object) -> str:
+        if isinstance(name, str) and len(name) == ID_CHARACTERS:
+            return name
+        return hashlib.sha256(ascii(name or "").encode()).hexdigest()[:ID_CHARACTERS]
+
+    if message["role"] == "tool":
+        return message | {"tool_call_id": short(message.get("tool_call_id"))}
+    calls = [{**call, "id": short(call.get("id"))} for call in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _with_thinking_key(message: Message) -> Message:
+    return {"thinking" if key == "reasoning_content" else key: v for key, v in message.items()}
 
 
 def _nameless(message: Message) -> Message:
@@ -133,13 +212,6 @@ def _without_system(messages: list[Message]) -> list[Message]:
 
 def _joined(messages: list[Message]) -> Message:
     return messages[-1] | {"content": "\n\n".join(filter(None, (m["content"] for m in messages)))}
-
-
-def _text_then_calls(message: Message) -> list[Message]:
-    """Llama 3's template, for one, shows either a message's text or its calls."""
-    if "tool_calls" not in message or not message["content"].strip():
-        return [message]
-    return [{"role": message["role"], "content": message["content"]}, message | {"content": ""}]
 
 
 def check_shown(render: Render, messages: list[Message], tools: Tools) -> None:

@@ -92,7 +92,7 @@ class Tokenizer:
         chat = habits.without_idle_names(clean_messages(messages))
 
         def render(chat: list[Message], tools: Tools) -> str:
-            return self.render(habits.fitted(chat), tools, variables, add_generation_prompt)
+            return self.render(*habits.fitted(chat, tools), variables, add_generation_prompt)
 
         text = render(chat, tools)
         self._check_text(text, context)

@@ -10,20 +10,35 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from .messages import Message
-from .replies import (
+from .replies import THINKING_FORMATS, Arguments, ReplyFormat, ReplyParser
+from .replies.formats import (
     CALL_FORMATS,
+    HARMONY,
+    PHI_LIST,
     TAGGED_JSON,
-    THINKING_FORMATS,
-    Call,
     CallFormat,
     Markers,
-    ReplyFormat,
-    ReplyParser,
+    ends_with,
 )
-from .template import ANSWER, ARGUMENTS, QUESTION, TOOL, TOOLS, Tools, calling
+from .template import (
+    ANSWER,
+    ARGUMENTS,
+    QUESTION,
+    THOUGHT,
+    TOOL,
+    TOOLS,
+    Tools,
+    calling,
+    with_tools_in_system,
+)
 from .tokenizer import Tokenizer
 
-THOUGHT = "Trial thought"
+LEVELS = ("minimal", "low", "medium", "high", "xhigh", "max")
+HARMONY_LEVELS = (
+    "low",
+    "medium",
+    "high",
+)  # its template prints any word, but the model knows these
 
 
 @dataclass(frozen=True)
@@ -32,35 +47,35 @@ class TemplateTraits:
     prints_calls: bool  # of earlier messages
     prints_parallel_calls: bool
     takes_empty_answers: bool
+    opens_thinking: bool  # unless a variable says otherwise
     switches_thinking: bool  # by the variable enable_thinking
-    reads_effort: bool  # the variable reasoning_effort
+    efforts: Sequence[str]  # the values that it takes for the variable reasoning_effort
 
 
 def learn_traits(tokenizer: Tokenizer) -> TemplateTraits:
-    def varies(variable: str, *values: object) -> bool:
-        return (
-            len({_render(tokenizer, [QUESTION], variables={variable: value}) for value in values})
-            > 1
-        )
+    def asked(**variables: object) -> str:
+        return _render(tokenizer, [QUESTION], variables=variables)
 
     prompt = _render(tokenizer, [QUESTION], TOOLS)
-    one, two = (_said(tokenizer, prompt, calling(count)) for count in (1, 2))
-    calls = None
-    if TOOL in prompt and TOOL in one:
-        calls = next((format for format in CALL_FORMATS if _parses_back(format, one)), None)
-    elif TOOL in prompt and TAGGED_JSON.open in prompt and '"arguments"' in prompt:
-        calls = TAGGED_JSON  # it only describes calls, and leaves them to a message's content
+    one, two = (_render(tokenizer, [QUESTION, calling(count)], TOOLS) for count in (1, 2))
+    if _parses_back(HARMONY, one):
+        format, efforts = HARMONY, list(HARMONY_LEVELS)
+    else:
+        thinking = next((m for m in THINKING_FORMATS if _thinks(tokenizer, m)), None)
+        format = ReplyFormat(thinking, _call_format(tokenizer, prompt, one))
+        by_effort = {e: asked(enable_thinking=True, reasoning_effort=e) for e in ("none", *LEVELS)}
+        taken = {effort: text for effort, text in by_effort.items() if text}
+        efforts = list(taken) if len(set(taken.values())) > 1 else []
     return TemplateTraits(
-        format=ReplyFormat(
-            next((m for m in THINKING_FORMATS if _thinks(tokenizer, m)), None), calls
-        ),
-        prints_calls=TOOL in one,
+        format=format,
+        prints_calls=TOOL in _added(prompt, one),
         prints_parallel_calls=two.count(ARGUMENTS["city"]) == 2,
         takes_empty_answers=bool(
             _render(tokenizer, [QUESTION, ANSWER | {"content": ""}, QUESTION])
         ),
-        switches_thinking=varies("enable_thinking", True, False),
-        reads_effort=varies("reasoning_effort", "low", "high"),
+        opens_thinking=bool(format.thinking and ends_with(asked(), format.thinking.open)),
+        switches_thinking=asked(enable_thinking=True) != asked(enable_thinking=False),
+        efforts=efforts,
     )
 
 
@@ -77,16 +92,28 @@ def _render(
         return ""
 
 
-def _said(tokenizer: Tokenizer, prompt: str, answer: Message) -> str:
-    """Gives what the template adds to `prompt` for an answer."""
-    whole = _render(tokenizer, [QUESTION, answer], TOOLS)
+def _added(prompt: str, whole: str) -> str:
     return whole[sum(itertools.takewhile(bool, map(operator.eq, prompt, whole))) :]
 
 
-def _parses_back(format: CallFormat, said: str) -> bool:
-    reply = "".join(said.rpartition(format.close or "}")[:2])  # without the end of the turn
-    events = ReplyParser(ReplyFormat(calls=format), tools={TOOL}).feed(reply, is_last=True)
-    return any(isinstance(e, Call) and json.loads(e.arguments) == ARGUMENTS for e in events)
+def _call_format(tokenizer: Tokenizer, prompt: str, called: str) -> CallFormat | None:
+    """`prompt` offers a tool, and `called` adds an answer that calls it."""
+    if TOOL not in prompt:
+        in_system = _render(tokenizer, with_tools_in_system([QUESTION], TOOLS))
+        return PHI_LIST if TOOL in in_system else None
+    if TOOL not in (answer := _added(prompt, called)):
+        # SmolLM3's only describes calls, and leaves them to a message's content.
+        return TAGGED_JSON if TAGGED_JSON.open in prompt and '"arguments"' in prompt else None
+    for format in CALL_FORMATS:
+        reply = answer[: answer.rfind("}") + 1] if format.is_bare else called
+        if _parses_back(ReplyFormat(calls=format), reply):
+            return format
+    return None
+
+
+def _parses_back(format: ReplyFormat, reply: str) -> bool:
+    events = ReplyParser(format, tools={TOOL: {}}).feed(reply, is_last=True)
+    return any(isinstance(e, Arguments) and json.loads(e.text) == ARGUMENTS for e in events)
 
 
 def _thinks(tokenizer: Tokenizer, markers: Markers) -> bool:

@@ -1,6 +1,5 @@
 """POST /v1/chat/completions."""
 
-import json
 import secrets
 from collections.abc import Iterator
 from functools import partial
@@ -8,21 +7,22 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from ...engine.text.replies import Call, Reasoning, ReplyEvent
-from ..chats import Chat, Chats
-from ..errors import BadField, Unsupported, blaming
+from ...engine import Sampling
+from ...engine.text.chats import Chat
+from ...engine.text.constraints import Constraint
+from ...engine.text.replies import Arguments, Call, CallEnd, Reasoning, ReplyEvent
+from ..errors import BadField, Unsupported
 from ..jobs import Job, ServedModel
+from ..protocol.chats import Conversation, Effort, arguments_of, earlier_call
+from ..protocol.fields import Limited, Objects, Positive, text_of
+from ..protocol.refused import IN_CHATS, IN_FUNCTIONS, IN_MESSAGES, constraints_in, refuse
 from ..settings import DEFAULT_LOGPROB_TOKENS
-from ..wire import Body, Json, Whole
+from ..wire import Body, Json
 from .common import ChoicesWriter, Generating, TopCount, reply_head
 from .logprobs import chat_logprobs
-from .refused import IN_CHATS, IN_FUNCTIONS, IN_MESSAGES, refuse
 
-MAX_ITEMS = 8192  # messages, tools, or the calls of one message
 OF_THE_ASSISTANT = ("refusal", "reasoning", "reasoning_content", "tool_calls")
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-Limited = Field(max_length=MAX_ITEMS, fail_fast=True)
+TEXT_PARTS = ("text", "refusal")
 
 
 class CalledFunction(Body):
@@ -46,73 +46,64 @@ class Message(Body):
     tool_call_id: str | None = None
 
 
-class ChatBody(Generating):
+class ChatBody(Generating, Conversation):
     messages: Annotated[list[Message], Limited, Field(min_length=1)]
-    max_tokens: Annotated[Whole, Field(ge=1)] | None = None
+    max_tokens: Positive | None = None
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
     # Plain dicts, since a template prints them with their keys in the order they came.
-    tools: Annotated[list[dict[str, Any]], Limited] | None = None
+    tools: Objects | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: Effort | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
 
+    def chat(self, model: ServedModel) -> Chat:
+        extra = self.model_extra or {}
+        refuse(extra, IN_CHATS)
+        constraints = constraints_in(extra)
+        tools = [] if extra.get("tool_choice") == "none" else self.tools or []
+        for number, tool in enumerate(tools):
+            constraints += _checked_tool(f"tools[{number}]", tool)
+        return Chat(
+            messages=[_message(f"messages[{number}]", m) for number, m in enumerate(self.messages)],
+            tools=tools,
+            is_parallel=self.parallel_tool_calls is not False,
+            constraints=constraints,
+            variables=self.chat_template_kwargs or {},
+            reasoning_effort=self.reasoning_effort,
+            add_generation_prompt=self.add_generation_prompt is not False,
+            add_special_tokens=bool(self.add_special_tokens),
+        )
 
-def read_chat(model: ServedModel, chats: Chats, content: bytes) -> Job:
+
+def read_chat(model: ServedModel, content: bytes) -> Job:
     body = ChatBody.parse(content)
-    model.check_name(body.model)
-    refuse(body.model_extra, IN_CHATS)
     if body.top_logprobs and not body.logprobs:
         raise BadField("top_logprobs", "needs logprobs to be true")
-    prompt, n = chats.prompt(_chat(body)), body.n or 1
-    max_tokens = body.max_completion_tokens or body.max_tokens or model.default_max_tokens
-    # A reply holds room for all the log-probs that it could have, which a long context would drain.
-    unbounded = DEFAULT_LOGPROB_TOKENS if body.logprobs else model.engine.max_context
-    sampling = body.sampling(
-        model,
-        max_tokens=max_tokens or unbounded,
-        logprobs=body.logprobs,
-        top_logprobs=body.top_logprobs,
-        show_special_tokens=prompt.markers or None,
-    )
-    with blaming("messages"):
-        ids = model.engine.encode(prompt.ids)
-        samplings = model.choices(ids, sampling, n)
-    head = reply_head(model, "chatcmpl", "chat.completion" + ".chunk" * bool(body.stream))
-    opening = {"prompt_token_ids": ids} if body.return_token_ids else None
-    return Job(
-        prompts=[ids],
-        n=n,
-        samplings=samplings,
-        writer=ChatWriter(body, head, [ChatChoice(model, body) for _ in range(n)], opening),
-        is_chat=True,
-        new_parser=prompt.new_parser,
-    )
+    max_tokens, n = body.max_completion_tokens or body.max_tokens, body.n or 1
+    if body.logprobs:  # a reply holds room for all that it could have, which a context would drain
+        max_tokens = max_tokens or model.default_max_tokens or DEFAULT_LOGPROB_TOKENS
+
+    def new_writer(prompt: list[int], sampling: Sampling) -> ChatWriter:
+        head = reply_head(model, "chatcmpl", "chat.completion" + ".chunk" * bool(body.stream))
+        opening = {"prompt_token_ids": prompt} if body.return_token_ids else None
+        return ChatWriter(body, head, [ChatChoice(model, body) for _ in range(n)], opening)
+
+    scores = {"logprobs": body.logprobs, "top_logprobs": body.top_logprobs}
+    return body.job(model, new_writer, max_tokens, n, **scores)
 
 
-def _chat(body: ChatBody) -> Chat:
-    tools = [] if (body.model_extra or {}).get("tool_choice") == "none" else body.tools or []
-    for number, tool in enumerate(tools):
-        _check_tool(f"tools[{number}]", tool)
-    return Chat(
-        messages=[_message(f"messages[{number}]", m) for number, m in enumerate(body.messages)],
-        tools=tools,
-        variables=body.chat_template_kwargs or {},
-        reasoning_effort=body.reasoning_effort,
-        add_generation_prompt=body.add_generation_prompt is not False,
-        add_special_tokens=bool(body.add_special_tokens),
-    )
-
-
-def _check_tool(path: str, tool: Json) -> None:
+def _checked_tool(path: str, tool: Json) -> Iterator[Constraint]:
+    """Yields the constraint that the tool asks for, if any."""
     if tool.get("type") != "function":
         raise Unsupported(f"{path}.type", 'tools other than "function"')
     function = tool.get("function")
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadField(f"{path}.function", "must be an object with a name")
-    refuse(tool, IN_FUNCTIONS, f"{path}.")
-    refuse(function, IN_FUNCTIONS, f"{path}.function.")
+    for at, fields in ((path, tool), (f"{path}.function", function)):
+        refuse(fields, IN_FUNCTIONS, f"{at}.")
+        if fields.get("strict"):
+            yield Constraint(f"{at}.strict", "strict", function["name"])
 
 
 def _message(path: str, message: Message) -> Json:
@@ -128,7 +119,7 @@ def _message(path: str, message: Message) -> Json:
     calls = enumerate(message.tool_calls or ())
     return {
         "role": message.role,
-        "content": "" if is_silent else _text(f"{path}.content", message.content),
+        "content": "" if is_silent else text_of(f"{path}.content", message.content, TEXT_PARTS),
         "refusal": message.refusal,
         "name": message.name,
         "reasoning_content": reasoning,
@@ -137,33 +128,9 @@ def _message(path: str, message: Message) -> Json:
     }
 
 
-def _text(path: str, content: object) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise BadField(path, "must be a string or a list of text parts")
-    return "".join(_part(f"{path}[{number}]", part) for number, part in enumerate(content))
-
-
-def _part(path: str, part: object) -> str:
-    kind = part.get("type", "text") if isinstance(part, dict) else "text"
-    if kind not in ("text", "refusal"):
-        raise Unsupported(path, f"parts of type {kind!r:.40}")
-    if not isinstance(part, dict) or not isinstance(text := part.get(kind), str):
-        raise BadField(path, f'must be {{"type": "{kind}", "{kind}": a string}}')
-    return text
-
-
 def _call(path: str, call: ToolCall) -> Json:
-    arguments = {} if call.function.arguments in (None, "") else call.function.arguments
-    try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, dict):
-        raise BadField(f"{path}.function.arguments", "must be the JSON of an object")
-    function = {"name": call.function.name, "arguments": arguments}
-    return {"id": call.id or "", "type": "function", "function": function}
+    arguments = arguments_of(f"{path}.function.arguments", call.function.arguments)
+    return earlier_call(call.id, call.function.name, arguments)
 
 
 class ChatWriter(ChoicesWriter):
@@ -180,17 +147,25 @@ class ChatWriter(ChoicesWriter):
 class ChatChoice:
     def __init__(self, model: ServedModel, body: ChatBody) -> None:
         self.logprobs = partial(chat_logprobs, model.tokenizer) if body.logprobs else None
-        self._streams, self._is_parallel = bool(body.stream), body.parallel_tool_calls is not False
+        self._streams = bool(body.stream)
         self._content: list[str] = []
         self._reasoning: list[str] = []
         self._calls: list[Json] = []
-        self._call_count = 0
+        self._ended: list[bool] = []  # whether each call was whole
         self._has_begun = False
 
     def add(self, events: list[ReplyEvent]) -> None:
         for event in events:
             if isinstance(event, Call):
-                self._add_call(event)
+                place = {"index": len(self._ended)} if self._streams else {}
+                call = {**place, "id": f"call_{secrets.token_hex(12)}", "type": "function"}
+                self._calls.append(call | {"function": {"name": event.name, "arguments": ""}})
+            elif isinstance(event, Arguments):
+                if not self._calls:  # the call began in an earlier chunk
+                    self._calls.append({"index": len(self._ended), "function": {"arguments": ""}})
+                self._calls[-1]["function"]["arguments"] += event.text
+            elif isinstance(event, CallEnd):
+                self._ended.append(event.is_whole)
             else:
                 texts = self._reasoning if isinstance(event, Reasoning) else self._content
                 texts.append(event.text)
@@ -206,13 +181,6 @@ class ChatChoice:
         if self._calls:
             message["tool_calls"] = self._calls
         self._content, self._reasoning, self._calls, self._has_begun = [], [], [], True
-        if self._call_count and finish_reason == "stop":
+        if self._ended and all(self._ended) and finish_reason == "stop":
             finish_reason = "tool_calls"
         return {"delta" if self._streams else "message": message, "finish_reason": finish_reason}
-
-    def _add_call(self, call: Call) -> None:
-        if self._is_parallel or not self._call_count:
-            place = {"index": self._call_count} if self._streams else {}
-            name = f"call_{secrets.token_hex(12)}"
-            self._calls.append({**place, "id": name, "type": "function", "function": vars(call)})
-            self._call_count += 1

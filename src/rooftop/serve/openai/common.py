@@ -9,30 +9,27 @@ from pydantic import Field
 
 from ...engine import Piece, Sampling
 from ...engine.text.replies import ReplyEvent
-from ..errors import ApiError, BadField
-from ..jobs import INHERITED, ServedModel, Usage
+from ..errors import ApiError
+from ..jobs import ServedModel, Usage
+from ..protocol.fields import Positive, Sampled
 from ..settings import MAX_CHOICES
 from ..wire import Body, Json, Whole, event, to_json
 from .logprobs import Tokens
 
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-PASSED_ON = (
-    *INHERITED,
-    "presence_penalty",
-    "frequency_penalty",
-    "stop",
-    "ignore_eos",
-    "cache_salt",
-)
 DONE = event("[DONE]")
 
 TopCount = Annotated[Whole, Field(ge=0, le=20)]
 
 
-def error_json(error: ApiError) -> str:
+def error_fields(error: ApiError) -> Json:
     kind = ERROR_TYPES.get(error.status, "invalid_request_error")
     fields = {"message": str(error), "type": "server_error" if error.status >= 500 else kind}
-    return to_json({"error": fields | {"param": error.field, "code": error.code}})
+    return fields | {"param": error.field, "code": error.code}
+
+
+def error_json(error: ApiError) -> str:
+    return to_json({"error": error_fields(error)})
 
 
 def describe_model(model: ServedModel) -> Json:
@@ -49,48 +46,23 @@ class StreamOptions(Body):
     include_usage: bool | None = None
 
 
-class Generating(Body):
-    """Both bodies have these fields. `Sampling` checks the ranges of those that are its own."""
+class Generating(Sampled):
+    """Chats and completions have these fields too."""
 
-    model: str | None = None
     n: Annotated[Whole, Field(ge=1, le=MAX_CHOICES)] | None = None
-    max_completion_tokens: Annotated[Whole, Field(ge=1)] | None = None
-    temperature: float | None = None
-    top_k: Whole | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: dict[str, Any] | None = None  # older pydantic cannot fail fast in a dict
-    seed: Annotated[Whole, Field(ge=-(2**63), lt=2**64)] | None = None
+    max_completion_tokens: Positive | None = None
     stop: Any = None
     include_stop_str_in_output: bool | None = None
-    ignore_eos: bool | None = None
     add_special_tokens: bool | None = None
     skip_special_tokens: bool | None = None
-    cache_salt: str | None = None
-    stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
 
     def sampling(self, model: ServedModel, **more: Any) -> Sampling:
-        fields = {name: getattr(self, name) for name in PASSED_ON} | {
-            "seed": None if self.seed is None else self.seed % 2**64,
-            "logit_bias": self._biases(model.engine.vocab_size),
-            "include_stop": self.include_stop_str_in_output,
-        }
+        more |= {"stop": self.stop, "include_stop": self.include_stop_str_in_output}
         if self.skip_special_tokens is False:
-            fields["show_special_tokens"] = True
-        if self.top_k == -1:  # vLLM's clients mean all
-            fields["top_k"] = 0
-        return model.sampling(**more | fields)
-
-    def _biases(self, size: int) -> dict[int, Any] | None:
-        for key in self.logit_bias or ():
-            if not (key.isdecimal() and len(key) < 10 and int(key) < size):
-                raise BadField("logit_bias", f"{key!r:.40} is not a token id from 0 to {size - 1}")
-        return {int(key): bias for key, bias in (self.logit_bias or {}).items()} or None
+            more["show_special_tokens"] = True
+        return super().sampling(model, **more)
 
 
 class Choice(Protocol):
@@ -108,6 +80,8 @@ class Choice(Protocol):
 
 class ChoicesWriter:
     """Writes a reply that is a list of choices: in one object, or in a chunk for each piece."""
+
+    kept_bytes = 0
 
     def __init__(
         self,

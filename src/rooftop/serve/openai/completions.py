@@ -4,14 +4,15 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from ...engine.text.constraints import enforce
 from ...engine.text.replies import ReplyEvent, Text
 from ..errors import BadField, blaming
 from ..jobs import Job, ServedModel
+from ..protocol.refused import IN_COMPLETIONS, constraints_in, refuse
 from ..settings import MAX_CHOICES
 from ..wire import Json, Whole, whole
 from .common import ChoicesWriter, Generating, TopCount, reply_head
 from .logprobs import CompletionLogprobs
-from .refused import IN_COMPLETIONS, refuse
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
@@ -27,6 +28,8 @@ def read_completion(model: ServedModel, content: bytes) -> Job:
     body = CompletionBody.parse(content)
     model.check_name(body.model)
     refuse(body.model_extra, IN_COMPLETIONS)
+    with blaming("prompt"):
+        enforce(constraints_in(body.model_extra))
     max_tokens, n = body.max_completion_tokens or body.max_tokens, body.n or 1
     if max_tokens is None:
         max_tokens = model.default_max_tokens or DEFAULT_MAX_TOKENS

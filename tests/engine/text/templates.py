@@ -1,0 +1,33 @@
+"""Real chat templates over a small tokenizer, in which each family's markers are special."""
+
+import functools
+import importlib.util
+import re
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+
+from rooftop.engine.text.tokenizer import Tokenizer
+
+from ...checkpoints import byte_tokenizer
+
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
+SMOLLM3_COMMIT = "fcdab600285a1a9288ed2b08a38e2499bb9cca79"
+MARKER = re.compile(r'<\|[\w/"]+\|?>|<\w+\|>|\[/?[A-Z_]{4,}\]|</?(?:think|tool_call)>')
+
+
+def template_of(name):
+    if name == "smollm3":
+        file = hf_hub_download(SMOLLM3, "chat_template.jinja", revision=SMOLLM3_COMMIT)
+    else:  # importing trl would take seconds
+        file = Path(importlib.util.find_spec("trl").origin).parent / f"chat_templates/{name}.jinja"
+    return Path(file).read_text(encoding="utf-8")
+
+
+@functools.cache
+def tokenizer_of(name, *more_markers):
+    backend = byte_tokenizer()
+    backend.chat_template = template_of(name)
+    markers = {*MARKER.findall(backend.chat_template), *more_markers}
+    backend.add_tokens(sorted(markers), special_tokens=True)
+    return Tokenizer(backend)
