@@ -183,6 +183,7 @@ ON, OFF = {"enable_thinking": True}, {"enable_thinking": False}
         ("deepseek_r1_distill", "high", {}),
         ("llama3_1", "none", {}),
         ("gptoss", "none", None),
+        ("mistral_large_4", "none", None),
         ("deepseek_r1_distill", "none", None),
         ("llama3_1", "low", None),
     ],

@@ -10,7 +10,7 @@ from .constraints import Constraint, enforce
 from .messages import Message, clean_messages, clean_tools
 from .prompts import FieldError
 from .replies import ReplyParser
-from .replies.formats import HARMONY, PHI_LIST, CallFormat, ends_with
+from .replies.formats import PHI_LIST, CallFormat, ends_with
 from .replies.signatures import signature_of
 from .tokenizer import Tokenizer
 from .trials import LEVELS, learn_traits
@@ -68,11 +68,9 @@ class Chats:
             context,
         )
         ending = self._ending(ids)
-        is_thinking = format == HARMONY or (
-            format.thinking and ends_with(ending, format.thinking.open)
-        )
+        is_thinking = format.thinking and ends_with(ending, format.thinking.open)
         if chat.reasoning_effort == "none" and is_thinking:
-            raise FieldError("reasoning_effort", unsupported="turning this model's thinking off")
+            raise _always_thinks()
         needs_types = format.calls and format.calls.needs_types
         functions = (tool.get("function", tool) for tool in tools)
         signatures = {f["name"]: signature_of(f) if needs_types else {} for f in functions}
@@ -104,7 +102,9 @@ class Chats:
         if traits.switches_thinking and effort in ("none", "any"):
             return {"enable_thinking": is_on}
         if not is_on:
-            return {"reasoning_effort": effort} if effort in traits.efforts else {}
+            if traits.efforts and effort not in traits.efforts:
+                raise _always_thinks()
+            return {"reasoning_effort": effort} if traits.efforts else {}
         switches: dict[str, Any] = {"enable_thinking": True} if traits.switches_thinking else {}
         if levels := [level for level in reversed(LEVELS) if level in traits.efforts]:
             wanted = LEVELS.index("medium" if effort == "any" else effort)
@@ -138,6 +138,10 @@ class Chats:
         bare, whole = (self._tokenizer.encode("a", special) for special in (False, True))
         start = whole.index(bare[0])
         return whole[:start] + ids + whole[start + len(bare) :]
+
+
+def _always_thinks() -> FieldError:
+    return FieldError("reasoning_effort", unsupported="turning this model's thinking off")
 
 
 def _spelt(format: CallFormat, calls: list[Message]) -> str:
