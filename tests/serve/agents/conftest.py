@@ -3,6 +3,8 @@ import pytest
 from ..servers import served
 from .protocols import prompts_of, qwen_engine
 
+pytest.importorskip("anthropic", reason="needs the extra `dev`")
+
 
 @pytest.fixture(scope="package")
 def shared_server():

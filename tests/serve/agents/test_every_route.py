@@ -15,7 +15,6 @@ from rooftop.serve.settings import MAX_BODY_BYTES, Settings
 
 from ...engine.executors import Brake, eventually, free_pages
 from ...engine.text.test_replies import NICE, tagged
-from ..sdk import anthropic_client
 from ..servers import CHAT, TEXT, connect, response_on, served
 from ..test_stalls import is_cut, posting, small_buffers  # noqa: F401
 from .protocols import (
@@ -29,6 +28,7 @@ from .protocols import (
     offering,
     qwen_engine,
 )
+from .sdk import anthropic_client
 
 GENERATING = [CHAT, RESPONSES, MESSAGES]
 ROUTES = [*GENERATING, COUNT, "/tokenize"]

@@ -9,7 +9,6 @@ from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent, messa
 from pydantic import TypeAdapter
 
 from ...engine.text.test_replies import NICE, THOUGHT_AND_CALLS, TROMSO, tagged
-from ..sdk import anthropic_client
 from ..servers import CHAT, served
 from .protocols import (
     COUNT,
@@ -21,6 +20,7 @@ from .protocols import (
     qwen_engine,
     typed_events,
 )
+from .sdk import anthropic_client
 
 EVENT = TypeAdapter(RawMessageStreamEvent)
 ORDER = "message_start (content_block_start (content_block_delta )*content_block_stop )+"
