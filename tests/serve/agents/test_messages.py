@@ -95,7 +95,7 @@ def test_why_a_message_stopped(server, ask):
         return *said(message), message.stop_reason, message.stop_sequence
 
     server.says("the fox ☕! Go")
-    assert stop(stop_sequences=["never"]) == ("the fox ☕! Go", "end_turn", None)
+    assert stop(stop_sequences=["never", "s>"]) == ("the fox ☕! Go", "end_turn", None)
     assert stop(stop_sequences=["Go", "x ☕!"]) == ("the fo", "stop_sequence", "x ☕!")
     assert stop(max_tokens=1) == ("the", "max_tokens", None)
     server.says("q" * 400)

@@ -124,7 +124,12 @@ class MessageWriter(BlockWriter):
 
     def _stop_sequence(self) -> str | None:
         """Any that the last tokens spell has ended the answer, and the earliest wins."""
-        ending = b"".join(map(self._model.tokenizer.token_bytes, self._last_tokens))
+        tokenizer, tokens = self._model.tokenizer, list(self._last_tokens)
+        spellings = list(map(tokenizer.token_bytes, tokens))
+        is_special = tokens and spellings[-1].strip() and not tokenizer.decode(tokens[-1:])
+        if is_special and spellings[-1].decode() not in self._stop:  # so it is an end token
+            return None
+        ending = b"".join(spellings)
         found = [(at, stop) for stop in self._stop if (at := ending.find(stop.encode())) >= 0]
         return min(found)[1] if found else None
 

@@ -141,18 +141,20 @@ def read_string(source: Source) -> Reading[str]:
 
 def is_json(text: str, depth: int) -> bool:
     """Says whether all of `text` is a value that may lie within `depth` others."""
-    source = Source()
-    source.extend(text, is_last=True)
     try:
-        next(JsonReader(source, lambda _: None).value(depth), None)
-    except Malformed:
+        json.dumps(value := json.loads(text), ensure_ascii=False, allow_nan=False).encode()
+        return depth + _depth(value) <= MAX_DEPTH
+    except (ValueError, RecursionError):  # also for NaN, and for half of a surrogate pair
         return False
-    return not source.take_all()
+
+
+def _depth(value: object) -> int:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
 
 
 def _checked(scalar: str) -> str:
-    try:
-        json.dumps(json.loads(scalar), ensure_ascii=False, allow_nan=False).encode()
-    except ValueError:  # also for NaN, and for half of a surrogate pair
-        raise Malformed from None
+    if not is_json(scalar, depth=0):
+        raise Malformed
     return scalar
