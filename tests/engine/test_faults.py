@@ -158,6 +158,16 @@ def test_a_nan_that_has_left_the_window_has_not_spoilt_the_pages_before_it(where
     assert answer.logprobs == pytest.approx(expected.logprobs, abs=0.1 * (where == "torch"))
 
 
+@pytest.mark.parametrize("where", KERNELS)
+def test_steps_and_passes_agree_once_a_nan_has_left_the_window(where):
+    prompt, answers = [0, *random_ids(79)], []
+    with engine_on(where, with_nan_token("mistral-window")) as engine:
+        for chunk in (None, 16):
+            executor_of(engine).configure(Launch(chunk=chunk))
+            answers.append(engine.generate(prompt, max_tokens=1, logprobs=True, seed=0))
+    assert answers[0] == answers[1]
+
+
 def test_cancelled_requests_go_at_once_from_behind_a_live_head():
     with Engine(Ledger(sequences=1), None) as engine, Brake(executor_of(engine), steps=1) as brake:
         kept = engine.submit([[5], [6]], Sampling(ignore_eos=True))

@@ -1,6 +1,7 @@
 // Attention's heads and pages, for decoding and prefill alike. softmax.cuh says what stretches and spans are for.
 #pragma once
 #include "common/arithmetic.cuh"
+#include "common/ordered.cuh"
 
 constexpr int SPAN = WARPS * PAGE;
 
@@ -39,48 +40,45 @@ class HeadVector {
  public:
   static constexpr int PAIRS = H::WIDTH / 2, PER_LANE = ceil_div(PAIRS, 32);
   static constexpr int ENTRY_STRIDE = 1024;  // in a page, from one of a lane's pairs to the next
+  using Pairs = u32[PER_LANE];
 
   __device__ static bool has_pair(int i) { return PAIRS % 32 == 0 || i * 32 + lane_id() < PAIRS; }
-  __device__ static bool is_value(int head) { return head >= H::QUERIES + H::KV; }
-  __device__ static int in_entry(int head) { return is_value(head) * H::VALUE_OFFSET + lane_id() / 4 * 128 + lane_id() % 4 * 4; }
+  __device__ static int in_entry() { return lane_id() / 4 * 128 + lane_id() % 4 * 4; }
 
-  // `head` counts through the queries, the keys and the values. The first two have gains.
+  // `head` counts through the queries and the keys. A value needs none of these.
   __device__ void fetch_constants(const float* rotary, const float* gains, int position, int head) {
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i)
-      if (has_pair(i) && !is_value(head)) {
+      if (has_pair(i)) {
         turn[i] = __ldg(reinterpret_cast<const float2*>(rotary) + position * PAIRS + i * 32 + lane_id());
         if (NORMS_HEADS || NORMS_PROJECTIONS) gain[i] = __ldg(reinterpret_cast<const float2*>(gains) + head * PAIRS + i * 32 + lane_id());
       }
   }
 
+  // Here `head` goes on through the values.
   __device__ void fetch(const float* row, int head) {
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i)
       if (has_pair(i)) x[i] = __ldcg(reinterpret_cast<const float2*>(row) + head * PAIRS + i * 32 + lane_id());
   }
 
-  // Calls store(i, pair) for each of this lane's pairs.
-  template <class Store>
-  __device__ void convert(const float* row, int head, float epsilon, float clip, Store store) const {
+  template <bool IS_VALUE>
+  __device__ void convert(const float* row, int head, float epsilon, float clip, Pairs& pairs) const {
     float sum_squares = 0, scale = 1;
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i) sum_squares += squares(x[i]);
-    if (NORMS_PROJECTIONS) scale = head < H::QUERIES ? projection_scale<H::QUERIES>(row, epsilon) : projection_scale<H::KV>(row + H::QUERIES * H::WIDTH, epsilon);
-    else if (NORMS_HEADS || NORMS_VALUES) scale = rms_scale(sum_squares, H::SIZE, epsilon);
+    if (IS_VALUE ? NORMS_VALUES : NORMS_HEADS) scale = rms_scale(sum_squares, H::SIZE, epsilon);
+    if (!IS_VALUE && NORMS_PROJECTIONS) scale = head < H::QUERIES ? projection_scale<H::QUERIES>(row, epsilon) : projection_scale<H::KV>(row + H::QUERIES * H::WIDTH, epsilon);
     const auto clipped = [&](float value) { return !CLIPS ? value : value > clip ? clip : value < -clip ? -clip : value; };  // keeps a NaN
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i) {
-      const float2 t = turn[i], normed = make_float2(x[i].x * scale, x[i].y * scale);
-      const float2 v = NORMS_VALUES ? normed : x[i], k = NORMS_HEADS || NORMS_PROJECTIONS ? make_float2(normed.x * gain[i].x, normed.y * gain[i].y) : x[i];
-      const float2 n = make_float2(clipped(k.x), clipped(k.y));
-      const u32 pair = is_value(head) ? ptx::pack_bf16(clipped(v.x), clipped(v.y)) : ptx::pack_bf16(fmaf(n.x, t.x, -n.y * t.y), fmaf(n.y, t.x, n.x * t.y));
-      if (has_pair(i)) store(i, pair);
+      const float2 t = turn[i], g = !IS_VALUE && (NORMS_HEADS || NORMS_PROJECTIONS) ? gain[i] : make_float2(1, 1);
+      const float2 n = make_float2(clipped(x[i].x * scale * g.x), clipped(x[i].y * scale * g.y));
+      pairs[i] = IS_VALUE ? ptx::pack_bf16(n.x, n.y) : ptx::pack_bf16(fmaf(n.x, t.x, -n.y * t.y), fmaf(n.y, t.x, n.x * t.y));
     }
   }
 
  private:
-  static_assert(!(NORMS_PROJECTIONS && NORMS_VALUES));
   float2 x[PER_LANE] = {}, turn[PER_LANE] = {}, gain[PER_LANE] = {};
 
   template <int HEADS>
@@ -95,3 +93,8 @@ class HeadVector {
     return rms_scale(sum_squares, HEADS * H::SIZE, epsilon);
   }
 };
+
+// A weight of zero would not cancel a value's NaN, which would so reach queries that cannot see it. In the key, the mask does.
+__device__ inline void move_nan(u32& values, u32& keys) {
+  if (!is_finite(unpack_bf16(values).x) || !is_finite(unpack_bf16(values).y)) values = 0, keys = ~0u;
+}

@@ -4,7 +4,6 @@
 // of the values. A warp has 16 of the queries, and each stretch is read once for all. While one stretch is weighed,
 // Hopper's tensor cores mix the values of the one before.
 #include "common/fetch.cuh"
-#include "common/ordered.cuh"
 #include "common/softmax.cuh"
 #include "prefill/tiles.cuh"
 
@@ -42,45 +41,41 @@ static_assert(sizeof(Shared) <= SHARED_BYTES && STAGES >= 2);
 
 __device__ inline Shared& shared() { return *reinterpret_cast<Shared*>(ptx::dynamic_shared()); }
 
-// A warp takes VECTORS of a row's queries, or half as many keys with their values. Past the last head it repeats that.
-//
-// A weight of zero would not cancel a value's NaN, which would so reach earlier queries. It moves to the key, where the mask does.
+// A warp takes a key with its value, or two queries, of which the second may repeat the first.
 extern "C" __global__ void __launch_bounds__(32 * WARPS) place_heads(const __grid_constant__ Arguments args) {
   ptx::follow_previous();
   using Vector = HeadVector<H>;
-  constexpr int QUERY_WARPS = ceil_div(H::QUERIES, VECTORS);
-  const u32 warps = QUERY_WARPS + (args.borrows ? 0 : ceil_div(2 * H::KV, VECTORS)), number = blockIdx.x * WARPS + warp_id();
+  constexpr int QUERY_WARPS = ceil_div(H::QUERIES, 2);
+  const u32 warps = QUERY_WARPS + (args.borrows ? 0 : H::KV), number = blockIdx.x * WARPS + warp_id();
   const int row = number / warps, part = number % warps;
   if (row >= args.row_count) return;
+  const bool is_query = part < QUERY_WARPS;
+  const int head = is_query ? 2 * part : H::QUERIES + part - QUERY_WARPS, other = is_query ? min(head + 1, H::QUERIES - 1) : head + H::KV;
   const PassRow plan = args.rows[row];
   const float* const projections = args.products + u64(row) * H::projected(args.borrows);
-  const auto head = [&](int v) {
-    return part < QUERY_WARPS ? min(part * VECTORS + v, H::QUERIES - 1) : H::QUERIES + v % 2 * H::KV + min(((part - QUERY_WARPS) * VECTORS + v) / 2, H::KV - 1);
-  };
-  Vector vectors[VECTORS];
-#pragma unroll
-  for (int v = 0; v < VECTORS; ++v) vectors[v].fetch(projections, head(v));
+  Vector vectors[2];
+  vectors[0].fetch(projections, head), vectors[1].fetch(projections, other);
   if (plan.position == NO_POSITION) return;
-  const int page = H::page_in(plan.pages, plan.position / PAGE);
-  u32 pairs[VECTORS][Vector::PER_LANE] = {};
-#pragma unroll
-  for (int v = 0; v < VECTORS; ++v) vectors[v].fetch_constants(args.rotary, args.gains, plan.position, head(v));
-#pragma unroll
-  for (int v = 0; v < VECTORS; ++v) vectors[v].convert(projections, head(v), args.epsilon, args.clip, [&](int i, u32 pair) { pairs[v][i] = pair; });
 
+  Vector::Pairs first, second;
+  const int page = H::page_in(plan.pages, plan.position / PAGE);
+  vectors[0].fetch_constants(args.rotary, args.gains, plan.position, head);
+  if (is_query) vectors[1].fetch_constants(args.rotary, args.gains, plan.position, other);
+  vectors[0].convert<false>(projections, head, args.epsilon, args.clip, first);
+  if (is_query) vectors[1].convert<false>(projections, other, args.epsilon, args.clip, second);
+  else vectors[1].convert<true>(projections, other, args.epsilon, args.clip, second);
+  u32* const queries = args.queries + u64(row) * H::QUERIES * Vector::PAIRS + lane_id();
+  char* const entry = args.cache + H::page_offset(page, part - QUERY_WARPS) + H::entry_offset(plan.position % PAGE) + Vector::in_entry();
 #pragma unroll
-  for (int v = 0; v < VECTORS; ++v)
-#pragma unroll
-    for (int i = 0; i < Vector::PER_LANE; ++i) {
-      if (!Vector::has_pair(i)) continue;
-      if (part < QUERY_WARPS) {
-        args.queries[u64(row * H::QUERIES + head(v)) * Vector::PAIRS + i * 32 + lane_id()] = pairs[v][i];
-      } else {
-        const float2 values = unpack_bf16(pairs[v | 1][i]);
-        char* const entry = args.cache + H::page_offset(page, (head(v) - H::QUERIES) % H::KV) + H::entry_offset(plan.position % PAGE);
-        *reinterpret_cast<u32*>(entry + Vector::in_entry(head(v)) + i * Vector::ENTRY_STRIDE) = is_finite(values.x) && is_finite(values.y) ? pairs[v][i] : v % 2 ? 0 : ~0u;
-      }
+  for (int i = 0; i < Vector::PER_LANE; ++i) {
+    if (!Vector::has_pair(i)) continue;
+    if (is_query) {
+      queries[head * Vector::PAIRS + i * 32] = first[i], queries[other * Vector::PAIRS + i * 32] = second[i];
+    } else {
+      move_nan(second[i], first[i]);
+      *reinterpret_cast<u32*>(entry + i * Vector::ENTRY_STRIDE) = first[i], *reinterpret_cast<u32*>(entry + H::VALUE_OFFSET + i * Vector::ENTRY_STRIDE) = second[i];
     }
+  }
 }
 
 // A block's work.

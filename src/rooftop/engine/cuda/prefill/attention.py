@@ -14,7 +14,6 @@ from ..config import ROOT, WARPS, Shape, round_up, score_scale, source
 from .steps import PassPlan
 
 MOST_STAGES = 4
-VECTORS = 2  # that a warp places: a key and its value, or two queries
 WIDEST_SLICE = 128  # of the values, which the registers bound
 SPAN_SLOTS = 4, 2  # for pages; the first where that still lets all rows start at once
 
@@ -47,7 +46,6 @@ class TilePlan:
             QUERIES=self.queries,
             SLICE=width,
             STAGES=stages,
-            VECTORS=VECTORS,
             SHARED_BYTES=self.shared_bytes,
         )
 
@@ -130,8 +128,7 @@ class Attention:
             row_count=rows,
             borrows=borrows,
         )
-        vectors = heads.queries, 0 if borrows else 2 * heads.kv_heads
-        warps = rows * sum(ceil_div(count, VECTORS) for count in vectors)
+        warps = rows * (ceil_div(heads.queries, 2) + (0 if borrows else heads.kv_heads))
         yield Call(
             kernel(plan.source, "place_heads"), ceil_div(warps, WARPS), 32 * WARPS, arguments
         )

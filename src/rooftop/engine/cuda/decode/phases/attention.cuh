@@ -62,51 +62,54 @@ struct Attention {
     }
   }
 
-  // One of an item's queries, or of its span's fresh keys and values, on its way to shared memory. A warp takes one.
+  // One of an item's queries, or a fresh key of its span with its value, on the way to shared memory. A warp takes one.
   // The constructor needs nothing from the phase before.
   class Vector {
     using Converter = HeadVector<H>;
-    bool exists, is_borrowed;
+    bool exists, is_query, is_borrowed;
     int head, source;       // the head, and where its row of projections starts
     int target, stride;     // in the scratch: this lane's first pair, and from each to the next
     char* entry = nullptr;  // in the cache, if this item stores it or an earlier layer has
-    Converter converter;
+    Converter converter, of_value;
 
    public:
-    __device__ static int count(const Item& item) {
-      return TEAM + 2 * max(0, min(item.plan().position + 1, (item.span + 1) * SPAN) - item.first_fresh());
-    }
+    __device__ static int count(const Item& item) { return TEAM + max(0, min(item.plan().position + 1, (item.span + 1) * SPAN) - item.first_fresh()); }
 
     __device__ Vector(const Phase& phase, const Item& item, int number) {
       const Row& plan = item.plan();
-      const bool is_query = number < TEAM;
-      exists = number < count(item), is_borrowed = phase.borrows() && !is_query;
-      const int position = is_query ? plan.position : item.first_fresh() + (number - TEAM) / 2, row = item.row + position - plan.position;
-      head = ptx::settled(is_query ? item.team * TEAM + number : H::QUERIES + (number - TEAM) % 2 * H::KV + item.head());
+      exists = number < count(item), is_query = number < TEAM, is_borrowed = phase.borrows() && !is_query;
+      const int position = is_query ? plan.position : item.first_fresh() + number - TEAM, row = item.row + position - plan.position;
+      head = ptx::settled(is_query ? item.team * TEAM + number : H::QUERIES + item.head());
       source = ptx::settled(row * H::projected(phase.borrows()));
       target = ptx::settled(is_query ? reinterpret_cast<const char*>(&scratch().queries[number][lane_id()]) - scratch().fresh
-                                     : H::entry_offset(u32(position) % SEQUENCE_ROWS) + Converter::in_entry(head));
+                                     : H::entry_offset(u32(position) % SEQUENCE_ROWS) + Converter::in_entry());
       stride = is_query ? 128 : Converter::ENTRY_STRIDE;
       if (!exists) return;
       if (is_borrowed || (!is_query && position == plan.position && item.team * TEAM % H::GROUP == 0))
-        entry = const_cast<char*>(item.page(phase, shared().step.row[row].page[H::NUMBER])) + H::entry_offset(u32(position) % PAGE) + Converter::in_entry(head);
+        entry = const_cast<char*>(item.page(phase, shared().step.row[row].page[H::NUMBER])) + H::entry_offset(u32(position) % PAGE) + Converter::in_entry();
       if (!is_borrowed) converter.fetch_constants(phase.vector, phase.gain, position, head);
     }
 
     __device__ void prepare(const Arguments& args) {
       if (!exists) return;
-      const auto near = [&](int i) -> u32& { return *reinterpret_cast<u32*>(scratch().fresh + target + i * stride); };
-      const auto far = [&](int i) { return reinterpret_cast<u32*>(entry + i * Converter::ENTRY_STRIDE); };
+      const auto near = [&](int i, int half) -> u32& { return *reinterpret_cast<u32*>(scratch().fresh + target + i * stride + half * H::VALUE_OFFSET); };
+      const auto far = [&](int i, int half) { return reinterpret_cast<u32*>(entry + i * Converter::ENTRY_STRIDE + half * H::VALUE_OFFSET); };
       if (is_borrowed) {
 #pragma unroll
         for (int i = 0; i < Converter::PER_LANE; ++i)
-          if (Converter::has_pair(i)) near(i) = __ldcg(far(i));
-      } else {
-        converter.fetch(args.products + source, head);
-        converter.convert(args.products + source, head, args.epsilon, args.clip, [&](int i, u32 pair) {
-          near(i) = pair;
-          if (entry) *far(i) = pair;
-        });
+          if (Converter::has_pair(i)) near(i, 0) = __ldcg(far(i, 0)), near(i, 1) = __ldcg(far(i, 1));
+        return;
+      }
+      const float* const row = args.products + source;
+      typename Converter::Pairs pairs, values;
+      converter.fetch(row, head), of_value.fetch(row, is_query ? head : head + H::KV);
+      converter.template convert<false>(row, head, args.epsilon, args.clip, pairs), of_value.template convert<true>(row, head, args.epsilon, args.clip, values);
+#pragma unroll
+      for (int i = 0; i < Converter::PER_LANE; ++i) {
+        if (!Converter::has_pair(i)) continue;
+        if (!is_query) move_nan(values[i], pairs[i]), near(i, 1) = values[i];
+        near(i, 0) = pairs[i];
+        if (entry) *far(i, 0) = pairs[i], *far(i, 1) = values[i];
       }
     }
   };
