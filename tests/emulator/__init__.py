@@ -5,6 +5,7 @@ system, the rounding of tensor cores and speed show only on a real one.
 """
 
 import contextlib
+import ctypes
 import functools
 import re
 import shutil
@@ -102,6 +103,12 @@ class EmulatedCard:
         pass
 
     wait_for_current_stream = synchronize
+
+    def mark(self):
+        return SimpleNamespace(is_passed=self.is_idle)
+
+    def copy(self, target, source, size):
+        ctypes.memmove(target, source, size)
 
     def host_memory(self, size):
         return torch.zeros(size, dtype=torch.uint8)

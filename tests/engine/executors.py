@@ -9,13 +9,14 @@ import torch
 from rooftop import Engine
 from rooftop.engine.capacity import Capacity
 from rooftop.engine.checkpoint import open_checkpoint
-from rooftop.engine.executor import Progress, Sampled
+from rooftop.engine.executor import PROMISED, Progress, Samples, Stop
 from rooftop.engine.loading import choose_target, load
 from rooftop.engine.models import describe
 from rooftop.engine.program import compile_program
 
 from ..checkpoints import CASES, VOCABULARY
 from ..emulator import KERNELS, EmulatedCard, SmallEmulatedCard
+from ..emulator.lagging import LaggingCard
 
 EVERYWHERE = ["torch", *KERNELS]
 
@@ -24,6 +25,7 @@ TARGETS = {
     "torch": lambda: choose_target("cpu"),
     "torch-on-gpu": lambda: torch.device("cuda", 0),
     "emulated": EmulatedCard,
+    "lagging": LaggingCard,
     "small": SmallEmulatedCard,
     "gpu": lambda: choose_target("cuda"),
 }
@@ -41,6 +43,18 @@ def executor_of(engine):
     """Once it is idle."""
     engine._worker.join()
     return engine._worker.executor
+
+
+def widths_of(engine):
+    """Lists how many sequences have work in each plan from now on."""
+    policy, widths = engine._worker.policy, []
+
+    def work(chunk, work=policy.work):
+        widths.append(len(planned := work(chunk)))
+        return planned
+
+    policy.work = work
+    return widths
 
 
 def free_pages(engine):
@@ -125,7 +139,7 @@ class Ledger:
     def update(self, weights):
         self.version += 1
 
-    def run(self, work, should_stop):
+    def run(self, work, should_stop, plan):
         self.widest = max(self.widest, len(work))
         assert len({each.slot for each in work}) == len(work) <= self.capacity.sequences
         assert sum(each.limit for each in work) < self.capacity.attended_tokens + self.page_tokens
@@ -166,14 +180,45 @@ class Ledger:
                 cells[at] = state
         self.computed += len(work.tokens)
         if not work.samples:
-            return Progress(work.slot, work.end), None
+            return Progress(work, work.end), None
         token = hash((state, setup.seed if setup.sampling.temperature else 0)) % model.vocabulary
         if self.script is not None:
             token = self.script[work.end - len(setup.prompt)]
         self._slots[work.slot][1].append(token)
         ends = work.end + 1 == work.limit or (setup.obeys_end_tokens and token in model.end_tokens)
         rest = None if ends else work._replace(position=work.end, tokens=[token])
-        return Progress(work.slot, work.end, [Sampled(token, -(state % 1000) / 64)]), rest
+        return Progress(work, work.end, Samples((token,), (-(state % 1000) / 64,))), rest
+
+
+class LaggingLedger(Ledger):
+    """Like passes, it promises a few steps. It takes them only after the next plan."""
+
+    def run(self, work, should_stop, plan):
+        while work:
+            steps = 1 + self.computed % 5
+            queued = [
+                w._replace(limit=min(w.limit, w.end + steps), pages=list(map(list, w.pages)))
+                for w in work
+            ]
+            work = plan((each.slot, max(each.end, each.limit - 1)) for each in queued)
+            known = list(filter(None, map(self._known, queued)))
+            yield from super().run(known, lambda: Stop.NO, None)
+
+    def _known(self, work):
+        """Fills a promised token in, unless the sequence has ended."""
+        if work.tokens != [PROMISED]:
+            return work
+        tokens = self._slots[work.slot][1][work.position :]
+        if not tokens or (
+            work.setup.obeys_end_tokens and tokens[0] in self.program.model.end_tokens
+        ):
+            return None
+        return work._replace(tokens=tokens)
+
+
+def next_token(request, token):
+    """Makes the progress of a run that reads all of a request's tokens, and samples this one."""
+    return Progress(request.work(request.unread, False), len(request.tokens), Samples((token,)))
 
 
 def eventually(condition):

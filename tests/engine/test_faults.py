@@ -14,7 +14,7 @@ from rooftop.engine.capacity import Capacity
 from rooftop.engine.checkpoint import open_checkpoint
 from rooftop.engine.cuda.executor import KernelExecutor
 from rooftop.engine.cuda.sampler import adjust
-from rooftop.engine.executor import Progress, Sampled, Stop
+from rooftop.engine.executor import Progress, Samples, Stop
 from rooftop.engine.loading import load
 from rooftop.engine.models import describe
 from rooftop.engine.program import Advance
@@ -137,10 +137,10 @@ def test_only_positions_before_a_finite_result_are_sound():
     cache = Worker(Ledger(page_tokens=4)).cache
     request = Request(tokens=list(range(7)), max_length=20, events=SimpleQueue())
     cache.resume(request, cache.match(request))
-    request.advance(Progress(0, 7, [Sampled(9)]))
+    request.advance(Progress(None, 7, Samples((9,))))
     assert request.sound_tokens == 7
     cache.resume(request, cache.match(request))  # as after a preemption
-    request.advance(Progress(0, 8, error=RuntimeError()))
+    request.advance(Progress(None, 8, error=RuntimeError()))
     assert request.sound_tokens == 0
 
 

@@ -125,7 +125,7 @@ def test_the_kernel_obeys_the_stop_flag_at_the_next_step(where, monkeypatch):
 
         def first_launch_is_stopped():
             positions.append(executor._mailbox.sequences["position"][0])
-            executor._mailbox.stop.fill_(len(positions) == 1)
+            executor._mailbox.stop.fill(len(positions) == 1)
             launch()
 
         monkeypatch.setattr(executor.kernel, "launch", first_launch_is_stopped)
@@ -211,7 +211,8 @@ def test_logits_do_not_wait_for_a_neighbours_answer(where):
         neighbour = Request(tokens=[5], max_length=9, events=events)
         scoring = Request(tokens=[5, 6], max_length=2, events=events, logits=out)
         engine._worker.submit([neighbour, scoring])
-        assert [events.get().request for _ in range(9)].index(scoring) == 1
+        first, second = events.get(), events.get()
+        assert (len(first.samples.tokens), second.request) == (1, scoring)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

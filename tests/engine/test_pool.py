@@ -23,7 +23,16 @@ from rooftop.engine.weights.binding import choose_formats
 
 from ..checkpoints import CASES, MORE_CASES, WINDOW, model_of, random_ids, random_model
 from ..emulator import KERNELS, EmulatedCard
-from .executors import Ledger, engine_on, eventually, executor_of, free_pages, layers_of, poison
+from .executors import (
+    Ledger,
+    engine_on,
+    eventually,
+    executor_of,
+    free_pages,
+    layers_of,
+    poison,
+    widths_of,
+)
 
 GB = 10**9
 ONE = Sampling(max_tokens=1, seed=0)
@@ -345,9 +354,7 @@ def test_pages_that_left_a_window_serve_another_sequence_and_change_no_bit(where
     with engine_on(where, model_of(case), kv_tokens=pool, launch=Launch(steps=2)) as engine:
         expected = [engine.generate(prompt, sampling) for prompt in prompts]
         poison(engine)
-        executor, widths = executor_of(engine), []
-        run = executor.run
-        executor.run = lambda work, should_stop: widths.append(len(work)) or run(work, should_stop)
+        widths = widths_of(engine)
         answers = engine.generate_batch(prompts, sampling)
     assert widths[0] < max(widths) == 2
     for answer, alone in zip(answers, expected, strict=True):

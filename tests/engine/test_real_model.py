@@ -11,7 +11,7 @@ from rooftop import Engine, Sampling
 
 from ..checkpoints import random_ids
 from ..emulator import GPU
-from .executors import engine_on, executor_of
+from .executors import engine_on, executor_of, widths_of
 from .judge import Judge
 from .test_penalties import FIELDS
 from .test_same_bits import SAMPLINGS, alone
@@ -83,11 +83,10 @@ def mixed_requests(text):
 
 def check_against_solo_runs(engine, prompts, samplings, expected):
     """Sends all the requests at once, and cancels some while they wait or run."""
-    executor, has_all, widths = executor_of(engine), threading.Event(), []
+    executor, has_all, widths = executor_of(engine), threading.Event(), widths_of(engine)
 
     def run(work, *more, run=executor.run):
         has_all.wait(60)
-        widths.append(len(work))
         return run(work, *more)
 
     executor.run, chance, cancelled = run, random.Random(1), {*range(5, LASTING, 20)}

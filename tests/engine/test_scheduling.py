@@ -10,13 +10,22 @@ import torch
 
 from rooftop import Engine, Sampling
 from rooftop.engine import capacity
-from rooftop.engine.executor import Progress, Sampled
+from rooftop.engine.executor import Progress, Samples
 from rooftop.engine.scheduler.request import Request
 from rooftop.engine.scheduler.worker import Worker
 
 from ..checkpoints import CASES, MORE_CASES, model_of, random_ids, random_model
 from ..emulator import GPU, KERNELS, SLOW_KERNELS
-from .executors import Brake, Ledger, engine_on, eventually, executor_of, free_pages, poison
+from .executors import (
+    Brake,
+    Ledger,
+    engine_on,
+    eventually,
+    executor_of,
+    free_pages,
+    next_token,
+    poison,
+)
 
 ONE = Sampling(max_tokens=1, seed=0)
 SHORT = Sampling(max_tokens=2, temperature=1, seed=0, logprobs=True, ignore_eos=True)
@@ -83,8 +92,7 @@ def test_pages_lent_ahead_come_back_before_a_cached_one_is_evicted():
         policy.plan()
         return request
 
-    start(random_ids(225), 226)
-    policy.advance(Progress(0, 225, [Sampled(1)]))
+    policy.advance(next_token(start(random_ids(225), 226), 1))
     start([1], 1300)
     start([2], 1300)
     assert policy.cache.available - policy.cache.free == 14
@@ -245,7 +253,7 @@ def test_a_stream_of_new_prompts_does_not_keep_the_rows_from_a_batch():
         policy.enqueue([request(SimpleQueue())])
         policy.plan()
         (work,) = policy.work(2048)
-        policy.advance(Progress(work.slot, work.end, [Sampled(7)]))
+        policy.advance(Progress(work, work.end, Samples((7,))))
     assert all(each.finished for each in batch)
 
 
@@ -290,7 +298,7 @@ def test_a_plan_and_a_poll_look_only_at_what_has_changed(monkeypatch):
         policy.enqueue(Request(tokens=p, max_length=length, events=SimpleQueue()) for p in prompts)
         policy.plan()
         for request in policy.running:
-            policy.advance(Progress(request.slot, len(request.tokens), [Sampled(7)]))
+            policy.advance(next_token(request, 7))
         policy.plan()
 
     start([random_ids(305, seed) for seed in range(200)], 306)
@@ -300,7 +308,7 @@ def test_a_plan_and_a_poll_look_only_at_what_has_changed(monkeypatch):
     get = object.__getattribute__
     monkeypatch.setattr(Request, "__getattribute__", lambda r, name: seen.add(r) or get(r, name))
     for request in others:
-        policy.advance(Progress(request.slot, 4, [Sampled(7)]))
+        policy.advance(next_token(request, 7))
     seen.clear()
     assert not policy.is_stale()
     ended.cancel()

@@ -10,7 +10,7 @@ from rooftop.engine import capacity
 
 from ..checkpoints import CASES, MORE_CASES, WIDE_CASES, model_of, random_ids
 from ..emulator import EMULATED, GPU, KERNELS, SLOW_KERNELS, on_kernels
-from .executors import Ledger, engine_on, executor_of, poison
+from .executors import Ledger, engine_on, executor_of, poison, widths_of
 from .test_penalties import FIELDS
 from .test_same_bits import SAMPLINGS, alone, requests_of
 
@@ -94,9 +94,7 @@ def test_mixed_requests_with_cancels_on_a_small_pool_get_their_solo_answers(case
     with engine_on("gpu", model_of(case)) as roomy:
         expected = alone(roomy, prompts, samplings)
     with engine_on("gpu", model_of(case), prefix_cache=True, kv_tokens=21_000) as engine:
-        executor, widths = executor_of(engine), []
-        run = executor.run
-        executor.run = lambda work, should_stop: widths.append(len(work)) or run(work, should_stop)
+        widths = widths_of(engine)
         generations = [engine.submit([p], s) for p, s in zip(prompts, samplings, strict=True)]
         for number, (generation, solo) in enumerate(zip(generations, expected, strict=True)):
             if number % 7 == 0 and (ahead := number + chance.randint(1, 300)) < len(prompts):

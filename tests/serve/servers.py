@@ -81,7 +81,8 @@ def with_alternatives(put):
 
     def adding(listener, event):
         count = event.request.sampling.top_logprobs
-        put(listener, event._replace(top_logprobs={300 + i: -i - 0.5 for i in range(count)}))
+        rankings = ({300 + i: -i - 0.5 for i in range(count)},)
+        put(listener, event._replace(samples=event.samples._replace(rankings=rankings)))
 
     return adding
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from rooftop import Sampling
+from rooftop.engine.executor import Samples
 from rooftop.engine.generation import Inbox
 from rooftop.serve.jobs import checkpoint_defaults
 
@@ -150,8 +151,8 @@ def test_offsets_and_bytes_spell_the_text(server):
 
 def test_an_impossible_token_is_no_infinity_in_json(monkeypatch):
     with served(ledger_engine()) as server:
-        put = Inbox.put
-        monkeypatch.setattr(Inbox, "put", lambda to, e: put(to, e._replace(logprob=-torch.inf)))
+        put, samples = Inbox.put, Samples((5,), (-torch.inf,))
+        monkeypatch.setattr(Inbox, "put", lambda to, e: put(to, e._replace(samples=samples)))
         reply = server.post(TEXT, prompt=[5], max_tokens=1, logprobs=0)
         assert reply["choices"][0]["logprobs"]["token_logprobs"] == [-9999]
 

@@ -1,7 +1,7 @@
 """What passes between the scheduler, which decides, and an executor, which computes."""
 
 import enum
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -13,6 +13,7 @@ from .program import Program
 from .weights.binding import Parts
 
 SCORED_ROWS = 256  # the most logits that an executor holds at once for scoring
+PROMISED = -1  # stands for a token that an executor has promised, and has yet to hand over
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -60,12 +61,20 @@ class Sampled(NamedTuple):
     top_logprobs: dict[int, float] | None = None
 
 
+class Samples(NamedTuple):
+    """These are successive tokens. Tuples of numbers cost the garbage collector nothing."""
+
+    tokens: tuple[int, ...] = ()
+    logprobs: tuple[float, ...] = ()
+    rankings: tuple[dict[int, float], ...] = ()  # if top log-probs are wanted
+
+
 class Progress(NamedTuple):
     """A progress holds what is new for a sequence. An error follows the samples, and ends it."""
 
-    slot: int
+    work: Work
     position: int  # tokens whose KV is in the pages
-    samples: Sequence[Sampled] = ()
+    samples: Samples = Samples()
     scores: Sequence[Sampled] = ()  # of the prompt's tokens
     error: Exception | None = None
 
@@ -74,6 +83,11 @@ class Stop(enum.IntEnum):
     NO = 0
     SOON = enum.auto()  # the scheduler has a new plan to make
     NOW = enum.auto()  # nobody wants the results of the step under way
+
+
+# Each is a slot, and the position that its queued work will reach unless it ends on the way.
+Promises = Iterable[tuple[int, int]]
+Plan = Callable[[Promises], list[Work]]
 
 
 class Executor(Protocol):
@@ -85,9 +99,13 @@ class Executor(Protocol):
     chunk: int  # the most tokens of one sequence that a run should be given
 
     def run(
-        self, work: list[Work], should_stop: Callable[[], Stop]
+        self, work: list[Work], should_stop: Callable[[], Stop], plan: Plan
     ) -> Generator[Progress, None, None]:
-        """Does some or all of the work, and ends early if `should_stop` says so."""
+        """Does some or all of the work, and ends early if `should_stop` says so.
+
+        It may ask `plan` for the work that is to follow what it has queued, again and again. By the
+        time that it returns, it has reported on all that it promised.
+        """
 
     def grow(self, room: Room) -> bool:
         """Enlarges the pool with its contents, unless there is no memory. Nothing may be running.

@@ -9,11 +9,11 @@ import math
 import time
 import weakref
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
 from queue import Empty, SimpleQueue
 from typing import Self
 
-from .executor import Sampled, not_finite_error
+from .executor import Sampled, Samples, not_finite_error
 from .results import Completion, Piece, join
 from .scheduler.request import Event, Request, Ticket
 from .text.detokenizer import TextStream
@@ -57,7 +57,8 @@ class Generation:
         """Waits for the next token of any sequence."""
         try:
             while self._is_running and not self._ready:
-                self._read([self._inbox.get()])
+                for event in singly(self._inbox.get()):
+                    self._read([event])
         except BaseException:
             self.cancel()
             raise
@@ -137,9 +138,10 @@ class Answer:
         """Makes one piece of `events`, up to the end of the answer. Raises a request's error."""
         request, sampling, stream = self.request, self.request.sampling, self._text
         reason, error = events[-1].finish_reason, events[-1].error
-        tokens = [event for event in events if event.token >= 0]
+        samples = [event.samples for event in events]
+        tokens = [token for each in samples for token in each.tokens]
         shown = tokens[:-1] if reason == "stop" and not sampling.include_stop else tokens
-        text, taken = stream.extend([event.token for event in shown])
+        text, taken = stream.extend(shown)
         if stream.stopped:
             del tokens[taken:]
         elif error is not None:
@@ -152,18 +154,29 @@ class Answer:
 
         scores, self._unreported = self._unreported, None
         is_ranked = scores is not None and sampling.top_logprobs
+        logprobs = [logprob for each in samples for logprob in each.logprobs]
+        rankings = [ranking for each in samples for ranking in each.rankings]
         return Piece(
             index=self._index,
             text=text,
-            token_ids=[event.token for event in tokens],
-            logprobs=[event.logprob for event in tokens] if sampling.logprobs else None,
-            top_logprobs=[e.top_logprobs or {} for e in tokens] if sampling.top_logprobs else None,
+            token_ids=tokens,
+            logprobs=logprobs[: len(tokens)] if sampling.logprobs else None,
+            top_logprobs=rankings[: len(tokens)] if sampling.top_logprobs else None,
             prompt_logprobs=None if scores is None else checked_logprobs(scores),
             prompt_top_logprobs=[s.top_logprobs or {} for s in scores or ()] if is_ranked else None,
             finish_reason=reason,
             seed=request.seed,
             cached_tokens=request.cached_tokens or 0,
         )
+
+
+def singly(event: Event) -> Iterator[Event]:
+    """Yields an event for each token of this one."""
+    tokens, logprobs, rankings = event.samples
+    for at in range(len(tokens) - 1):
+        one = slice(at, at + 1)
+        yield Event(event.request, Samples(tokens[one], logprobs[one], rankings[one]))
+    yield event._replace(samples=Samples(tokens[-1:], logprobs[-1:], rankings[-1:]))
 
 
 def checked_logprobs(scores: list[Sampled]) -> list[float]:
@@ -223,9 +236,13 @@ class Inbox:
             timer.cancel()
         while not self._endings.empty():
             self._endings.get()
-        count = self._events.qsize()
-        self._rests_until = loop.time() + (REST_SECONDS if count <= BATCH_TOKENS else 0)
-        return [self._events.get() for _ in range(min(count, BATCH_TOKENS))]
+        events, tokens = list[Event](), 0
+        while tokens < BATCH_TOKENS and not self._events.empty():
+            events.append(self._events.get())
+            tokens += len(events[-1].samples.tokens)
+        has_backlog = tokens >= BATCH_TOKENS and not self._events.empty()
+        self._rests_until = loop.time() + (0 if has_backlog else REST_SECONDS)
+        return events
 
 
 class Ringer:

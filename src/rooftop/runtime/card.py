@@ -8,6 +8,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from ctypes import byref, c_size_t, c_void_p
 from pathlib import Path
 
 import torch
@@ -22,6 +23,7 @@ DeviceLike = str | int | torch.device | None
 OLDEST, HOPPER = (8, 0), (9, 0)
 LEAST_SHARED_BYTES = 99 * 1024  # for a block, on any card from the oldest up
 EARLY_GRAPHS = (12, 3)  # the first driver in whose graphs a kernel can start early
+EVENT_WITHOUT_TIMING, NOT_READY = 2, 600  # of CUevent_flags, and of CUresult
 MEMORY_INFO = Path("/proc/meminfo")
 
 _spare_streams: dict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
@@ -100,6 +102,14 @@ class Card:
     def is_idle(self) -> bool:
         return self._stream.query()
 
+    def mark(self) -> "Mark":
+        return Mark(self._bound_stream())
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Queues a copy between addresses on the card or in `host_memory`, and keeps the GIL."""
+        given = c_void_p(target), c_void_p(source), c_size_t(size), self._bound_stream()
+        driver.call_directly("cuMemcpyAsync", *given)
+
     def synchronize(self) -> None:
         self._stream.synchronize()
 
@@ -138,6 +148,30 @@ class Card:
         """The card must be the current one."""
         driver.call("cuCtxSetCurrent", driver.primary_context(self.device.index))
         return tensor_map.encode(description)
+
+    def _bound_stream(self) -> c_void_p:
+        context = driver.primary_context(self.device.index)
+        driver.call_directly("cuCtxSetCurrent", c_void_p(int(context)))
+        return c_void_p(self._stream.cuda_stream)
+
+
+class Mark:
+    """A mark lies behind all that was queued when it was made. Its calls keep the GIL."""
+
+    def __init__(self, stream: c_void_p) -> None:
+        self._event = c_void_p()
+        driver.call_directly("cuEventCreate", byref(self._event), EVENT_WITHOUT_TIMING)
+        driver.call_directly("cuEventRecord", self._event, stream)
+
+    def is_passed(self) -> bool:
+        """Once it is, the host sees all that the card wrote before."""
+        if (status := driver.library().cuEventQuery(self._event)) not in (0, NOT_READY):
+            raise RuntimeError(f"the card's work failed with {driver.api().CUresult(status).name}")
+        return not status
+
+    def __del__(self) -> None:
+        if self._event:
+            driver.library().cuEventDestroy_v2(self._event)
 
 
 def kernel_obstacle(gpu: torch.device) -> str | None:

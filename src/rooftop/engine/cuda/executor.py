@@ -8,14 +8,16 @@ from collections.abc import Callable, Generator, Iterator
 
 from ...runtime.card import Card
 from ..capacity import Capacity, Room
-from ..executor import Progress, Stop, Work
+from ..executor import PROMISED, Plan, Progress, Stop, Work
 from ..kv import try_resize
 from ..options import PASS_ROWS, Launch
 from ..program import Program
 from ..weights.binding import Parts, Weights
+from ..weights.formats import Format
 from . import slots
 from .config import SEQUENCE_ROWS, STEP_ROWS, shape_of
 from .decode.kernel import SLICE_SECONDS, PersistentKernel, kernel_source
+from .flight import POLL_SECONDS, Flight, Run
 from .mailbox import Mailbox
 from .memory import Memory
 from .prefill.launches import pass_sources
@@ -23,9 +25,6 @@ from .prefill.runner import Passes, body_rows
 
 DEFAULT_STEPS = 1024
 NARROW_CHOICES = 72  # of an expert by a row
-POLL_SECONDS, WIDE_POLL_SECONDS = 20e-6, 500e-6
-# Of wide steps. Another thread may hold the GIL for 5 ms, but a new request waits for them all.
-QUEUED_SECONDS = 0.012
 
 
 class KernelExecutor:
@@ -43,6 +42,7 @@ class KernelExecutor:
         card.wait_for_current_stream()
         with card.current():  # so that PyTorch reuses what we free only after our kernels
             self.memory = Memory(program, formats, capacity, card.device)
+        self._flight = Flight(card)
         self._fill(weights.parts)
         self.configure(launch)
 
@@ -75,48 +75,66 @@ class KernelExecutor:
         return has_grown
 
     def update(self, parts: Parts) -> None:
+        """The graphs are kept, unless a matrix has moved."""
+        places = self._places_of_matrices()
         self._fill(parts)
-        self.bind()
+        if self._places_of_matrices() != places:
+            self.bind()
 
     def run(
-        self, work: list[Work], should_stop: Callable[[], Stop]
+        self, work: list[Work], should_stop: Callable[[], Stop], plan: Plan
     ) -> Generator[Progress, None, None]:
-        work, mailbox = sorted(work, key=lambda each: len(each.tokens) > 1), self._mailbox
+        with self._card.current():
+            try:
+                while work and (yield from self._take(work, should_stop)):
+                    work = plan(self._flight.runs[-1].promises())
+                yield from self._flight.land()
+            finally:  # whatever happened, the kernels must be gone before their memory is reused
+                self._flight.forget()
+                self._mailbox.stop.fill(1)
+                self._card.synchronize()
+
+    def _take(
+        self, work: list[Work], should_stop: Callable[[], Stop]
+    ) -> Generator[Progress, None, bool]:
+        """Makes a run of one plan, and says whether it has left passes for the next to follow."""
+        work = sorted(work, key=lambda each: len(each.tokens) > 1)
+        mailbox, flight = self._mailbox, self._flight
         is_wide = len(work) > self.narrow_rows
         has_pass = is_wide or self._prompts_need_pass(work)
-        with self._card.current():
-            if failures := list(self._slots.open(work)):
-                yield from failures
-                return
-            try:
-                self._slots.update_pages(work)
-                started = time.monotonic()
-                mailbox.post(work, records := self._slots.records(work), has_pass)
-                if has_pass:
-                    yield from self._passes.start(work, records["pages"])
-                # The result of one that samples nothing is handed over only at the run's end.
-                goes_on = mailbox.steps > 1 and all(each.samples for each in work)
-                if is_wide and goes_on:
-                    yield from self._step_widely(should_stop, started)
-                elif goes_on or not has_pass:
-                    yield from self._step_narrowly(should_stop)
-                mailbox.read_back()
-                while not self._card.is_idle():
-                    yield from mailbox.deliver()
-                    time.sleep(POLL_SECONDS)
-            finally:  # whatever happened, the kernels must be gone before their memory is reused
-                mailbox.stop.fill_(1)
-                self._card.synchronize()
-            yield from mailbox.deliver()
-            if fault := mailbox.control.fault:
-                self.memory.step_buffers["span_tickets"].zero_()
-                raise TimeoutError(self.kernel.explain(fault))
-            yield from mailbox.conclude()
+        if not has_pass and any(each.tokens[0] == PROMISED for each in work):
+            return False  # only a pass can take a token from the card
+        if failures := list(self._slots.open(work)):
+            yield from failures
+            return False
+        self._slots.update_pages(work)
+        records = self._slots.records(work)
+        flight.runs.append(run := mailbox.post(work, records, has_pass))
+        if has_pass:
+            yield from self._passes.start(work, records["pages"], self._slots.stages(work))
+
+        # The result of one that samples nothing is handed over only at the run's end.
+        goes_on = run.steps > 1 and all(each.samples for each in work)
+        if has_pass and (is_wide or not goes_on):
+            yield from self._step_widely(run, should_stop if goes_on else lambda: Stop.SOON)
+            return True
+        yield from self._step_narrowly(should_stop)
+        mailbox.read_back()
+        yield from flight.land()
+        if fault := mailbox.control.fault:
+            self.memory.step_buffers["span_tickets"].zero_()
+            raise TimeoutError(self.kernel.explain(fault))
+        yield from mailbox.conclude(run)
+        return False
+
+    def _places_of_matrices(self) -> list[tuple[int, Format]]:
+        return [(m.data.data_ptr(), m.format) for m in self.memory.operands.matrices.values()]
 
     def _fill(self, parts: Parts) -> None:
         with self._card.current():
             try:
                 self.memory.operands.fill(parts)
+                self.memory.bind()
             finally:  # the caller may free or change its tensors
                 self._card.synchronize()
 
@@ -137,28 +155,22 @@ class KernelExecutor:
                     mailbox.rearm()
                 self.kernel.launch()
                 due, launched = time.monotonic() + SLICE_SECONDS / 2, launched + 1
-            yield from mailbox.deliver()
+            yield from self._flight.deliver()
             if should_stop():
-                mailbox.stop.fill_(1)
+                mailbox.stop.fill(1)
                 return
             time.sleep(POLL_SECONDS)
 
-    def _step_widely(self, should_stop: Callable[[], Stop], started: float) -> Iterator[Progress]:
-        """Keeps some passes queued behind the first, until a smaller size would serve."""
-        mailbox, queued, rows = self._mailbox, 1, body_rows(len(self._mailbox.sampled))
-        while queued < mailbox.steps:
-            is_idle = self._card.is_idle()
-            yield from mailbox.deliver()
-            done, now = int(mailbox.sampled.max()), time.monotonic()
-            live = int((mailbox.sampled >= done - 1).sum())
-            has_shrunk = live <= self.narrow_rows or body_rows(live) < rows
-            if has_shrunk or (is_idle and done < queued) or should_stop():
-                return
-            depth = 2 + int(QUEUED_SECONDS * done / (now - started))  # a late poll only lowers it
-            while queued < min(mailbox.steps, done + depth):
-                self._passes.repeat()
-                queued += 1
-            time.sleep(WIDE_POLL_SECONDS)
+    def _step_widely(self, run: Run, should_stop: Callable[[], Stop]) -> Iterator[Progress]:
+        """Repeats a run's first pass until a smaller size would serve. The last stays queued."""
+        flight, rows = self._flight, body_rows(len(run.work))
+        while True:
+            flight.note_pass()
+            yield from flight.wait_for_room()
+            if (live := run.live) <= self.narrow_rows or body_rows(live) < rows or should_stop():
+                break
+            self._passes.repeat()
+        yield from flight.wait_for_older_runs()
 
 
 def narrow_rows(program: Program) -> int:

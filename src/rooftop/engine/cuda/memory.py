@@ -173,6 +173,7 @@ def pass_bytes(program: Program, shape: Shape, capacity: Capacity) -> dict[str, 
     sizes = {
         **{name: rows * size for name, size in per_row.items()},
         **{name: capacity.sequences * size for name, size in _sequence_bytes(shape).items()},
+        "carried_tokens": 4 * capacity.sequences,
         "products": 4 * max(outputs(_writers(program, Buffer.PRODUCTS)), logits),
         "gated": 2 * outputs(_writers(program, Buffer.GATED)),
         "terms": 4 * WARPS * min(MOST_SPLIT_OUTPUTS, rows * widest),

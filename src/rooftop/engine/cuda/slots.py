@@ -14,9 +14,11 @@ from ...runtime.integers import ceil_div
 from ...runtime.structs import address, read_struct
 from ..executor import Progress, Setup, Work
 from ..models import Model
+from ..program import Stage
 from ..reference.sampling import inverse_temperature, log_min_p
 from .config import source
 from .memory import Memory
+from .prefill.steps import stages_of
 from .sampler import adjust
 from .sampler.structs import Sequence
 
@@ -30,12 +32,14 @@ CHANGE, RECORD = np.dtype(read_struct(SOURCE.path, "Change")), np.dtype(Sequence
 class Slot:
     setup: weakref.ref[Setup]  # whose logits must go when their caller drops them
     pages: List[list[int]]  # as they are on the card
+    stages: frozenset[Stage]
 
 
 class Slots:
     def __init__(self, model: Model, memory: Memory, card: Card) -> None:
         self._model, self._memory, self._card = model, memory, card
-        self._kernel, self._changes = card.kernel(SOURCE, "change_pages"), np.empty(0, CHANGE)
+        self._kernel = card.kernel(SOURCE, "change_pages")
+        self._changes = self._earlier_changes = np.empty(0, CHANGE)  # which the card may yet read
         self._slots: dict[int, Slot] = {}
         self._records = np.zeros(len(memory.page_tables), RECORD)
 
@@ -49,10 +53,10 @@ class Slots:
                 try:
                     self._slots[each.slot] = self._open(each)
                 except torch.OutOfMemoryError as error:
-                    yield Progress(each.slot, each.position, error=error.with_traceback(None))
+                    yield Progress(each, each.position, error=error.with_traceback(None))
 
     def update_pages(self, work: list[Work]) -> None:
-        """Brings the page tables of open slots up to date. No kernel may be running."""
+        """Queues the changes to the page tables of open slots, once for each run."""
         tables, places, pages = self._memory.page_tables, list[int](), list[int]()
         groups = tables.shape[2]
         for each in work:
@@ -70,10 +74,15 @@ class Slots:
         """Returns a `Sequence` for each, with those fields set that no run changes."""
         return self._records[[each.slot for each in work]]
 
+    def stages(self, work: list[Work]) -> frozenset[Stage]:
+        """Returns the stages of sampling that any of them needs."""
+        return frozenset().union(*{self._slots[each.slot].stages for each in work})
+
     def table_start(self, slot: int) -> int:
         return slot * self._memory.page_tables.stride(0)
 
     def _change_pages(self, places: list[int], pages: list[int]) -> None:
+        self._changes, self._earlier_changes = self._earlier_changes, self._changes
         if (count := len(places)) > len(self._changes):
             self._changes = self._card.host_memory(2 * count * CHANGE.itemsize).numpy().view(CHANGE)
         self._changes["place"][:count], self._changes["page"][:count] = places, pages
@@ -100,7 +109,8 @@ class Slots:
             wants_logprobs=sampling.logprobs,
         )
         self._records[work.slot] = np.frombuffer(bytes(record), RECORD)[0]
-        return Slot(weakref.ref(setup), [[] for _ in work.pages])
+        stages = frozenset(stages_of(sampling, self._model))
+        return Slot(weakref.ref(setup), [[] for _ in work.pages], stages)
 
 
 def _common_length(old: list[int], new: list[int]) -> int:

@@ -81,7 +81,7 @@ def record(
     prompts = np.random.default_rng(0).integers(program.model.vocabulary, size=(batch, context))
 
     def run(work: list[Work]) -> None:
-        for progress in executor.run(work, lambda: Stop.NO):
+        for progress in executor.run(work, lambda: Stop.NO, lambda _: []):
             if progress.error:
                 raise progress.error
 

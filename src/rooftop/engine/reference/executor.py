@@ -14,7 +14,7 @@ from torch.nn import functional
 from ...runtime.card import beside_captures
 from ...runtime.progress import with_progress
 from ..capacity import Capacity, Room
-from ..executor import Progress, Sampled, Setup, Stop, Work, not_finite_error
+from ..executor import Plan, Progress, Sampled, Samples, Setup, Stop, Work, not_finite_error
 from ..kv import KvMemory, try_resize
 from ..models import Experts
 from ..options import Launch
@@ -119,7 +119,7 @@ class TorchExecutor:
             self._synchronize()
 
     def run(
-        self, work: list[Work], should_stop: Callable[[], Stop]
+        self, work: list[Work], should_stop: Callable[[], Stop], plan: Plan
     ) -> Generator[Progress, None, None]:
         """Takes one step."""
         with beside_captures(self.device):
@@ -224,20 +224,21 @@ class TorchExecutor:
             if setup.logits is not None:
                 setup.logits[work.position : work.end] = logits_of(run.rows)
                 self._synchronize()
-            samples = [self._sample(work, next(last_logits))] if work.samples else []
-            if samples and samples[0].token == NOT_FINITE:
-                yield Progress(work.slot, work.end, (), scores, not_finite_error())
+            samples = self._sample(work, next(last_logits)) if work.samples else Samples()
+            if NOT_FINITE in samples.tokens:
+                yield Progress(work, work.end, Samples(), scores, not_finite_error())
             else:
-                yield Progress(work.slot, work.end, samples, scores)
+                yield Progress(work, work.end, samples, scores)
 
-    def _sample(self, work: Work, logits: torch.Tensor) -> Sampled:
+    def _sample(self, work: Work, logits: torch.Tensor) -> Samples:
         setup, suppressed = work.setup, self._model.suppressed_tokens
         owner, generated = self._generated.get(work.slot, (None, []))
         if owner is not setup:
             self._generated[work.slot] = setup, (generated := list(setup.generated))
         sampled = sample(logits, setup.sampling, setup.seed, setup.prompt, generated, suppressed)
         generated.append(sampled.token)
-        return sampled
+        rankings = (sampled.top_logprobs,) if sampled.top_logprobs else ()
+        return Samples((sampled.token,), (sampled.logprob,), rankings)
 
     def _synchronize(self) -> None:
         if self.device.type != "cpu":

@@ -35,7 +35,7 @@ class Lender:
 
     def pages_for(self, request: Request, ahead: int = 0) -> int:
         """Counts the pages for a request's tokens, its next one and `ahead` more."""
-        tokens = min(len(request.tokens) + 1 + ahead, request.max_length)
+        tokens = min(request.length + 1 + ahead, request.max_length)
         return self._cache.pages_for(min(tokens, self._growth.room.context))
 
     def can_take(self, costs: list[int], held: int) -> bool:

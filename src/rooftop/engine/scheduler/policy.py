@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 
 from ..capacity import Capacity, Room
-from ..executor import Progress, Work
+from ..executor import Progress, Promises, Work
 from ..options import PASS_ROWS
 from ..program import Program
 from .cache import Cache
@@ -25,6 +25,10 @@ from .request import Command, Listener, Request, Ticket
 # Rows of prompts bound the pause between another sequence's tokens. A wide step is long anyway.
 ROWS_BESIDE_DECODING = 512
 ROWS_A_DECODER = 32
+
+
+class MustLand(Exception):
+    """The plan cannot be made while work is in flight. Make it again once there is none."""
 
 
 class Policy:
@@ -56,6 +60,7 @@ class Policy:
             self.cache, self._growth, capacity.attended_tokens, self.running, self._changed
         )
         self._is_stale = self._has_endings = False
+        self._is_ahead = False  # the plan is being made while work is in flight
         self._blocked: Ticket | None = None  # the head of the queue, as the last plan left it
         self._leader: Request | None = None  # whose prompt that one waits to reuse
 
@@ -76,8 +81,13 @@ class Policy:
                 self._changed[ticket], self._is_stale = None, True
         self._notice_new_head()
 
-    def plan(self) -> None:
-        """Decides who runs next, and with which pages. No executor may be running."""
+    def plan(self, is_ahead: bool = False) -> None:
+        """Decides who runs next, and with which pages.
+
+        Ahead of work in flight it may hand slots and pages on, since an executor keeps the order.
+        But it raises `MustLand` rather than preempt, grow the pool or start a command.
+        """
+        self._is_ahead = is_ahead
         self.drop_cancelled()
         self._is_stale = self._has_endings = self._growth.is_wanted = False
         for request in list(self._changed):
@@ -97,18 +107,29 @@ class Policy:
 
     def work(self, chunk: int) -> list[Work]:
         """Shares a pass's rows out among the prompts, of which each reads `chunk` at most."""
-        readers = sorted((r for r in self._turns if r.unread > 1), key=self._turns.__getitem__)
-        rows, counts = PASS_ROWS, {}
-        if decoders := len(self.running) - len(readers):
+        unread = {request: request.unread for request in self.running}
+        counts = {request: 1 for request, count in unread.items() if count == 1}
+        readers = sorted((r for r in self._turns if unread[r] > 1), key=self._turns.__getitem__)
+        rows = PASS_ROWS
+        if decoders := len(counts):
             rows = min(max(ROWS_BESIDE_DECODING, ROWS_A_DECODER * decoders), PASS_ROWS - decoders)
         for request in readers:
-            counts[request] = min(request.unread, chunk, rows)
+            counts[request] = min(unread[request], chunk, rows)
             rows -= counts[request]
-        has_backlog = any(count < request.unread for request, count in counts.items())
-        return [r.work(count, has_backlog) for r in self.running if (count := counts.get(r, 1))]
+        has_backlog = any(counts[request] < unread[request] for request in readers)
+        return [request.work(count, has_backlog) for request, count in counts.items() if count]
+
+    def count_on(self, promises: Promises) -> None:
+        for slot, position in promises:
+            request = self._slots[slot]
+            request.position = position
+            if position + 1 >= request.review_at:
+                self._changed[request] = None
 
     def advance(self, progress: Progress) -> None:
-        request = self._slots[progress.slot]
+        request = self._slots.get(progress.work.slot)
+        if request is None or request.setup is not progress.work.setup:
+            return  # it was cancelled with tokens in flight
         request.advance(progress)
         if request.finished:
             self._changed[request], self._has_endings = None, True
@@ -146,9 +167,9 @@ class Policy:
 
     def _settle(self, request: Request) -> None:
         """Notes how far a request may run, and at which length a plan must look at it again."""
-        page, length = self.cache.page_tokens, len(request.tokens)
+        page, length = self.cache.page_tokens, request.length
         request.limit = min(request.max_length, min(map(len, request.pages)) * page)
-        if length > len(request.setup.prompt) + len(request.setup.generated):
+        if len(request.tokens) > len(request.setup.prompt) + len(request.setup.generated):
             self._turns.pop(request, None)
         request.review_at = 0 if request in self._turns else (length // page + 1) * page
 
@@ -163,7 +184,12 @@ class Policy:
         if not self._shares[request.events]:
             del self._shares[request.events]
 
+    def _require_landing(self) -> None:
+        if self._is_ahead:
+            raise MustLand
+
     def _preempt(self, request: Request) -> None:
+        self._require_landing()
         self.cache.commit(request)
         self._remove(request)
         self.waiting.put_back(request)
@@ -179,6 +205,7 @@ class Policy:
         return self._victim() if is_uneven else None
 
     def _grow(self, room: Room) -> bool:
+        self._require_landing()
         has_grown = self._grow_executor(room)
         for request in self.running:
             request.take_slot(request.slot)
@@ -214,6 +241,7 @@ class Policy:
             if ticket.is_over:
                 self.waiting.remove(ticket)
             elif isinstance(ticket, Command) and not self.running:
+                self._require_landing()
                 self.waiting.remove(ticket)
                 self.command = ticket
                 break

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from ..executor import Executor, Progress, Sampled, Setup, Work
+from ..executor import PROMISED, Executor, Progress, Sampled, Samples, Setup, Work
 from ..options import Sampling
 from ..results import FinishReason
 from .pages import Table
@@ -16,9 +16,7 @@ from .pages import Table
 
 class Event(NamedTuple):
     request: "Ticket"
-    token: int = -1
-    logprob: float = 0.0
-    top_logprobs: dict[int, float] | None = None
+    samples: Samples = Samples()
     finish_reason: FinishReason | None = None
     error: BaseException | None = None
 
@@ -83,7 +81,7 @@ class Request(Ticket):
     pages: list[list[int]] = field(default_factory=list)  # those of the tables
     held_pages: int = 0  # from its start, whether or not a window still sees them
     committed_pages: int = 0  # the leading ones, which are in the prefix cache
-    position: int = 0  # tokens whose KV is in the pages
+    position: int = 0  # tokens whose KV is in the pages, or is promised to be
     sound_tokens: int = 0  # those of them that a finite result has vouched for
     limit: int = 0  # the length to which its pages reach
     review_at: int = 0  # the length at which a plan must look at it again
@@ -92,12 +90,18 @@ class Request(Ticket):
         self.prompt_length = len(self.tokens)
 
     @property
+    def length(self) -> int:
+        """Counts its tokens, with those in flight."""
+        return max(len(self.tokens), self.position + 1)
+
+    @property
     def next_length(self) -> int:
-        return min(len(self.tokens) + 1, self.max_length)
+        return min(self.length + 1, self.max_length)
 
     @property
     def unread(self) -> int:
-        return len(self.tokens) - self.position
+        """A token in flight counts, unless it is the last."""
+        return max(len(self.tokens) - self.position, self.position + 1 < self.max_length)
 
     @property
     def unscored(self) -> range:
@@ -128,30 +132,32 @@ class Request(Ticket):
         """Describes a run in which it reads `count` tokens."""
         start, end, limit, scored = self.position, self.position + count, self.limit, range(0)
         if has_backlog:  # so that the next chunk need not wait
-            limit = min(limit, end + (end == len(self.tokens)))
+            limit = min(limit, end + (end >= len(self.tokens)))
         if self.scores is not None:
             scored = range(max(start, self.unscored.start), min(end, self.unscored.stop))
-        return Work(self.slot, self.setup, start, self.tokens[start:end], limit, self.pages, scored)
+        tokens = self.tokens[start:end] or [PROMISED]
+        return Work(self.slot, self.setup, start, tokens, limit, self.pages, scored)
 
     def advance(self, progress: Progress) -> None:
-        self.position = progress.position
-        if progress.scores and self.scores is not None:
-            self.scores += progress.scores
+        _, position, samples, scores, error = progress
+        self.position = max(self.position, position)
+        if scores and self.scores is not None:
+            self.scores += scores
             if not (self.unscored or any(math.isnan(score.logprob) for score in self.scores)):
-                self.sound_tokens = self.position
-        for sampled in progress.samples:
-            self._append(sampled)
-        if progress.error or self.position == self.max_length:
-            self.finish(progress.error)
+                self.sound_tokens = position
+        if samples.tokens:
+            self._append(samples)
+        if error or position == self.max_length:
+            self.finish(error)
 
-    def _append(self, sampled: Sampled) -> None:
+    def _append(self, samples: Samples) -> None:
         """This is the host's stop test. An executor that runs on by itself applies the same."""
-        self.sound_tokens = len(self.tokens)
-        self.tokens.append(sampled.token)
+        self.tokens += samples.tokens
+        self.sound_tokens = len(self.tokens) - 1
         reason: FinishReason | None = None
-        if sampled.token in self.end_tokens:
+        if self.tokens[-1] in self.end_tokens:
             reason = "stop"
         elif len(self.tokens) == self.max_length:
             reason = "length"
         self.finished = reason is not None
-        self.events.put(Event(self, *sampled, reason))
+        self.events.put(Event(self, samples, reason))

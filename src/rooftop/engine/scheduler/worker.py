@@ -14,9 +14,9 @@ from queue import Empty, SimpleQueue
 import torch
 
 from ..capacity import Room
-from ..executor import Executor, Stop
+from ..executor import Executor, Promises, Stop, Work
 from .growth import RETRY_SECONDS
-from .policy import Policy
+from .policy import MustLand, Policy
 from .request import Command, Ticket
 
 
@@ -90,8 +90,9 @@ class Worker:
         if self.policy.command:
             self._obey(self.policy.command, executor)
             return
-        work = self.policy.work(executor.chunk)
-        with contextlib.closing(executor.run(work, self._should_stop)) as run:
+        if not (work := self.policy.work(executor.chunk)):
+            raise RuntimeError("the executor promised tokens that never came")
+        with contextlib.closing(executor.run(work, self._should_stop, self._plan_ahead)) as run:
             for progress in run:
                 self.policy.advance(progress)
 
@@ -129,6 +130,23 @@ class Worker:
                 self._thread = None
             self._idle.set()
             return False
+
+    def _plan_ahead(self, promises: Promises) -> list[Work]:
+        """Without work the executor lands what is in flight, and then the plan is made again."""
+        with self._lock:
+            if (executor := self.executor) is None:
+                return []
+            try:
+                self.policy.count_on(promises)
+                self.policy.plan(is_ahead=True)
+            except MustLand:
+                return []
+            except BaseException as error:
+                self.executor = None
+                error.add_note("The engine has closed, since its pages can no longer be trusted.")
+                raise
+        self.fault = None
+        return self.policy.work(executor.chunk)
 
     def _should_stop(self) -> Stop:
         if not self.policy.cancellations.empty():

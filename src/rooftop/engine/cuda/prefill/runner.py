@@ -7,6 +7,7 @@ same bits. Its rows are rounded up to one of a few sizes, and each size is a CUD
 import ctypes
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -20,9 +21,10 @@ from ...reference.sampling import score
 from ..config import round_up, shape_of
 from ..mailbox import Mailbox
 from ..memory import Memory, logit_rows, pass_rows
+from ..staging import Staging
 from .attention import PassRow, QueryTile, TilePlan
 from .launches import Launches, Size
-from .steps import PassPlan, stages_of
+from .steps import PassPlan
 
 KEPT_GRAPHS = 128
 SPARE_TILES = 16  # for the prompts that end inside a tile
@@ -46,19 +48,20 @@ class Passes:
         shape, rows = shape_of(program), pass_rows(capacity)
         self._model, self._card = program.model, card
         self._plans = [TilePlan(shape, variant, card) for variant in range(len(shape.variants))]
-        lists = {"plan": (PassPlan, 1)}
+        lists: dict[str, tuple[Any, int]] = {"plan": (PassPlan, 1)}
+        lists["slot_numbers"] = ctypes.c_int32, capacity.sequences
         for variant, plan in enumerate(self._plans):
             most = plan.whole_tiles(rows) + capacity.sequences + SPARE_TILES
             lists[f"tiles {variant}"] = QueryTile, most
         lists["rows"] = PassRow, rows
         sizes = [round_up(ctypes.sizeof(kind) * count, 16) for kind, count in lists.values()]
-        self._staged = card.host_memory(sum(sizes))
-        self._uploaded = torch.zeros_like(self._staged, device=card.device)
-        self._plan, *self._tiles, self._rows = (
+        staging = self._staging = Staging(card, sum(sizes))
+        self._plan, self._slot_numbers, *self._tiles, self._rows = (
             np.frombuffer(part.numpy(), np.dtype(kind), count)
-            for part, (kind, count) in zip(self._staged.split(sizes), lists.values(), strict=True)
+            for part, (kind, count) in zip(staging.host.split(sizes), lists.values(), strict=True)
         )
-        uploaded = dict(zip(lists, self._uploaded.split(sizes), strict=True))
+        self._first_row = sum(sizes[:-1])
+        uploaded = dict(zip(lists, staging.device.split(sizes), strict=True))
         buffers = memory.pass_buffers | mailbox.buffers | uploaded
         self._residual = buffers["residual"].view(torch.float32).view(rows, -1)
         launches = self._launches = Launches(program, memory, buffers, card, blocks)
@@ -66,22 +69,21 @@ class Passes:
         self._body = kept(lambda size: card.graph(launches.body(size)))
         self._head = kept(lambda rows, stages: card.graph(launches.head(rows, stages)))
 
-    def start(self, work: list[Work], pages: npt.NDArray[np.uintp]) -> Iterator[Progress]:
+    def start(
+        self, work: list[Work], pages: npt.NDArray[np.uintp], stages: frozenset[Stage]
+    ) -> Iterator[Progress]:
         """Queues a run's first pass, and yields its scores. Single tokens must come first."""
-        self._sequences = len(work)
-        self._stages: frozenset[Stage] = frozenset().union(
-            *(stages_of(each.setup.sampling, self._model) for each in work if each.samples)
-        )
+        self._sequences, self._stages = len(work), stages
         self._body(self._upload(work, pages)).launch()
         row = 0
         for each in work:
             if each.setup.logits is not None:
                 self._write_logits(row, each.setup.logits[each.position : each.end])
             if each.scored:
-                yield Progress(each.slot, each.scored.stop, scores=self._scores(each, row))
+                yield Progress(each, each.scored.stop, scores=self._scores(each, row))
             row += len(each.tokens)
         if any(each.samples for each in work):
-            self._head(logit_rows(len(work)), self._stages).launch()
+            self._head(logit_rows(len(work)), stages).launch()
 
     def repeat(self) -> None:
         """Queues a pass in which each sequence of the one before takes its next token."""
@@ -99,6 +101,7 @@ class Passes:
             row += len(each.tokens)
         self._plan["decoders"], self._plan["sequences"] = decoders, len(work)
         self._plan["first_unused_row"] = row
+        self._slot_numbers[: len(work)] = [each.slot for each in work]
         counts = []
         for plan, tiles in zip(self._plans, self._tiles, strict=True):
             listed = plan.tiles(chunks)
@@ -106,7 +109,7 @@ class Passes:
             count = whole + round_up(max(1, len(listed) - whole), SPARE_TILES) if listed else 0
             tiles[:count] = listed + [(0, 0, 0)] * (count - len(listed))
             counts.append(count)
-        self._uploaded.copy_(self._staged, non_blocking=True)
+        self._staging.upload(self._first_row + row * self._rows.itemsize)
         return Size(body_rows(row), decoders > 0, tuple(counts))
 
     def _write_logits(self, row: int, logits: torch.Tensor) -> None:

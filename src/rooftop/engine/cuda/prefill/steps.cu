@@ -1,5 +1,5 @@
 // What makes a pass a step: it takes its decoding rows from the sequences, and ends by sampling for all of them.
-// Nothing here needs the host, so one pass can be queued behind another.
+// Nothing here needs the host, so one pass can be queued behind another, even one of the run before.
 //
 // Sequence i has row i of the logits. Those that decode come first, and have row i of the pass too.
 #include "prefill/tiles.cuh"
@@ -15,8 +15,10 @@ struct PassPlan {
 struct Arguments {
   PassPlan* plan;
   Sequence* sequences;
+  const int* slot_numbers;  // of each sequence
+  int* carried_tokens;      // by slot: the last that a pass sampled, or ENDED
   PassRow* rows;
-  int* last_rows;  // of each sequence
+  int* last_rows;           // of each sequence
   const float* logits;
   RowTotals* totals;
   EndTokens end_tokens;
@@ -33,6 +35,11 @@ extern "C" __global__ void __launch_bounds__(SAMPLING_THREADS) begin_step(const 
   args.last_rows[i] = i < plan.decoders || i >= plan.sequences ? i : args.sequences[i].row;
   if (i >= plan.sequences) return;
   Sequence& sequence = args.sequences[i];
+  if (sequence.newest == PROMISED) {
+    const int token = args.carried_tokens[args.slot_numbers[i]];
+    sequence.newest = token == ENDED ? 0 : token;
+    if (token == ENDED) sequence.position = sequence.length;
+  }
   const bool is_live = sequence.position < sequence.length;
   if (i < plan.decoders) args.rows[i] = {sequence.pages, sequence.newest, is_live ? sequence.position : NO_POSITION};
   sequence.position += is_live;
@@ -73,6 +80,6 @@ extern "C" __global__ void __launch_bounds__(SAMPLING_THREADS) end_step(const __
   const int i = blockIdx.x * SAMPLING_THREADS + threadIdx.x, sequences = args.plan->sequences;
   if (i == 0) args.plan->decoders = args.plan->first_unused_row = sequences;
   if (i >= sequences || args.sequences[i].row < 0) return;
-  append_token(args.sequences[i], args.totals[i], args.logits + u64(i) * VOCABULARY, args.end_tokens);
+  args.carried_tokens[args.slot_numbers[i]] = append_token(args.sequences[i], args.totals[i], args.logits + u64(i) * VOCABULARY, args.end_tokens);
   args.sequences[i].row = -1;
 }

@@ -9,6 +9,7 @@ from ....runtime.compiler import Source
 from ....runtime.graph import Call
 from ....runtime.integers import ceil_div
 from ....runtime.structs import read_struct
+from ...executor import PROMISED
 from ...models import Model
 from ...options import Sampling
 from ...program import Program, Sample, Stage
@@ -27,7 +28,7 @@ Arguments = read_struct(SOURCE.path, "Arguments", EndTokens)
 
 
 def steps_source(vocabulary: int) -> Source:
-    return SOURCE.where(**CONSTANTS, **constants_of(Op), VOCABULARY=vocabulary)
+    return SOURCE.where(**CONSTANTS, **constants_of(Op), VOCABULARY=vocabulary, PROMISED=PROMISED)
 
 
 def stages_of(sampling: Sampling, model: Model) -> Iterator[Stage]:

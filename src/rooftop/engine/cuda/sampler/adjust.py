@@ -41,4 +41,5 @@ def fill_table(table: torch.Tensor, setup: Setup, model: Model) -> None:
     content = np.concatenate(
         [np.frombuffer(bytes(head), np.uint8), *(r.view(np.uint8) for r in rows)]
     )
-    table[: len(content)] = torch.from_numpy(content)
+    # The driver has read pageable memory when it returns, and need not wait for queued passes.
+    table[: len(content)].copy_(torch.from_numpy(content), non_blocking=True)

@@ -2,8 +2,11 @@
 #pragma once
 #include "sampler/adjust.cuh"
 
-// A sequence that ends keeps its length, and so stops being live.
-__device__ inline void append_token(Sequence& sequence, const RowTotals& totals, const float* logits, EndTokens end_tokens) {
+constexpr int ENDED = -1;
+
+// A sequence that ends or reaches its limit keeps its length, and so stops being live.
+// Returns the token with which a later run may go on, or ENDED.
+__device__ inline int append_token(Sequence& sequence, const RowTotals& totals, const float* logits, EndTokens end_tokens) {
   const u64 best = __ldcg(&totals.best), drawn = __ldcg(&totals.drawn), mass = __ldcg(&totals.mass);
   const float top = value_of(best);
   int token = NOT_FINITE;
@@ -16,9 +19,10 @@ __device__ inline void append_token(Sequence& sequence, const RowTotals& totals,
   }
   ptx::store_to_host(sequence.journal + sequence.sampled++, journal_entry(token, logprob));
 
-  bool ends = token == NOT_FINITE || sequence.length + 1 == sequence.limit;
+  bool ends = token == NOT_FINITE;
   if (sequence.obeys_end_tokens)
 #pragma unroll 1
     for (int i = 0; i < end_tokens.count; ++i) ends |= token == end_tokens.ids[i];
-  if (!ends) sequence.newest = token, ++sequence.length;
+  if (!ends && sequence.length + 1 < sequence.limit) sequence.newest = token, ++sequence.length;
+  return ends ? ENDED : token;
 }

@@ -7,12 +7,11 @@ import numpy as np
 import numpy.typing as npt
 
 from ....runtime.card import Card
-from ...executor import Sampled
+from ...executor import Samples
 from ...options import MAX_TOP_LOGPROBS
 
 ENTRY = np.dtype([("token", "<i4"), ("logprob", "<f4")])  # one store, so that none is torn
 UNWRITTEN = -1  # as a token, or as a whole entry
-LOOKAHEAD = np.arange(32)
 
 Array = npt.NDArray[np.int64]
 
@@ -22,45 +21,56 @@ class Journal:
 
     def __init__(self, card: Card, entries: int) -> None:
         self._card, self.size = card, entries
-        self._entries = self._host_entries(entries + len(LOOKAHEAD))
+        self._entries = self._host_entries(entries)
+        self._tokens = self._entries.view(np.int32).data[::2]
+        self._logprobs = self._entries.view(np.float32).data[1::2]
 
     def open(self, lengths: Array, top_counts: list[int]) -> tuple[Array, Array | int]:
-        """Returns the lines' addresses, and their rankings'. No kernel may be running.
+        """Returns the lines' addresses, and their rankings'. No kernel may be using the journal.
 
         A line ends in an entry that is never written, so a run takes `lengths + 1` of each.
         """
         ends = np.cumsum(lengths + 1)
-        self._next, self._top_counts = ends - lengths - 1, top_counts
+        self._starts, self._top_counts = ends - lengths - 1, top_counts
+        self._unwritten, self._unread = self._starts.copy(), self._starts.copy()
         self._entries[: ends[-1]] = UNWRITTEN
-        lines = self._entries.ctypes.data + self._entries.strides[0] * self._next
+        lines = self._entries.ctypes.data + self._entries.strides[0] * self._starts
         if not any(top_counts):
             return lines, 0
         self._rankings[: ends[-1]] = UNWRITTEN
-        return lines, self._rankings.ctypes.data + self._rankings.strides[0] * self._next
+        return lines, self._rankings.ctypes.data + self._rankings.strides[0] * self._starts
 
-    def read(self) -> Iterator[tuple[int, list[Sampled]]]:
-        """Yields the samples that have arrived since the last call, by the number of the line."""
-        is_written = self._entries[self._next] != UNWRITTEN
-        while len(lines := np.flatnonzero(is_written)):
-            entries = self._entries[self._next[lines, None] + LOOKAHEAD]
-            counts = (entries != UNWRITTEN).cumprod(1).sum(1)
-            found = entries[:, : counts.max()].view(ENTRY).tolist()
-            for line, count, pairs in zip(lines.tolist(), counts.tolist(), found, strict=True):
-                if samples := self._samples(line, pairs[:count]):
-                    self._next[line] += len(samples)
-                    yield line, samples
-                is_written[line] = len(samples) == len(LOOKAHEAD)
+    def scan(self) -> Array:
+        """Counts the entries that have arrived in each line."""
+        while np.count_nonzero(is_written := self._entries[self._unwritten] != UNWRITTEN):
+            self._unwritten += is_written
+        return self._unwritten - self._starts
 
-    def _samples(self, line: int, pairs: list[tuple[int, float]]) -> list[Sampled]:
-        if not (count := self._top_counts[line]):
-            return [Sampled(*pair) for pair in pairs]
-        samples = []
-        for at, (token, logprob) in enumerate(pairs, self._next[line]):
-            ranking = dict(self._rankings[at, :count].copy().view(ENTRY).tolist())
-            if UNWRITTEN in ranking and token >= 0:  # it is still on its way
+    @property
+    def taken(self) -> Array:
+        return self._unread - self._starts
+
+    def take(self, lines: Array) -> Iterator[tuple[int, int, Samples]]:
+        """Yields these lines, each with its count and the samples that scans have found anew."""
+        places = [each[lines].tolist() for each in (self._starts, self._unread, self._unwritten)]
+        self._unread[lines] = self._unwritten[lines]
+        for line, start, first, end in zip(lines.tolist(), *places, strict=True):
+            rankings = self._arrived_rankings(line, first, end) if self._top_counts[line] else None
+            if rankings is not None:
+                end = self._unread[line] = first + len(rankings)
+            if first < end:
+                tokens, logprobs = tuple(self._tokens[first:end]), tuple(self._logprobs[first:end])
+                yield line, end - start, Samples(tokens, logprobs, rankings or ())
+
+    def _arrived_rankings(self, line: int, first: int, end: int) -> tuple[dict[int, float], ...]:
+        rankings = []
+        for at in range(first, end):
+            entries = self._rankings[at, : self._top_counts[line]].copy()
+            ranking = dict(entries.view(ENTRY).tolist())
+            if UNWRITTEN in ranking and self._tokens[at] >= 0:  # it is still on its way
                 break
-            samples.append(Sampled(token, logprob, ranking))
-        return samples
+            rankings.append(ranking)
+        return tuple(rankings)
 
     @functools.cached_property
     def _rankings(self) -> Array:
