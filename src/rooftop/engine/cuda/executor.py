@@ -24,7 +24,7 @@ from .prefill.launches import pass_sources
 from .prefill.runner import Passes, body_rows
 
 DEFAULT_STEPS = 1024
-NARROW_CHOICES = 72  # of an expert by a row
+NARROW_CHOICES = 40  # of an expert by a row
 
 
 class KernelExecutor:

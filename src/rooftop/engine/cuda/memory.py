@@ -155,7 +155,7 @@ def grouped_rows(phase: Product, rows: int) -> int:
 
 def logit_rows(sequences: int) -> int:
     """Rounds the rows of a pass's output layer up, so that few graphs serve all sizes."""
-    return round_up(sequences, 64) if sequences > 64 else 1 << (sequences - 1).bit_length()
+    return round_up(sequences, 32) if sequences > 32 else 1 << (sequences - 1).bit_length()
 
 
 def pass_bytes(program: Program, shape: Shape, capacity: Capacity) -> dict[str, int]:

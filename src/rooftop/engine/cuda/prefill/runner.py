@@ -32,7 +32,7 @@ SPARE_TILES = 16  # for the prompts that end inside a tile
 
 def body_rows(rows: int) -> int:
     """Rounds up to the products' tiles, which therefore costs little."""
-    return round_up(rows, 32 if rows <= 32 else 64 if rows <= 512 else 128)
+    return round_up(rows, 32 if rows <= 256 else 64 if rows <= 512 else 128)
 
 
 class Passes:
