@@ -1,8 +1,9 @@
 import pytest
 import torch
 
+from rooftop import linalg
 from rooftop.bench.matrices import errors, matrices
-from rooftop.bench.qr import PEERS, check
+from rooftop.bench.qr import PEERS, check, check_lstsq
 
 
 @pytest.mark.parametrize("function", PEERS)
@@ -12,6 +13,16 @@ def test_the_benchmarks_check_can_fail(function):
     rounded = PEERS[function](a.half().float())
     with pytest.raises(RuntimeError, match="is wrong"):
         check(function, a, rounded, "fp32")
+
+
+def test_the_check_of_lstsq_can_fail():
+    a, b = torch.randn(3, 20, 5, generator=torch.Generator().manual_seed(0)).split(4, -1)
+    x, _, ranks, _ = linalg.lstsq(a := a.repeat(1, 1, 2), b)
+    check_lstsq(a, b, x, ranks, 4)
+    longer = torch.cat([2 * x[:, :4], 0 * x[:, 4:]], 1)
+    for wrong in (1.01 * x, ranks), (longer, ranks), (x, ranks - 1):
+        with pytest.raises(RuntimeError, match="is wrong"):
+            check_lstsq(a, b, *wrong, 4)
 
 
 def test_only_the_residual_by_column_sees_small_columns_dropped():

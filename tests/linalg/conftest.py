@@ -14,6 +14,6 @@ def device(where, monkeypatch):
         return "cuda"
     monkeypatch.setattr(functions, "is_ours", lambda a: True)
     if where == "emulated":
-        for name in "geqrf", "orgqr", "ormqr", "qr":
+        for name in "gelsy", "geqrf", "orgqr", "ormqr", "qr":
             monkeypatch.setattr(ops, name, partial(getattr(ops, f"{name}_on"), EmulatedCard()))
     return "cpu"

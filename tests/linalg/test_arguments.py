@@ -29,10 +29,16 @@ A, TAU = torch.ones(2, 5, 3), torch.ones(2, 3)
         (lambda: linalg.ormqr(A, TAU, A, False), ValueError, r"other .* \(2, 5, 5\)"),
         (lambda: linalg.ormqr(A, TAU, A[0]), ValueError, r"other .* \(2, 5, 3\)"),
         (lambda: linalg.ormqr(A, TAU, A, "left"), ValueError, "left must be one of"),
-        (lambda: linalg.lstsq(A.mT, TAU), ValueError, "A must have at least as many rows"),
+        (
+            lambda: linalg.lstsq(A.mT, TAU, driver="gels"),
+            ValueError,
+            "A must have at least as many rows",
+        ),
         (lambda: linalg.lstsq(A, TAU), ValueError, "B of shape .* needs 5 rows"),
         (lambda: linalg.lstsq(A, torch.ones(3, 5, 1)), ValueError, "B of shape .* broadcast"),
         (lambda: linalg.lstsq(A, A, driver="gelsd"), ValueError, "driver must be one of"),
+        (lambda: linalg.lstsq(A, A, "1e-3"), TypeError, "rcond must be a number, not '1e-3'"),
+        (lambda: linalg.lstsq(A, A, torch.nan), ValueError, "rcond must be a number, not nan"),
     ],
 )
 def test_errors_name_the_argument(call, error, message):
@@ -57,7 +63,7 @@ def test_the_rest_is_pytorchs_own(place, dtype):
         (linalg.qr(a, "complete"), torch.linalg.qr(a, "complete")),
         (linalg.householder_product(stored, tau), torch.linalg.householder_product(stored, tau)),
         (linalg.ormqr(stored, tau, b, True, True), torch.ormqr(stored, tau, b, True, True)),
-        (linalg.lstsq(a, b), torch.linalg.lstsq(a, b, driver="gels")),
+        (linalg.lstsq(a, b, driver="gels"), torch.linalg.lstsq(a, b, driver="gels")),
     ]
     for ours, theirs in pairs:
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

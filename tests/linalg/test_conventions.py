@@ -155,7 +155,7 @@ def test_least_squares(a_shape, b_shape, device):
     a, b = normal(*a_shape, device=device), normal(*b_shape, device=device, seed=1)
     column = b[..., None] if b.ndim == 1 or b.shape == a.shape[:-1] else b
     exact = a.double().pinverse() @ column.double()
-    result = linalg.lstsq(a, b)
+    result = linalg.lstsq(a, b, driver="gels")
     assert_near(result.solution, exact if column is b else exact[..., 0], 1e-4)
     squares = (a.double() @ exact - column).square().sum(-2)
     assert_near(result.residuals, squares if a.shape[-2] > a.shape[-1] else torch.empty(0), 1e-4)
@@ -170,6 +170,7 @@ def test_halves_are_computed_in_float32(dtype, device):
     calls = {
         linalg.geqrf: [a],
         linalg.qr: [a],
+        lambda *x: linalg.lstsq(*x, driver="gels")[:2]: [a, b],
         lambda *x: linalg.lstsq(*x)[:2]: [a, b],
         lambda *x: [linalg.householder_product(*x)]: [stored, tau],
         lambda *x: [linalg.ormqr(*x)]: [stored, tau, b],

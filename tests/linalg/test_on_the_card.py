@@ -14,7 +14,9 @@ SHAPES = [(50, 16, 8), (40, 177, 177), (70, 1100, 130), (1, 2048, 2048), (1, 200
 
 def everything(a):
     stored, tau = linalg.geqrf(a)
-    return stored, tau, *linalg.qr(a), linalg.ormqr(stored, tau, a), linalg.lstsq(a, a[..., :2])[0]
+    deficient = a[..., :300].index_fill(-1, torch.arange(1, 3, device="cuda"), 1)
+    solved = *linalg.lstsq(a, a[..., :2], driver="gels"), *linalg.lstsq(deficient, a[..., :2])
+    return stored, tau, *linalg.qr(a), linalg.ormqr(stored, tau, a), *solved
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)

@@ -68,6 +68,9 @@ def test_a_panel_stays_in_registers(shape, card):
 def test_machine_code_of_the_small_kernels(card):
     compiled(plan.direct(9999, 512, 8, 8).source, 0, card)
     compiled(plan.COPY, kernels.TRANSPOSE_SHARED, card)
+    limit = card.shared_bytes
+    for block in plan.substitute(128, 1, limit), *(plan.settle(n, n, 1, limit) for n in (64, 512)):
+        compiled(block.source, block.shared, card)
 
 
 @needs_compiler

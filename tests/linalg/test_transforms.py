@@ -41,6 +41,11 @@ CALLS = {
         lambda a, b, c: [(2, b, a), (2, b), (2, c, b)],
     ),
     "lstsq": (least_squares, torch_least_squares, lambda a, b, c: [(1, a, b), (2, a, c)]),
+    "wide lstsq": (
+        lambda a, b: [linalg.lstsq(a, b).solution],
+        lambda a, b: [a.pinverse() @ b],
+        lambda a, b, c: [(1, b, a), (2, b, c)],
+    ),
 }
 
 
@@ -112,7 +117,7 @@ def test_vmap_of_results_and_of_gradients(name, device):
 
 @pytest.mark.parametrize("where", QUICK)
 @pytest.mark.parametrize(
-    "name", [name if name in ("tall qr", "lstsq") else slow(name) for name in CALLS]
+    "name", [name if name in ("tall qr", "lstsq", "wide lstsq") else slow(name) for name in CALLS]
 )
 def test_compiled_whole(name, where, device):
     torch.compiler.reset()
@@ -143,3 +148,5 @@ def test_opcheck(place):
     calls = {ops.geqrf: [a], ops.orgqr: [stored, tau, 9], ops.ormqr: [stored, tau, c, True]}
     for op, arguments in (calls | {ops.qr: [a, 5, 5]}).items():
         assert set(torch.library.opcheck(op, (*arguments, False)).values()) == {"SUCCESS"}
+    for arguments in (a, c, None), (a.mT, c[:, :5], 0.5):
+        assert set(torch.library.opcheck(ops.gelsy, arguments).values()) == {"SUCCESS"}

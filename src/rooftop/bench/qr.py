@@ -17,7 +17,7 @@ from .matrices import errors, matrices
 
 Shape = tuple[int, int, int]
 
-GROUPS = ("geqrf", "qr", "cliffs", "sweep")
+GROUPS = ("geqrf", "qr", "cliffs", "sweep", "lstsq")
 SQUARES = ((20, 32), (40, 176), (40, 352), (640, 512), (60, 1024), (8, 2048), (2, 4096))
 SEVEN: list[Shape] = [(batch, n, n) for batch, n in SQUARES]
 OTHERS: list[Shape] = [(16384, 16, 8), (4096, 64, 64), (32, 4096, 128)]
@@ -27,6 +27,7 @@ SWEEP: list[Shape] = [
     *((1, 16, 100_000), (1, 256, 8192), (4, 100, 100), (8, 300, 700), (256, 128, 128)),
     *((8192, 3, 3), (100_000, 8, 8), (10_000, 256, 32), (10_000, 8, 100), (5000, 70, 70)),
 ]
+SYSTEMS: list[Shape] = [*OTHERS, (40, 176, 176), (60, 1024, 256), (1, 2048, 2048)]
 PEERS = {"geqrf": torch.geqrf, "qr": torch.linalg.qr}
 INPUT_BYTES, MOST_INPUTS = 256 << 20, 50
 RUN_SECONDS = 0.005
@@ -48,14 +49,19 @@ def run(group: str, device: torch.device, baselines: bool) -> Iterator[Case]:
             # For larger batches PyTorch forms Q one matrix at a time, which takes seconds.
             for function in ("geqrf", "qr") if shape[0] <= 8 else ("geqrf",):
                 yield case(function, shape, baselines)
+    elif group == "lstsq":
+        for shape in SYSTEMS:
+            yield from (_lstsq(device, shape, rank) for rank in (shape[2], shape[2] // 2))
     else:
-        seven = [case(group, shape, baselines) for shape in SEVEN]
-        yield from (*seven, _geometric_mean(seven, "the seven"))
-        quick = [
-            replace(case(group, shape, precision="tf32"), baselines=exact.baselines)
-            for shape, exact in zip(SEVEN, seven, strict=True)
-        ]
-        yield from (*quick, _geometric_mean(quick, "the seven, tf32"))
+        seven, quick = list[Case](), list[Case]()
+        for shape in SEVEN:
+            seven.append(case(group, shape, baselines))
+            yield seven[-1]
+        yield _geometric_mean(seven, "the seven")
+        for shape, exact in zip(SEVEN, seven, strict=True):
+            quick.append(replace(case(group, shape, precision="tf32"), baselines=exact.baselines))
+            yield quick[-1]
+        yield _geometric_mean(quick, "the seven, tf32")
         yield from (case(group, shape, baselines) for shape in OTHERS)
 
 
@@ -90,6 +96,39 @@ def _case(
         baselines={"PyTorch": _time(PEERS[function], inputs)[0]} if baseline else {},
         share_of_roof=floor / seconds,
     )
+
+
+def _lstsq(device: torch.device, shape: Shape, rank: int) -> Case:
+    """Times the default driver beside "gels", on normal matrices whose later columns repeat."""
+    (batch, m, n), generator = shape, torch.Generator(device).manual_seed(0)
+    a = torch.randn(batch, m, rank, generator=generator, device=device).repeat(1, 1, n // rank)
+    b = torch.randn(batch, m, 1, generator=generator, device=device)
+    inputs = [a] * min(max(INPUT_BYTES // a.nbytes, 1), MOST_INPUTS)
+    seconds, spread, (result, *_) = _time(partial(linalg.lstsq, B=b), inputs)
+    check_lstsq(a, b, result.solution, result.rank, rank)
+    gels = partial(linalg.lstsq, B=b, driver="gels")
+    return Case(
+        group="lstsq",
+        name=f"{batch} x {m} x {n}, rank {rank}",
+        seconds=seconds,
+        spread=spread,
+        baselines={"gels": _time(gels, inputs)[0]} if rank == n else {},
+        share_of_roof=None,
+        note=f"{int((result.rank < rank).sum())} have a lower rank at the default rcond",
+    )
+
+
+def check_lstsq(a: Tensor, b: Tensor, x: Tensor, ranks: Tensor, rank: int) -> None:
+    """A least residual is orthogonal to A, and the least norm gives repeated columns equal shares.
+
+    By chance a square matrix may be too badly conditioned to keep all its rank.
+    """
+    a, b, x, norm = a.double(), b.double(), x.double(), torch.linalg.matrix_norm
+    slope = norm(a.mT @ (a @ x - b)) / (norm(a) * (norm(a) * norm(x) + norm(b)))
+    shares = norm(x[:, :rank] - x[:, -rank:]) / norm(x)
+    is_right = (slope < 1e-5) & (shares < 1e-3) & (ranks == rank)
+    if not (is_right | ((rank - 4 < ranks) & (ranks < rank) & (rank == a.shape[1]))).all():
+        raise RuntimeError(f"the timed lstsq of {tuple(a.shape)} is wrong")
 
 
 def _time(

@@ -1,6 +1,8 @@
 """The operators with their derivatives, in reverse and in forward mode.
 
-Each rule is differentiable PyTorch, so second derivatives follow. Factors must have full rank.
+Each rule is differentiable PyTorch, so second derivatives follow. Factors must have full rank,
+and a solution of least norm a rank that small changes keep.
+
 """
 
 from collections.abc import Callable
@@ -173,6 +175,48 @@ class _LeastSquares(torch.autograd.Function):
             return dx, 2 * (residual * change).sum(-2)
 
 
+class _LeastNorm(torch.autograd.Function):
+    """Computes the pseudo-inverse of a times b, and the rank. The rules are Golub and Pereyra's.
+
+    b has all the batch dimensions; a may broadcast.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(a: Tensor, b: Tensor, rcond: float | None) -> Any:
+        return ops.gelsy(a, b, rcond)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        _save(ctx, *inputs[:2], output[0])
+        ctx.mark_non_differentiable(output[1])
+        ctx.rcond = inputs[2]
+
+    @staticmethod
+    def backward(ctx: Any, dx: Tensor, _: Any) -> Any:
+        a, b, x = ctx.saved_tensors
+        with full_precision(a):
+            db, y = _with_adjoint(a, dx, x, ctx.rcond)
+            z, _ = least_norm(a, db, ctx.rcond)
+            da = (b - a @ x) @ z.mH - db @ x.mH + y @ (dx - a.mH @ db).mH
+            return da.sum_to_size(a.shape), db, None
+
+    @staticmethod
+    def tangents(ctx: Any, da: Tensor, db: Tensor, _: None) -> Any:
+        a, b, x = ctx.saved_tensors
+        with full_precision(a):
+            z, y = _with_adjoint(a, da.mH @ (b - a @ x), x, ctx.rcond)
+            w = da.mH @ y
+            return least_norm(a, db - da @ x + z - a @ w, ctx.rcond)[0] + w, None
+
+
+def _with_adjoint(a: Tensor, first: Tensor, second: Tensor, rcond: float | None) -> Any:
+    """Applies the pseudo-inverse of a's adjoint to two matrices, with one factorisation."""
+    both, _ = least_norm(a.mH, torch.cat([first, second], -1), rcond)
+    return both[..., : first.shape[-1]], both[..., first.shape[-1] :]
+
+
 def _callable(function: Any) -> Callable[..., Any]:
     """Wraps an autograd function, so that its `apply` and `jvp` are used only at need.
 
@@ -199,3 +243,4 @@ def _callable(function: Any) -> Callable[..., Any]:
 
 
 geqrf, qr, product, least_squares = map(_callable, (_Geqrf, _Qr, _Product, _LeastSquares))
+least_norm = _callable(_LeastNorm)

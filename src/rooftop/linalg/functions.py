@@ -105,20 +105,28 @@ def lstsq(
     B: Tensor,
     rcond: float | None = None,
     *,
-    driver: Literal["gels"] | None = None,
+    driver: Literal["gelsy", "gels"] | None = None,
     precision: Precision = "fp32",
 ) -> Named:
-    """Solves as `torch.linalg.lstsq` does with its driver "gels".
+    """Solves as `torch.linalg.lstsq` does on a CPU, on any device.
 
-    A must have full rank and not be wide. As in PyTorch, `rcond` is not used, and `rank` and
-    `singular_values` are empty.
+    rcond: a matrix's rank is the most columns whose condition number is within 1 / rcond.
+        Default: the dtype's epsilon times the longer side.
+    driver: "gelsy", the default, gives the solution of least norm and `rank`, for any shape and
+        rank. "gels" gives `residuals`, and needs an A that has full rank and is not wide.
     """
     check("A", A, 2)
     check("B", B, 1, like=A)
-    one_of("driver", driver, (None, "gels"))
+    one_of("driver", driver, (None, "gelsy", "gels"))
+    if not isinstance(rcond, int | float | None) or isinstance(rcond, bool):
+        raise TypeError(f"rcond must be a number, not {rcond!r:.40}")
+    if rcond != rcond:
+        raise ValueError("rcond must be a number, not nan")
     m, n = A.shape[-2:]
-    if m < n:
-        raise ValueError(f"A must have at least as many rows as columns, and is {m} x {n}")
+    if m < n and driver == "gels":
+        raise ValueError(
+            f"A must have at least as many rows as columns for driver='gels', and is {m} x {n}"
+        )
     is_vector = B.ndim == 1 or B.shape == A.shape[:-1]
     a, b, tf32 = widened(A), widened(B[..., None] if is_vector else B), is_tf32(precision)
     batches = zip(reversed(a.shape[:-2]), reversed(b.shape[:-2]), strict=False)
@@ -129,10 +137,13 @@ def lstsq(
         )
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     b = b.expand(*batch, *b.shape[-2:])
-    if is_ours(a):
-        x, residuals = derivatives.least_squares(a, b, tf32)
+    rank, residuals = A.new_empty(0, dtype=torch.int64), a.new_empty(0).abs()
+    if driver != "gels":
+        x, rank = derivatives.least_norm(a[(None,) * (b.ndim - a.ndim)], b, rcond)
+    elif is_ours(a):
+        x, squares = derivatives.least_squares(a, b, tf32)
+        residuals = squares if m > n else residuals
     else:
         x, residuals, *_ = torch.linalg.lstsq(a.expand(*batch, m, n), b, driver="gels")
-    results = [x[..., 0] if is_vector else x, residuals if m > n else a.new_empty(0)]
-    unknown = A.new_empty(0, dtype=torch.int64), A.new_empty(0).abs()
-    return return_types.linalg_lstsq([*deliver(results, A, None), *unknown])
+    results = deliver([x[..., 0] if is_vector else x, residuals], A, None)
+    return return_types.linalg_lstsq([*results, rank, A.new_empty(0).abs()])

@@ -6,6 +6,7 @@ fresh and column-major. Nothing waits for the GPU.
 
 import functools
 import math
+import struct
 
 from ..runtime.card import Card
 from ..runtime.integers import ceil_div
@@ -14,6 +15,7 @@ from .replay import NOWHERE, SCRATCH, Launch, Layout, Script, View
 
 LARGEST_COUNT = 1 << 30  # of matrices, rows or columns, which the kernels count in 32 bits
 TRANSPOSE_SHARED = 64 * 65 * 4
+RANK_ENTRIES = 2  # an int64, in the floats that views count
 IDENTITY = View(NOWHERE)
 
 remembered = functools.lru_cache(maxsize=256)
@@ -65,6 +67,27 @@ def multiply(
     writer.multiply(
         View.of(0, v), View.of(1, tau, 1), source, out, (m, k, columns), transpose, tf32
     )
+    return writer.script()
+
+
+@remembered
+def substitute(card: Card, r: Layout, c: Layout, rcond: float, block: plan.Block) -> Script:
+    """Writes the script for the tensors (r, c, x, ranks)."""
+    writer, (n, columns) = _Writer(card, r), c[0][-2:]
+    views = View.of(0, r), View.of(1, c), View.dense(2, n, columns), View.dense(3, RANK_ENTRIES)
+    integers = n, columns, plan.substitute_pitch(n, columns), _bits(rcond)
+    writer.by_matrix(block, "substitute", views, integers)
+    return writer.script()
+
+
+@remembered
+def settle(card: Card, a: Layout, b: Layout, x: Layout, rcond: float, only_upper: bool) -> Script:
+    """Writes the script for the tensors (a, b, x, ranks)."""
+    sizes = a[0][-2], a[0][-1], b[0][-1]
+    writer, block = _Writer(card, a, b[0][-1]), plan.settle(*sizes, card.shared_bytes)
+    views = View.of(0, a), View.of(1, b), View.of(2, x), View.dense(3, RANK_ENTRIES)
+    scratch = writer.scratch(block.scratch_entries, 1)
+    writer.by_matrix(block, "settle", (*views, scratch), (*sizes, only_upper, _bits(rcond)))
     return writer.script()
 
 
@@ -166,6 +189,14 @@ class _Writer:
         integers = batch, rows, columns, kept, only_upper
         self._launches.append(Launch(kernel, blocks, 256, (source, target), integers))
 
+    def by_matrix(
+        self, block: plan.Block, name: str, views: tuple[View, ...], integers: tuple[int, ...]
+    ) -> None:
+        kernel = self._card.kernel(block.source, name)
+        self._launches.append(
+            Launch(kernel, self.batch, block.threads, views, integers, block.shared)
+        )
+
     def _copy(self, source: View, target: View, m: int, n: int) -> None:
         rows = target.column_stride
         if source.column_stride >= source.row_stride or min(m, n) < 16:
@@ -231,6 +262,12 @@ class _Writer:
                 self._launches.append(
                     Launch(kernel, count * blocks, threads, views, integers, shared)
                 )
+
+
+def _bits(value: float) -> int:
+    """Passes a float among a launch's integers."""
+    (bits,) = struct.unpack("i", struct.pack("f", min(value, 1e38)))
+    return int(bits)
 
 
 def _rounds(rows: int, tf32: bool) -> bool:

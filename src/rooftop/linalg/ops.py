@@ -4,6 +4,7 @@ They take checked arguments and have no derivatives. On a GPU they run the kerne
 run the reference, so that everything above them can be tested there.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from ..runtime.card import OLDEST, Card, shared_card
 from ..runtime.operators import LIBRARY, Function, define
-from . import kernels, reference
+from . import kernels, least_norm, plan, reference
 from .replay import batch_stride, layout_of
 
 
@@ -47,6 +48,15 @@ def _empty_orgqr(a: Tensor, tau: Tensor, columns: int, tf32: bool) -> Tensor:
 
 def _empty_ormqr(a: Tensor, tau: Tensor, c: Tensor, transpose: bool, tf32: bool) -> Tensor:
     return column_major(c, *c.shape[-2:])
+
+
+def _empty_gelsy(a: Tensor, b: Tensor, rcond: float | None) -> tuple[Tensor, Tensor]:
+    return column_major(b, a.shape[-1], b.shape[-1]), b.new_empty(b.shape[:-2], dtype=torch.int64)
+
+
+def _reference_gelsy(a: Tensor, b: Tensor, rcond: float | None) -> tuple[Tensor, Tensor]:
+    x, rank = least_norm.solve(least_norm.IN_PYTORCH, a, b, rcond)
+    return column_major(x, *x.shape[-2:]).copy_(x), rank.contiguous()
 
 
 def _reference_geqrf(a: Tensor, tf32: bool) -> tuple[Tensor, Tensor]:
@@ -96,6 +106,42 @@ def ormqr_on(card: Card, a: Tensor, tau: Tensor, c: Tensor, transpose: bool, tf3
     return _multiplied(card, a, tau, c, _empty_ormqr(a, tau, c, transpose, tf32), transpose, tf32)
 
 
+def gelsy_on(card: Card, a: Tensor, b: Tensor, rcond: float | None) -> tuple[Tensor, Tensor]:
+    if not (a.numel() and b.numel()):
+        return _reference_gelsy(a, b, rcond)
+    steps = least_norm.Steps(
+        partial(geqrf_on, card, tf32=False),  # whose rounding would pass for rank
+        partial(ormqr_on, card, tf32=False),
+        partial(_substitute_on, card),
+        partial(_settle_on, card),
+    )
+    return least_norm.solve(steps, a, b, rcond)
+
+
+def _substitute_on(card: Card, r: Tensor, c: Tensor, rcond: float) -> tuple[Tensor, Tensor]:
+    x, rank = _empty_gelsy(r, c, rcond)
+    if not (block := plan.substitute(*c.shape[-2:], card.shared_bytes)):
+        with full_precision(r):
+            solved, found = least_norm.substitute(r, c, rcond)
+        return x.copy_(solved), rank.copy_(found)
+    r, c = map(_flat, (r, c))
+    script = kernels.substitute(card, layout_of(r), layout_of(c), least_norm.MARGIN * rcond, block)
+    script.run(r, c, x, rank)
+    return x, rank
+
+
+def _settle_on(
+    card: Card, a: Tensor, b: Tensor, x: Tensor, rank: Tensor, rcond: float, only_upper: bool
+) -> None:
+    a, b = map(_flat, (a, b))
+    layouts = layout_of(a), layout_of(b), layout_of(x)
+    kernels.settle(card, *layouts, rcond, only_upper).run(a, b, x, rank)
+
+
+def _flat(matrices: Tensor) -> Tensor:
+    return matrices if _flattens(matrices) else matrices.contiguous()
+
+
 def _multiplied(
     card: Card, a: Tensor, tau: Tensor, c: Tensor | None, out: Tensor, transpose: bool, tf32: bool
 ) -> Tensor:
@@ -116,7 +162,7 @@ def _flattens(tensor: Tensor, dimensions: int = 2) -> bool:
     return batch_stride(tensor.shape[:-dimensions], tensor.stride()[:-dimensions]) is not None
 
 
-def _on_cpu(function: Function) -> Function:
+def _in_pytorch(function: Function) -> Function:
     def call(a: Tensor, *rest: Any) -> Any:
         with full_precision(a):
             return function(a, *rest)
@@ -137,6 +183,10 @@ def _on_gpu(function: Function) -> Function:
     return call
 
 
+def _by_dtype(in_pytorch: Function, in_float32: Function) -> Function:
+    return lambda a, *rest: (in_float32 if a.dtype == torch.float32 else in_pytorch)(a, *rest)
+
+
 def _define(schema: str, empty: Function, on_cpu: Function, on_gpu: Function) -> Any:
     op = define(schema, on_cpu, empty, on_gpu)
 
@@ -151,27 +201,33 @@ def _define(schema: str, empty: Function, on_cpu: Function, on_gpu: Function) ->
     return op
 
 
+gelsy = _define(
+    "gelsy(Tensor a, Tensor b, float? rcond) -> (Tensor, Tensor)",
+    _empty_gelsy,
+    _in_pytorch(_reference_gelsy),
+    _by_dtype(_in_pytorch(_reference_gelsy), _on_gpu(gelsy_on)),
+)
 geqrf = _define(
     "geqrf(Tensor a, bool tf32) -> (Tensor, Tensor)",
     _empty_geqrf,
-    _on_cpu(_reference_geqrf),
+    _in_pytorch(_reference_geqrf),
     _on_gpu(geqrf_on),
 )
 orgqr = _define(
     "orgqr(Tensor a, Tensor tau, SymInt columns, bool tf32) -> Tensor",
     _empty_orgqr,
-    _on_cpu(_reference_orgqr),
+    _in_pytorch(_reference_orgqr),
     _on_gpu(orgqr_on),
 )
 ormqr = _define(
     "ormqr(Tensor a, Tensor tau, Tensor c, bool transpose, bool tf32) -> Tensor",
     _empty_ormqr,
-    _on_cpu(_reference_ormqr),
+    _in_pytorch(_reference_ormqr),
     _on_gpu(ormqr_on),
 )
 qr = _define(
     "qr(Tensor a, SymInt columns, SymInt rows, bool tf32) -> (Tensor, Tensor)",
     _empty_qr,
-    _on_cpu(_reference_qr),
+    _in_pytorch(_reference_qr),
     _on_gpu(qr_on),
 )

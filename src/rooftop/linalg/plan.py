@@ -154,6 +154,41 @@ def update(batch: int, rows: int, columns: int, aligned: bool, tf32: bool, slots
     )
 
 
+@dataclass(frozen=True)
+class Block:
+    """Describes a kernel that gives each matrix one block."""
+
+    source: Source
+    threads: int
+    shared: int
+    scratch_entries: int = 0  # of each matrix
+
+
+def substitute_pitch(size: int, solutions: int) -> int:
+    """An odd count of 16-byte runs keeps neighbouring lines in different banks."""
+    return 4 * (ceil_div(8 + size + solutions, 4) | 1)
+
+
+@remembered
+def substitute(size: int, solutions: int, shared_limit: int) -> Block | None:
+    """Plans the kernel, or returns None if the triangle and its solutions do not fit a block."""
+    warps = ceil_div(size + solutions, 32)
+    shared = 4 * ceil_div(size, 8) * 8 * substitute_pitch(size, solutions) + 8 * warps
+    fits = warps <= 32 and shared <= shared_limit
+    return Block(Source(CUDA / "substitute.cu"), 32 * warps, shared) if fits else None
+
+
+def settle(rows: int, columns: int, solutions: int, shared_limit: int) -> Block:
+    """Plans the work in shared memory if it fits. `Work` in settle.cu lays it out."""
+    entries = columns * (3 + (rows | 1) + solutions) + 8 * rows + 1
+    lanes, in_shared = 8 if rows <= 2 * BLOCK else 32, 4 * entries <= shared_limit
+    threads = 64 if columns + solutions <= 16 else 512
+    source = Source(CUDA / "settle.cu").where(LANES=lanes, THREADS=threads, IN_SHARED=in_shared)
+    if in_shared:
+        return Block(source, threads, 4 * entries)
+    return Block(source, threads, 0, entries + entries % 2)
+
+
 def _steps_a_block(steps: int, strips: int, slots: int, most_cuts: int) -> int:
     """Finds the cut of each strip whose last wave of blocks ends first.
 

@@ -15,6 +15,15 @@ struct Matrices {
 // A batch of vectors is a batch of matrices with one column.
 using Vectors = Matrices;
 
+constexpr int IN_DOUBT = -1;  // in place of a rank
+
+// One 64-bit integer for each matrix.
+struct Ranks {
+  Vectors words;
+
+  __device__ i64& of(int matrix) const { return *reinterpret_cast<i64*>(words.at(matrix, 0, 0)); }
+};
+
 template <int COUNT>
 struct alignas(4 * COUNT) Floats {
   float at[COUNT];

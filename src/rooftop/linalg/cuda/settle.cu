@@ -1,0 +1,209 @@
+// LAPACK's gelsy, by one block for each matrix whose rank is in doubt. The matrix is not tall.
+//
+// A QR with column pivoting goes on while the triangle's estimated condition is within 1 / rcond. Reflectors from
+// the right then fold the other columns into the triangle, which makes the solution the one of least norm.
+// Squares are summed in double, where those of floats neither overflow nor underflow.
+#include "reflector.cuh"
+
+constexpr int GROUPS = THREADS / LANES;  // each takes one vector at a time
+constexpr double NOT_FINITE = 1e300, LEAST_SQUARES = 0x1p-252;  // of a pivot, whose reciprocal must be a float
+
+struct Arguments {
+  Matrices a, b, x;
+  Ranks ranks;
+  Vectors scratch;  // none if the work fits shared memory
+  int rows, columns, solutions;
+  int only_upper;
+  float rcond;
+};
+
+struct Vector {
+  float* data;
+  i64 stride;
+
+  __device__ float& operator[](int i) const { return data[i * stride]; }
+};
+
+// Its size is that of `plan.settle`.
+struct Work {
+  int rows, columns, pitch;
+  double* squares;                  // of what is left of each column, and later of each row's part past the rank
+  int* order;                       // of the columns
+  Reflector *pivots, *folds;        // of each row, with the triangle's diagonal before and after folding
+  float *least, *largest, *a, *y;   // two unit vectors; the matrix; b, which becomes the solutions
+  int* rank;
+
+  __device__ Work(float* memory, int rows, int columns) : rows(rows), columns(columns), pitch(rows | 1) {
+    squares = reinterpret_cast<double*>(memory), order = reinterpret_cast<int*>(squares + columns);
+    pivots = reinterpret_cast<Reflector*>(order + columns), folds = pivots + rows;
+    rank = reinterpret_cast<int*>(folds + rows);
+    least = reinterpret_cast<float*>(rank + 1), largest = least + rows, a = largest + rows, y = a + i64(pitch) * columns;
+  }
+
+  // Those of y follow the matrix's.
+  __device__ Vector column(int j, int first_row = 0) const {
+    return {first_row + (j < columns ? a + i64(pitch) * j : y + i64(columns) * (j - columns)), 1};
+  }
+  __device__ Vector row(int i, int first_column) const { return {a + i64(pitch) * first_column + i, pitch}; }
+};
+
+// Calls `visit(index, exists)` with a group of lanes for each index. Those without one keep their warps whole.
+template <class Visit>
+__device__ inline void by_groups(int first, int end, Visit visit) {
+  const int own = lane_id() / LANES;
+  for (int i = first + warp_id() * (32 / LANES); i < end; i += GROUPS) visit(i + own < end ? i + own : first, i + own < end);
+}
+
+__device__ inline double squares_of(Vector v, int length, bool exists) {
+  double sum = 0;
+  for (int i = threadIdx.x % LANES; exists && i < length; i += LANES) sum += double(v[i]) * v[i];
+  return min(NOT_FINITE, lanes_sum<LANES>(sum));
+}
+
+// Takes (alpha, x) to (beta, 0), given the squares of both together.
+__device__ inline Reflector reflector_of(double alpha, double squares) {
+  const double beta = alpha >= 0 ? -sqrt(squares) : sqrt(squares);
+  return {float(beta), float(1 - alpha / beta), float(1 / (alpha - beta))};
+}
+
+// Applies the reflector of x to (head, tail), and returns the new tail's squares.
+__device__ inline double reflect(Reflector reflector, Vector x, float& head, Vector tail, int length, bool exists) {
+  const int lane = threadIdx.x % LANES, end = exists ? length : 0;
+  float product = exists && lane == 0 ? head : 0;
+#pragma unroll 4
+  for (int i = lane; i < end; i += LANES) product = fmaf(x[i] * reflector.to_v, tail[i], product);
+  const float weight = reflector.tau * lanes_sum<LANES>(product);
+  if (exists && lane == 0) head -= weight;
+  double squares = 0;
+#pragma unroll 4
+  for (int i = lane; i < end; i += LANES) {
+    const float entry = tail[i] = fmaf(-weight, x[i] * reflector.to_v, tail[i]);
+    squares += double(entry) * entry;
+  }
+  return min(NOT_FINITE, lanes_sum<LANES>(squares));
+}
+
+// A warp extends an estimate of the triangle's least or largest singular value to column j, as xLAIC1 does.
+// The estimate is the norm of u'R. The new u mixes the old with the new axis, by an eigenvector of [[p, q], [q, r]].
+__device__ inline double extend(double estimate, float* u, Vector column, int j, double gamma, bool is_least) {
+  float alpha = 0;
+  for (int i = lane_id(); i < j; i += 32) alpha = fmaf(u[i], column[i], alpha);
+  alpha = lanes_sum(alpha);
+  const double p = estimate * estimate + double(alpha) * alpha, q = alpha * gamma, r = gamma * gamma;
+  const double larger = (p + r) / 2 + sqrt((p - r) * (p - r) / 4 + q * q);
+  const double first = p >= r ? larger - r : q, second = p >= r ? q : larger - p, norm = sqrt(first * first + second * second);
+  const float cosine = norm > 0 ? first / norm : 1, sine = norm > 0 ? second / norm : 0;
+  for (int i = lane_id(); i < j; i += 32) u[i] *= is_least ? -sine : cosine;
+  if (lane_id() == j % 32) u[j] = j == 0 ? 1 : is_least ? cosine : sine;
+  return is_least && j > 0 ? estimate * fabs(gamma) / sqrt(larger) : sqrt(larger);
+}
+
+// Returns the rank, or IN_DOUBT if the matrix is not finite.
+__device__ inline int factor(const Work& work, int solutions, float rcond) {
+  double least = 0, largest = 0;
+  for (int j = 0; j < work.rows; ++j) {
+    double squares = -1;
+    int pivot = j;
+    for (int c = j + lane_id(); c < work.columns; c += 32) {
+      if (work.squares[c] > squares) squares = work.squares[c], pivot = c;
+    }
+    const double most = lanes_max(squares);
+    pivot = -lanes_max(squares == most ? -pivot : -work.columns);
+    if (most == NOT_FINITE) return IN_DOUBT;
+    if (most < LEAST_SQUARES) return j;
+
+    const Vector own = work.column(j), other = work.column(pivot);
+    for (int i = threadIdx.x; i < work.rows; i += THREADS) {
+      const float entry = own[i];
+      own[i] = other[i], other[i] = entry;
+    }
+    if (threadIdx.x == 0) {
+      const int entry = work.order[j];
+      work.order[j] = work.order[pivot], work.order[pivot] = entry;
+    }
+    __syncthreads();
+
+    const Reflector reflector = reflector_of(own[j], most);
+    if (warp_id() == THREADS / 32 - 1) {  // which has the fewest columns
+      least = extend(least, work.least, own, j, reflector.beta, true);
+      largest = extend(largest, work.largest, own, j, reflector.beta, false);
+      if (lane_id() == 0) work.pivots[j] = reflector, *work.rank = j + (j == 0 || largest * rcond <= least);
+    }
+    by_groups(j + 1, work.columns + solutions, [&](int c, bool exists) {
+      const double left = reflect(reflector, work.column(j, j + 1), work.column(c)[j], work.column(c, j + 1), work.rows - j - 1, exists);
+      if (exists && c < work.columns && threadIdx.x % LANES == 0) work.squares[c] = left;
+    });
+    __syncthreads();
+    if (*work.rank == j) return j;
+  }
+  return work.rows;
+}
+
+// Zeroes the columns past the rank, from the last row up, as xTZRZF does.
+__device__ inline void fold(const Work& work, int rank) {
+  const int length = work.columns - rank;
+  const auto keep = [&](int i, bool exists, double squares) {
+    if (exists && threadIdx.x % LANES == 0) work.squares[i] = squares;
+  };
+  __syncthreads();  // every warp has looked for the last pivot
+  by_groups(0, rank, [&](int i, bool exists) { keep(i, exists, squares_of(work.row(i, rank), length, exists)); });
+  __syncthreads();
+  for (int j = rank - 1; j >= 0; --j) {
+    const double alpha = work.pivots[j].beta;
+    const Reflector reflector = reflector_of(alpha, alpha * alpha + work.squares[j]);
+    if (threadIdx.x == 0) work.folds[j] = reflector;
+    by_groups(0, j, [&](int i, bool exists) {
+      keep(i, exists, reflect(reflector, work.row(j, rank), work.column(j)[i], work.row(i, rank), length, exists));
+    });
+    __syncthreads();
+  }
+}
+
+// Solves with the triangle, and leaves zeros past the rank.
+__device__ inline void substitute(const Work& work, const Reflector* diagonal, int rank, int solutions) {
+  for (int j = rank - 1; j > 0; --j) {
+    for (i64 e = threadIdx.x; e < i64(j) * solutions; e += THREADS) {
+      const Vector y = work.column(work.columns + e / j);
+      y[e % j] = fmaf(-work.column(j)[e % j], y[j] / diagonal[j].beta, y[e % j]);
+    }
+    __syncthreads();
+  }
+  for (i64 e = threadIdx.x; e < i64(work.columns) * solutions; e += THREADS) {
+    work.y[e] = e % work.columns < rank ? work.y[e] / diagonal[e % work.columns].beta : 0;
+  }
+  __syncthreads();
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) settle(const __grid_constant__ Arguments args) {
+  const int matrix = blockIdx.x, rows = args.rows, columns = args.columns, solutions = args.solutions;
+  if (args.ranks.of(matrix) != IN_DOUBT) return;
+  const Work work(IN_SHARED ? &shared_as<float>() : args.scratch.at(matrix, 0, 0), rows, columns);
+
+  for (i64 e = threadIdx.x; e < i64(rows) * (columns + solutions); e += THREADS) {
+    const int i = e % rows, j = e / rows;
+    const bool is_zero = args.only_upper && i > j;
+    work.column(j)[i] = j >= columns ? *args.b.at(matrix, i, j - columns) : is_zero ? 0 : *args.a.at(matrix, i, j);
+  }
+  __syncthreads();
+  by_groups(0, columns, [&](int j, bool exists) {
+    const double squares = squares_of(work.column(j), rows, exists);
+    if (exists && threadIdx.x % LANES == 0) work.squares[j] = squares, work.order[j] = j;
+  });
+  __syncthreads();
+
+  const int found = factor(work, solutions, args.rcond), rank = max(found, 0);
+  if (rank < columns) fold(work, rank);
+  substitute(work, rank < columns ? work.folds : work.pivots, rank, solutions);
+  if (rank < columns) {
+    by_groups(columns, columns + solutions, [&](int c, bool exists) {
+      for (int j = 0; j < rank; ++j) reflect(work.folds[j], work.row(j, rank), work.column(c)[j], work.column(c, rank), columns - rank, exists);
+    });
+    __syncthreads();
+  }
+
+  const float not_a_number = __uint_as_float(0x7fc00000);
+  for (i64 e = threadIdx.x; e < i64(columns) * solutions; e += THREADS) {
+    *args.x.at(matrix, work.order[e % columns], e / columns) = found == IN_DOUBT ? not_a_number : work.y[e];
+  }
+  if (threadIdx.x == 0) args.ranks.of(matrix) = rank;
+}
