@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rooftop import probes
-from rooftop.probes import setup
+from rooftop.probes import latency, setup
 from rooftop.probes.latency import ring
 
 LACKING = [
@@ -20,13 +20,16 @@ LACKING = [
 def an_a100_that_cannot_launch(monkeypatch):
     card = SimpleNamespace(
         name="a test card",
+        device="cpu",
         capability=(8, 0),
         is_portable=True,
         multiprocessors=108,
         shared_bytes=163 << 10,
         l2_bytes=40 << 20,
         free_bytes=lambda: 8 << 30,
-        kernel=lambda *_: SimpleNamespace(resident_blocks=lambda threads: min(32, 2048 // threads)),
+        kernel=lambda *_: SimpleNamespace(
+            resident_blocks=lambda threads, shared=0: min(32, 2048 // threads)
+        ),
     )
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
@@ -45,6 +48,19 @@ def an_a100_that_cannot_launch(monkeypatch):
         (probes.bandwidth, {"threads": 100}, "threads must be a multiple of 32"),
         (probes.bandwidth, {"blocks": 0}, "blocks must be"),
         (probes.footprint_bandwidth, {"size": 4096}, "size must be at least 16384"),
+        (probes.footprint_bandwidth, {"size": 16384, "kind": "copy"}, "kind must be one of"),
+        (probes.footprint_bandwidth, {"size": 16384, "kind": "triad"}, "at least 49152"),
+        (probes.gather_bandwidth, {"size": 64, "indices": torch.tensor([2])}, "from 0 to 1, not 2"),
+        (probes.gather_bandwidth, {"indices": torch.tensor([4, -1])}, "each of indices"),
+        (probes.gather_bandwidth, {"indices": torch.ones(0).int()}, "not empty"),
+        (probes.gather_bandwidth, {"shared": 1 << 20}, "shared must be"),
+        (probes.fma_rate, {"shared": -1}, "shared must be"),
+        (probes.global_latency, {"size": 512, "successors": torch.tensor([1, 0])}, "the 4 nodes"),
+        (probes.shared_latency, {"size": 8, "successors": torch.tensor([1, 2])}, "each of succ"),
+        (probes.shared_latency, {"size": 8, "successors": torch.tensor([1, 1])}, "one cycle"),
+        (probes.shared_latency, {"size": 8, "successors": torch.tensor([0, 1])}, "one cycle"),
+        (probes.mma_tile_error, {"b": torch.ones(16, 8)}, "b must be a tensor of 16 x 16"),
+        (probes.atomic_rate, {"dtype": "fp16"}, "dtype must be"),
         (probes.gather_bandwidth, {"warps": 33}, "warps must be"),
         (probes.bulk_bandwidth, {"depth": 11}, r"depth \* \(width \+ 8\) must be"),
         (probes.bulk_bandwidth, {"width": 24}, "width must be a multiple of 16"),
@@ -99,3 +115,8 @@ def test_a_ring_is_one_cycle(nodes):
     while following[visited[-1]] != 0:
         visited.append(following[visited[-1]])
     assert sorted(visited) == list(range(nodes))
+
+
+def test_the_callers_ring_is_the_one_that_is_chased():
+    successors = (torch.arange(10) + 3) % 10
+    assert torch.equal(ring(latency._order(setup.current_card(), 10, successors)), successors)

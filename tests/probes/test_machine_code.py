@@ -52,6 +52,10 @@ CLAIMS = [
     (harness.SOURCE, "hold", "LDG.E.STRONG.SYS", 1),
     (memory.FOOTPRINT, "passes", "LDG.E.128", memory.UNROLL),
     (memory.FOOTPRINT, "gather", "LDG.E.128", memory.UNROLL),
+    (memory.FOOTPRINT, "gather_listed", "LDG.E.128", memory.UNROLL),
+    (memory.FOOTPRINT, "writes", "STG.E.128", memory.UNROLL),
+    (memory.FOOTPRINT, "triads", "LDG.E.128.STRONG.GPU", 2 * memory.UNROLL),  # not from the L1
+    (memory.FOOTPRINT, "triads", "STG.E.128", memory.UNROLL),
     (memory.BULK, "bulk_read", "UBLKCP", 1),
     (latency.SOURCE, "chase_global", "LDG.E.64", 2 * latency.UNROLL),
     (latency.SOURCE, "chase_shared", "LDS", 2 * latency.UNROLL + 1),
@@ -79,6 +83,8 @@ CLAIMS = [
     (atomics.SOURCE, "add_global", "REDG.E.ADD", atomics.UNROLL),
     (atomics.SOURCE, "add_global", "VOTEU", 0),  # not merged within the warp
     (atomics.SOURCE, "add_shared", "ATOMS.ADD", atomics.UNROLL),
+    (atomics.FLOAT_SOURCE, "add_global", "REDG.E.ADD.F32", atomics.UNROLL),
+    (atomics.FLOAT_SOURCE, "add_shared", "ATOMS.CAST.SPIN", atomics.UNROLL),
     (sync.SOURCE, "barriers", "MEMBAR.ALL.GPU", 2),
     (sync.SOURCE, "barriers", "LDG.E.128", sync.UNROLL),
     (CARD_SOURCE, "stamped", "STG.E.64", 2),

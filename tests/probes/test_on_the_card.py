@@ -1,6 +1,7 @@
 """The instruments against known answers. How fast a card is belongs in the report, not here."""
 
 import time as clock
+from functools import partial
 
 import pytest
 import torch
@@ -146,3 +147,31 @@ def test_sweeps_at_uneven_sizes():
     assert_all_that_the_card_has_was_measured(results)
     starts, ends = probes.block_stamps(blocks=7, microseconds=30)
     assert (ends - starts).tolist() == pytest.approx([30e-6] * 7, abs=2e-6)
+
+
+def test_shared_memory_limits_the_resident_blocks():
+    most = current_card().shared_bytes
+    for probe in (
+        partial(probes.fma_rate, chains=1, threads=32),
+        partial(probes.gather_bandwidth, warps=1),
+    ):
+        one, many = probe(shared=most), probe(shared=most // 9)
+        assert (one.parameters["resident"], many.parameters["resident"] >= 8) == (1, True)
+        assert many.value > 2 * one.value
+
+
+def test_the_callers_own_data():
+    gpu, nodes = current_card(), torch.arange(37)
+    results = [
+        probes.global_latency(37 * 24, stride=24, successors=(nodes + 5) % 37),
+        probes.shared_latency(37 * 4, successors=nodes.roll(1).int().cuda()),
+        probes.gather_bandwidth(warps=3, width=64, size=64 * 37, indices=nodes.repeat(99_999)),
+        *(probes.footprint_bandwidth(7 * 16 * 96, kind=k, threads=96) for k in ("write", "triad")),
+        *(probes.atomic_rate(k, dtype="fp32", slots=5, stride=3) for k in ("global", "shared")),
+    ]
+    assert_all_that_the_card_has_was_measured(results)
+    a = torch.arange(256.0, device=gpu.device).view(16, 16)
+    assert probes.mma_tile_error(a=a, b=a.triu()).value == 0
+    a, b = torch.zeros(2, 16, 16)
+    a[0, :3], b[:3, 5] = torch.tensor([2.0**40, 1, -(2.0**40)]), 1
+    assert probes.mma_tile_error(a=a, b=b).value == 1

@@ -8,7 +8,7 @@ from ..runtime.kernel import Kernel
 from . import limits
 from .harness import rates
 from .measurement import Measurement, summarise
-from .setup import block_threads, current_card, grid_blocks, source, words
+from .setup import block_threads, current_card, limited_grid, source, words
 
 UNROLL = 512
 OFFSET = -1.9
@@ -22,19 +22,28 @@ def _kernel(card: Card, kind: str, chains: int) -> Kernel:
 
 
 def fma_rate(
-    kind: str = "fp32", *, chains: int = 8, blocks: int | None = None, threads: int = 1024
+    kind: str = "fp32",
+    *,
+    chains: int = 8,
+    blocks: int | None = None,
+    threads: int = 1024,
+    shared: int | None = None,
 ) -> Measurement:
     """Measures the rate of multiply-adds, with `chains` independent chains in each thread.
 
     By default there is one block for each multiprocessor, so that `threads` is the occupancy.
+    If each block is to hold `shared` bytes, there are as many as that allows.
     """
     card, threads, rounds = current_card(), block_threads(threads), 128
-    kernel, grid = _kernel(card, kind, chains), grid_blocks(card, blocks)
+    kernel = _kernel(card, kind, chains)
+    grid, occupancy = limited_grid(card, kernel, blocks, threads, shared)
     arguments = OFFSET, rounds, words(card, grid, torch.int64), words(card)
     operations = 2 * grid * threads * UNROLL * 3 * rounds
-    samples = rates(card, operations, lambda: kernel.launch(grid, threads, *arguments))
+    samples = rates(
+        card, operations, lambda: kernel.launch(grid, threads, *arguments, shared=shared or 0)
+    )
     limit = limits.operation_rate(card, "fp32" if kind == "fp32" else "fp64 cores")
-    parameters = {"chains": chains, "warps": threads // 32}
+    parameters = {"chains": chains, "warps": threads // 32, **occupancy}
     return summarise(f"fma {kind}", samples, "FLOP/s", parameters, limit)
 
 

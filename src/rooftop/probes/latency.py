@@ -6,7 +6,7 @@ from ..runtime.card import Card
 from ..runtime.checks import integer
 from .harness import harness_of
 from .measurement import Measurement, summarise
-from .setup import current_card, generator, memory_size, placements, source, words
+from .setup import checked_indices, current_card, generator, memory_size, placements, source, words
 
 UNROLL, ROUNDS, SAMPLES = 64, 16, 7
 WARMING_THREADS = 256
@@ -19,21 +19,36 @@ def ring(order: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(order).index_put_((order,), order.roll(-1))
 
 
-def _random_ring(card: Card, nodes: int) -> torch.Tensor:
-    return ring(torch.randperm(nodes, generator=generator(card), device=card.device))
+def _order(card: Card, nodes: int, successors: torch.Tensor | None) -> torch.Tensor:
+    """Lists the nodes in the order of a random ring, or of the caller's from node 0."""
+    if successors is None:
+        return torch.randperm(nodes, generator=generator(card), device=card.device)
+    following, order = checked_indices("successors", successors).tolist(), [0]
+    if len(following) != nodes:
+        raise ValueError(f"successors must have the {nodes} nodes of size, not {len(following)}")
+    while len(order) <= nodes and following[order[-1]] != 0:
+        order.append(following[order[-1]])
+    if len(order) != nodes:
+        raise ValueError("successors must be one cycle through all the nodes")
+    return torch.tensor(order, device=card.device)
 
 
 def _per_hop(cycles: torch.Tensor) -> list[float]:
     return [count / (ROUNDS * UNROLL) for count in cycles.tolist()]
 
 
-def global_latency(size: int, *, stride: int = 128) -> Measurement:
-    """Times a random chase through `size` bytes of global memory, a node every `stride` bytes."""
+def global_latency(
+    size: int, *, stride: int = 128, successors: torch.Tensor | None = None
+) -> Measurement:
+    """Times a chase through `size` bytes of global memory, with a node every `stride` bytes.
+
+    It goes at random, or from each node to the one that `successors` gives.
+    """
     card, stride = current_card(), integer("stride", stride, 8, multiple=8)
     size = memory_size(card, size, 0, stride, arrays=2 + 48 // stride)  # with the shuffle's memory
     nodes = integer("size / stride", size // stride, 1, 2**31 - 1)
-    order = torch.randperm(nodes, generator=generator(card), device=card.device)
-    successors, order = stride * ring(order), order.int()
+    order = _order(card, nodes, successors)
+    offsets, order = stride * ring(order), order.int()
 
     # Two laps bring the caches to their steady state. Far past the L2 every hop misses.
     hops = 3 * ROUNDS * UNROLL * SAMPLES
@@ -42,7 +57,7 @@ def global_latency(size: int, *, stride: int = 128) -> Measurement:
     cycles = words(card, max(SAMPLES, len(places)), torch.int64)
     kernel, sink = card.kernel(SOURCE, "chase_global"), words(card)
     for memory, own in zip(places, cycles.tensor_split(len(places)), strict=True):
-        memory.view(torch.int64).view(nodes, -1)[:, 0] = memory.data_ptr() + successors
+        memory.view(torch.int64).view(nodes, -1)[:, 0] = memory.data_ptr() + offsets
         harness_of(card).evictor()()
         laps = 0 if never_hits else 2
         kernel.launch(
@@ -51,11 +66,14 @@ def global_latency(size: int, *, stride: int = 128) -> Measurement:
     return summarise("global latency", _per_hop(cycles), "cycles", {"size": size})
 
 
-def shared_latency(size: int = 4096) -> Measurement:
-    """Times a chase in random order through `size` bytes of shared memory."""
+def shared_latency(size: int = 4096, *, successors: torch.Tensor | None = None) -> Measurement:
+    """Times a chase through `size` bytes of shared memory, with a node in each word.
+
+    It goes at random, or from each node to the one that `successors` gives.
+    """
     card = current_card()
     nodes = integer("size", size, 4, card.shared_bytes, multiple=4) // 4
-    cycles = words(card, SAMPLES, torch.int64)
-    arguments = _random_ring(card, nodes), nodes, ROUNDS, SAMPLES, cycles, words(card)
+    following, cycles = ring(_order(card, nodes, successors)), words(card, SAMPLES, torch.int64)
+    arguments = following, nodes, ROUNDS, SAMPLES, cycles, words(card)
     card.kernel(SOURCE, "chase_shared").launch(1, 1, *arguments, shared=size)
     return summarise("shared latency", _per_hop(cycles), "cycles", {})

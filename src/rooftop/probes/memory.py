@@ -9,6 +9,7 @@ import torch
 from ..runtime.card import HOPPER
 from ..runtime.checks import integer, one_of
 from ..runtime.compiler import Source
+from ..runtime.kernel import Argument
 from . import limits
 from .harness import rates
 from .measurement import Measurement, summarise, unsupported
@@ -16,9 +17,11 @@ from .setup import (
     MIB,
     TIMEOUT_NS,
     block_threads,
+    checked_indices,
     current_card,
     generator,
     grid_blocks,
+    limited_grid,
     memory_size,
     noise,
     placements,
@@ -28,6 +31,7 @@ from .setup import (
 
 LARGE = 4096 * MIB  # so that a launch's start and end are a small part of it
 ARRAYS = {"read": 1, "write": 1, "copy": 2, "triad": 3}
+SWEEPS = {"read": "passes", "write": "writes", "triad": "triads"}  # their kernels
 UNROLL = 4
 PLACEMENTS = 9
 STREAM, BULK = source("stream"), source("bulk")
@@ -79,46 +83,64 @@ def bandwidth(
 
 
 def footprint_bandwidth(
-    size: int, *, blocks: int | None = None, threads: int = 1024
+    size: int, *, kind: str = "read", blocks: int | None = None, threads: int = 1024
 ) -> Measurement:
-    """Measures repeated reads of `size` bytes by every block.
+    """Measures repeated reads, writes or triads of `size` bytes by every block.
 
-    They come from L1, L2 or memory, as the footprint grows.
+    As the footprint grows, reads come from L1, L2 or memory. The others never use the L1. A triad
+    has three arrays, of as many whole tiles as fit.
     """
     card, tile = current_card(), 16 * block_threads(threads)
+    arrays = ARRAYS[one_of("kind", kind, SWEEPS)]
     size, grid = memory_size(card, size, 0, tile), grid_blocks(card, blocks)
-    per_round = grid * tile * UNROLL
+    per_round = grid * tile * UNROLL * arrays
     rounds = -(-max(2 * size, 16 * MIB * min(grid, card.multiprocessors)) // per_round)
-    tiles = size // tile
+    tiles = integer("size", size, arrays * tile) // (arrays * tile)
     stride = next(n for n in itertools.count(grid) if math.gcd(n, tiles) == 1) % tiles
-    kernel, sink, samples = card.kernel(FOOTPRINT, "passes"), words(card), []
+    kernel, samples = card.kernel(FOOTPRINT, SWEEPS[kind]), []
+    last = words(card) if kind == "read" else TRIAD_SCALE
     for data in placements(card, size, PLACEMENTS):
-        data.view(torch.float32).normal_(generator=generator(card))
-        run = partial(kernel.launch, grid, threads, data, tiles, stride, rounds, sink)
+        values = data.view(torch.float32).normal_(generator=generator(card))
+        run = partial(kernel.launch, grid, threads, data, tiles, stride, rounds, last)
         samples += rates(card, rounds * per_round, run)
-    return summarise("repeated read", samples, "B/s", {"size": size})
+        if kind == "triad":
+            out, a, b = values.view(-1, tile // 4)[: 3 * tiles : tiles]
+            if not torch.equal(out, a + TRIAD_SCALE * b):
+                raise RuntimeError(f"{card.name} gave a wrong result in the repeated triad")
+    return summarise(f"repeated {kind}", samples, "B/s", {"size": size})
 
 
 def gather_bandwidth(
-    *, warps: int = 32, width: int = 32, size: int | None = None, blocks: int | None = None
+    *,
+    warps: int = 32,
+    width: int = 32,
+    size: int | None = None,
+    blocks: int | None = None,
+    shared: int | None = None,
+    indices: torch.Tensor | None = None,
 ) -> Measurement:
-    """Measures reads of random records of `width` bytes, with `warps` warps in each block.
+    """Measures reads of records of `width` bytes: random ones, or those of `indices` once each.
 
     By default there is one block for each multiprocessor, so that `warps` is the occupancy.
+    If each block is to hold `shared` bytes, there are as many as that allows.
     """
     card, width = current_card(), one_of("width", width, (16, 32, 64, 128, 256, 512))
-    threads, grid = 32 * integer("warps", warps, 1, 32), grid_blocks(card, blocks)
-    size = memory_size(card, size, LARGE // 4, width)
+    threads, size = 32 * integer("warps", warps, 1, 32), memory_size(card, size, LARGE // 4, width)
     records = integer("size / width", size // width, 1, 2**32 - 1)
-    kernel, data, sink = card.kernel(FOOTPRINT, "gather"), noise(card, size), words(card)
-    rounds = 128
-
-    def run() -> None:
-        kernel.launch(grid, threads, data, records, width // 16, rounds, sink)
-
-    samples = rates(card, grid * threads * 16 * UNROLL * rounds, run, cold=True)
-    limit = limits.memory_bandwidth(card) if size >= 8 * card.l2_bytes else None
-    return summarise("gather", samples, "B/s", {"warps": warps, "width": width}, limit)
+    kernel = card.kernel(FOOTPRINT, "gather" if indices is None else "gather_listed")
+    grid, occupancy = limited_grid(card, kernel, blocks, threads, shared)
+    parameters, rounds = {"warps": warps, "width": width, **occupancy}, 128
+    if indices is None:
+        read = grid * threads * 16 * UNROLL * rounds
+        choice: tuple[Argument, ...] = records, width // 16, rounds
+        limit = limits.memory_bandwidth(card) if size >= 8 * card.l2_bytes else None
+    else:  # which may repeat, and so come from a cache
+        listed = checked_indices("indices", indices, records).to(card.device, torch.int32)
+        read, choice, limit = len(listed) * width, (listed, len(listed), width // 16), None
+        parameters["indices"] = len(listed)
+    arguments = noise(card, size), *choice, words(card)
+    run = partial(kernel.launch, grid, threads, *arguments, shared=shared or 0)
+    return summarise("gather", rates(card, read, run, cold=True), "B/s", parameters, limit)
 
 
 def bulk_bandwidth(

@@ -7,6 +7,7 @@ import torch
 from ..runtime.card import OLDEST, Card, shared_card
 from ..runtime.checks import integer
 from ..runtime.compiler import Source
+from ..runtime.kernel import Kernel
 
 MIB = 1 << 20
 PAGE = 2 * MIB
@@ -64,6 +65,30 @@ def block_threads(threads: int, most: int = 1024, multiple: int = 32) -> int:
 def grid_blocks(card: Card, blocks: int | None, per_multiprocessor: int = 1) -> int:
     default = card.multiprocessors * per_multiprocessor
     return default if blocks is None else integer("blocks", blocks, 1, MAX_BLOCKS)
+
+
+def limited_grid(
+    card: Card, kernel: Kernel, blocks: int | None, threads: int, shared: int | None
+) -> tuple[int, dict[str, int]]:
+    """Returns the blocks, and the parameters that tell of a limit on them by shared memory.
+
+    With such a limit the default is as many blocks as are resident at once.
+    """
+    if shared is None:
+        return grid_blocks(card, blocks), {}
+    resident = kernel.resident_blocks(threads, integer("shared", shared, 0, card.shared_bytes))
+    return grid_blocks(card, blocks, resident), {"shared": shared, "resident": resident}
+
+
+def checked_indices(name: str, indices: torch.Tensor, count: int | None = None) -> torch.Tensor:
+    """Returns a caller's indices as int64. They must be below `count`, by default their number."""
+    if not isinstance(indices, torch.Tensor) or indices.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be a tensor of int32 or int64, not {indices!r:.60}")
+    if indices.ndim != 1 or not len(indices):
+        raise ValueError(f"{name} must be a vector that is not empty, not {tuple(indices.shape)}")
+    for extreme in indices.aminmax():
+        integer(f"each of {name}", int(extreme), 0, (count or len(indices)) - 1)
+    return indices.long().contiguous()
 
 
 def generator(card: Card) -> torch.Generator:

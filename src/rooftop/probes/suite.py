@@ -38,6 +38,11 @@ def _memory(card: Card) -> Iterator[Probe]:
     yield memory.bulk_bandwidth
     yield from (partial(memory.bandwidth, "triad", width=width) for width in (4, 8, 16))
     yield from (partial(memory.footprint_bandwidth, size) for size in _footprints(card, 1024 * MIB))
+    for kind in ("write", "triad"):
+        sizes = (
+            card.l2_bytes * sixteenths // 16 // MIB * MIB or MIB for sixteenths in (2, 4, 8, 64)
+        )
+        yield from (partial(memory.footprint_bandwidth, size, kind=kind) for size in sizes)
     yield from (partial(memory.gather_bandwidth, warps=1 << i) for i in range(6))
     yield from (partial(memory.host_bandwidth, kind) for kind in ("to device", "to host"))
 
@@ -79,7 +84,9 @@ def _tensor(card: Card) -> Iterator[Probe]:
 def _atomics(card: Card) -> Iterator[Probe]:
     for kind, most in (("global", 1024 * card.multiprocessors), ("shared", 1024)):
         counts = (1, 4, 32, 1024, 32768)
-        yield from (partial(atomics.atomic_rate, kind, slots=n) for n in counts if n <= most)
+        for dtype in ("int32", "fp32"):
+            probe = partial(atomics.atomic_rate, kind, dtype=dtype)
+            yield from (partial(probe, slots=n) for n in counts if n <= most)
 
 
 def _sync(card: Card) -> Iterator[Probe]:

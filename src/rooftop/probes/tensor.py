@@ -1,5 +1,7 @@
 """The tensor cores, on random operands."""
 
+import math
+
 import torch
 
 from ..runtime.card import Card
@@ -86,13 +88,25 @@ def mma_from_memory(size: int, *, blocks: int | None = None, threads: int = 512)
     return summarise("mma from memory", samples, "FLOP/s", {"size": size}, limit)
 
 
-def mma_tile_error(kind: str = "bf16") -> Measurement:
-    """Measures the largest error of one 16 x 16 product in bf16 or fp16, against float64."""
+def mma_tile_error(
+    kind: str = "bf16", *, a: torch.Tensor | None = None, b: torch.Tensor | None = None
+) -> Measurement:
+    """Measures the largest error of one 16 x 16 product in bf16 or fp16, against float64.
+
+    The caller's `a` and `b` are first rounded to that type. Their product is `a @ b`.
+    """
     card, kind = current_card(), one_of("kind", kind, ("bf16", "fp16"))
-    a, b = noise(card, 1024, DTYPES[kind]).view(2, 16, 16)
+    for name, tile in ("a", a), ("b", b):
+        if not (tile is None or (isinstance(tile, torch.Tensor) and tile.shape == (16, 16))):
+            raise ValueError(f"{name} must be a tensor of 16 x 16, not {tile!r:.60}")
+    left, right = noise(card, 1024, DTYPES[kind]).view(2, 16, 16)
+    for own, given in (left, a), (right.T, b):
+        if given is not None and not own.copy_(given.detach()).isfinite().all():
+            raise ValueError(f"a and b must be finite in {kind}")
     product = torch.full((16, 16), torch.nan, dtype=torch.float32, device=card.device)
-    card.kernel(mma_source(kind, 8), "one_tile").launch(1, 32, a, b, product)
-    error = _checked_error(card, "mma.sync", product, a.double() @ b.double().T, 1e-5)
+    card.kernel(mma_source(kind, 8), "one_tile").launch(1, 32, left, right, product)
+    tolerance = 1e-5 if a is None and b is None else math.inf  # the caller's may cancel
+    error = _checked_error(card, "mma.sync", product, left.double() @ right.double().T, tolerance)
     return summarise(f"mma {kind} tile error", [error], "", {})
 
 
@@ -138,7 +152,7 @@ def cublas_rate(size: int = 8192) -> Measurement:
 def _checked_error(
     card: Card, name: str, got: torch.Tensor, expected: torch.Tensor, tolerance: float
 ) -> float:
-    error = ((got - expected).abs().max() / expected.abs().max()).item()
+    error = ((got - expected).abs().max() / expected.abs().max().clamp(min=1e-300)).item()
     if not error <= tolerance:
         raise RuntimeError(f"{card.name} gave a wrong product in {name}: its error is {error:.2g}")
     return error
