@@ -1,6 +1,7 @@
 """One request's fault stays its own, and a broken engine says so."""
 
 import copy
+import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -57,6 +58,18 @@ def test_logits_go_when_their_caller_drops_them(where):
         logits = weakref.ref(engine.logits([1, 2, 3]))
         engine._worker.join()
         assert logits() is None
+
+
+@pytest.mark.parametrize("where", KERNELS)
+def test_closing_frees_every_buffer_without_the_garbage_collector(where):
+    gc.disable()
+    try:
+        with engine_on(where, model_of("llama")) as engine:
+            engine.generate(random_ids(40), max_tokens=1)
+            buffers = list(map(weakref.ref, executor_of(engine).memory.pass_buffers.values()))
+        assert [buffer() for buffer in buffers] == [None] * len(buffers)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("where", KERNELS)

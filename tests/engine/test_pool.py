@@ -223,6 +223,19 @@ def test_without_memory_requests_are_recomputed_or_wait_and_hold_up_nobody(caplo
         assert waiting._collect() == [of_long]
 
 
+def test_a_growth_that_was_refused_does_not_bar_a_smaller_one():
+    asked = []
+
+    def grow(room):
+        asked.append(room)
+        return room.pages < (40,)
+
+    rooms = growth.Growth(capacity.Room(512, (8,)), capacity.Room(512, (99,)), grow)
+    assert not rooms.reach(capacity.Room(0, (63,)))
+    assert rooms.reach(capacity.Room(0, (13,)))
+    assert [room.pages for room in asked] == [(63,), (13,)]
+
+
 def test_a_sequence_that_outgrows_the_memory_waits_until_it_is_back():
     sampling = Sampling(max_tokens=200, ignore_eos=True, seed=0)
     with growing() as engine:

@@ -75,7 +75,8 @@ def test_every_cut_of_a_product_gives_the_same_bits(where, weight_format, monkey
         for wanted in cuts + [gemm.Cut(tokens) for tokens in gemm.TOKENS] * (where == "gpu"):
 
             def cut(self, product, format, rows, wanted=wanted):
-                possible = self.cuts(format, rows, product.expert_tiles, product.matrix.strips)
+                size = format, rows, product.expert_tiles, product.matrix.strips
+                possible = gemm.cuts(*size, self._card)
                 return max(each for each in possible if all(map(operator.le, each, wanted)))
 
             monkeypatch.setattr(gemm.Gemm, "cut", cut)

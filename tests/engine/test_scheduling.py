@@ -242,6 +242,16 @@ def test_a_short_prompt_is_not_read_after_all_those_of_an_earlier_call():
         assert finishing_order(engine, [many, [([5] * 9, 10)]]).index(1) <= 4
 
 
+@pytest.mark.parametrize("has_follower", [False, True])
+def test_a_short_prompt_waits_neither_for_a_long_one_nor_behind_its_follower(has_follower):
+    policy, long = Worker(Ledger(9000, 1 << 15)).policy, random_ids(8000)
+    prompts = [long, *[long[:70]] * has_follower, [9, 8, 7]]
+    for prompt in prompts:
+        policy.enqueue([Request(tokens=prompt, max_length=len(prompt) + 1, events=SimpleQueue())])
+    policy.plan()
+    assert sorted(len(work.tokens) for work in policy.work(2048)) == [3, 2045]
+
+
 def test_a_stream_of_new_prompts_does_not_keep_the_rows_from_a_batch():
     policy, events = Worker(Ledger(2200, 1 << 15), prefix_cache=False).policy, SimpleQueue()
 

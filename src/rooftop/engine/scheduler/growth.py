@@ -16,7 +16,8 @@ class Growth:
     def __init__(self, room: Room, most: Room, grow: Callable[[Room], bool]) -> None:
         self.room, self._most, self._grow = room, most, grow
         self.is_wanted = False  # somebody waits for memory
-        self._retry_at = 0.0  # zero unless the last attempt failed
+        self._refused: list[Room] = []  # which are not tried again before the time below
+        self._retry_at, self._has_warned = 0.0, False
 
     @property
     def is_due(self) -> bool:
@@ -28,17 +29,22 @@ class Growth:
             return True
         if not self._most.holds(needed):
             return False
-        if time.monotonic() >= self._retry_at:
+        if (now := time.monotonic()) >= self._retry_at:
+            self._refused.clear()
+        if not any(map(needed.holds, self._refused)):  # a smaller need may still be met
             for room in dict.fromkeys(self._enlarged(needed, each) for each in SURPLUSES):
                 if self._grow(room):
-                    self.room, self._retry_at = room, 0.0
+                    self.room, self._has_warned = room, self._has_warned and bool(self._refused)
                     return True
-            if not self._retry_at:
+            if not self._has_warned:
+                self._has_warned = True
                 logger.warning(
                     "The KV pool has no memory to grow into, so sequences wait or are recomputed. "
                     "Free some, or set kv_tokens to take it when the engine loads."
                 )
-            self._retry_at = time.monotonic() + RETRY_SECONDS
+            if not self._refused:
+                self._retry_at = now + RETRY_SECONDS
+            self._refused.append(needed)
         self.is_wanted = True
         return False
 

@@ -15,7 +15,7 @@ from ..capacity import Capacity, Room
 from ..executor import Progress, Promises, Work
 from ..options import PASS_ROWS
 from ..program import Program
-from .cache import Cache
+from .cache import Cache, Match
 from .growth import Growth
 from .lending import Lender
 from .pages import PagePool
@@ -62,7 +62,8 @@ class Policy:
         self._is_stale = self._has_endings = False
         self._is_ahead = False  # the plan is being made while work is in flight
         self._blocked: Ticket | None = None  # the head of the queue, as the last plan left it
-        self._leader: Request | None = None  # whose prompt that one waits to reuse
+        self._passed: set[Listener] = set()  # calls that wait, and need not hold up others
+        self._leaders: list[Request] = []  # whose prompts some of those wait to reuse
 
     def enqueue(self, tickets: Iterable[Ticket]) -> None:
         for ticket in tickets:
@@ -113,9 +114,14 @@ class Policy:
         rows = PASS_ROWS
         if decoders := len(counts):
             rows = min(max(ROWS_BESIDE_DECODING, ROWS_A_DECODER * decoders), PASS_ROWS - decoders)
+        for_long = rows // 2  # prompts that fit the rest need not wait for a long one to end
         for request in readers:
-            counts[request] = min(unread[request], chunk, rows)
-            rows -= counts[request]
+            if unread[request] <= min(chunk, rows - for_long):
+                counts[request], rows = unread[request], rows - unread[request]
+        for request in readers:
+            if request not in counts:
+                counts[request] = min(unread[request], chunk, rows)
+                rows -= counts[request]
         has_backlog = any(counts[request] < unread[request] for request in readers)
         return [request.work(count, has_backlog) for request, count in counts.items() if count]
 
@@ -143,7 +149,7 @@ class Policy:
         return (
             self._is_stale
             or (self._has_endings and bool(self.waiting))
-            or (self._leader is not None and not _is_fresh(self._leader))
+            or not all(map(_is_fresh, self._leaders))
             or self._growth.is_due
         )
 
@@ -161,7 +167,7 @@ class Policy:
             ticket.finish(error)
 
     def _notice_new_head(self) -> None:
-        head = self.waiting.head(self._shares)
+        head = self.waiting.head(self._shares, self._passed)
         if isinstance(head, Request) and head is not self._blocked and self._has_slot_for(head):
             self._is_stale = True
 
@@ -235,9 +241,8 @@ class Policy:
             cache.resize(request, max(self._lender.pages_for(request), request.held_pages))
 
     def _admit(self) -> None:
-        self._leader, self.command = None, None
-        passed: set[Listener] = set()  # calls that wait for memory, and need not hold up others
-        while ticket := self.waiting.head(self._shares, passed):
+        self._leaders, self._passed, self.command = [], set(), None
+        while ticket := self.waiting.head(self._shares, self._passed):
             if ticket.is_over:
                 self.waiting.remove(ticket)
             elif isinstance(ticket, Command) and not self.running:
@@ -248,12 +253,15 @@ class Policy:
             elif not isinstance(ticket, Request) or not self._has_slot_for(ticket):
                 break
             elif not self._growth.reach(self._room_alone(ticket)):
-                passed.add(ticket.events)
-            elif self._start(ticket):
+                self._passed.add(ticket.events)
+            elif leader := self._leader_of(ticket, match := self.cache.match(ticket)):
+                self._passed.add(ticket.events)
+                self._leaders.append(leader)
+            elif self._start(ticket, match):
                 self.waiting.remove(ticket)
             else:
                 break
-        self._blocked = self.waiting.head(self._shares)
+        self._blocked = self.waiting.head(self._shares, self._passed)
 
     def _has_slot_for(self, request: Request) -> bool:
         return bool(self._free_slots or self._victim_for(request))
@@ -262,11 +270,8 @@ class Policy:
         pages = self.cache.pages_for(length := request.next_length)
         return Room(length, tuple(len(pool.seen(0, pages)) for pool in self.cache.pools))
 
-    def _start(self, request: Request) -> bool:
-        cache, match, pages = self.cache, self.cache.match(request), self._lender.pages_for(request)
-        self._leader = self._leader_of(request, (match.pages + 1) * cache.page_tokens)
-        if self._leader is not None:
-            return False
+    def _start(self, request: Request, match: Match) -> bool:
+        cache, pages = self.cache, self._lender.pages_for(request)
         can_admit = self._lender.can_admit
         while not (self._free_slots and can_admit(cache.cost_of_start(match, pages), pages)):
             if (victim := self._victim_for(request)) is None:
@@ -295,8 +300,9 @@ class Policy:
             held[each.events] += each.held_pages
         return held[victim.events] > held[request.events] + pages
 
-    def _leader_of(self, request: Request, length: int) -> Request | None:
+    def _leader_of(self, request: Request, match: Match) -> Request | None:
         """Finds a request that is about to cache the same first tokens, as n samples do."""
+        length = (match.pages + 1) * self.cache.page_tokens
         if not self.cache.keeps_prefixes or length > request.reusable_tokens:
             return None
         salt, prefix = request.cache_salt, request.tokens[:length]

@@ -63,23 +63,27 @@ def gemm_source(program: Program, format: Format, card: Card) -> Source:
     )
 
 
+def cuts(format: Format, rows: int, tiles: int, strips: int, card: Card) -> list[Cut]:
+    """Lists every way in which a product can run."""
+    most = strips if rows * tiles * TILE <= MOST_SPLIT_OUTPUTS else 1
+    shares = [count for count in (1, 2, 4, 8) if count <= most]
+    return [Cut(tokens, count) for tokens in tokens_for(format, card) for count in shares]
+
+
 class Gemm:
     def __init__(self, program: Program, card: Card, terms: Tensor, blocks: int) -> None:
         self._card, self._terms = card, terms
         self._cluster = 1 if card.is_portable else 2
         self._clusters = max(1, blocks // self._cluster)
         self._source = functools.cache(functools.partial(gemm_source, program, card=card))
-        self._fastest = functools.cache(self._fastest_cut)
-
-    def cuts(self, format: Format, rows: int, tiles: int, strips: int) -> Iterator[Cut]:
-        """Yields every way in which a product can run."""
-        most = strips if rows * tiles * TILE <= MOST_SPLIT_OUTPUTS else 1
-        for tokens in tokens_for(format, self._card):
-            yield from (Cut(tokens, shares) for shares in (1, 2, 4, 8) if shares <= most)
+        self._chosen: dict[tuple[Format, int, int, int, bool], Cut] = {}
 
     def cut(self, product: Struct, format: Format, rows: int) -> Cut:
-        tiles, strips = product.expert_tiles, product.matrix.strips
-        return self._fastest(format, rows, tiles, strips, product.epilogue == Epilogue.ADD)
+        size = format, rows, product.expert_tiles, product.matrix.strips
+        if (key := (*size, product.epilogue == Epilogue.ADD)) not in self._chosen:
+            time = functools.partial(self._nanoseconds, *key)
+            self._chosen[key] = min(cuts(*size, self._card), key=time)
+        return self._chosen[key]
 
     def cut_of_groups(self, format: Format, mean_rows: float) -> Cut:
         """Most experts should fit one piece, and smaller pieces allow more stages."""
@@ -118,24 +122,19 @@ class Gemm:
         down = ceil_div(tiles, self._cluster * BLOCK_TILES)
         return down * ceil_div(rows, cut.tokens) * cut.shares
 
-    def _fastest_cut(self, format: Format, rows: int, tiles: int, strips: int, adds: bool) -> Cut:
+    def _nanoseconds(
+        self, format: Format, rows: int, tiles: int, strips: int, adds: bool, cut: Cut
+    ) -> float:
         """The terms of a product that `adds` to the residual need no launch of their own."""
         unit, covered = unit_bytes(format), round_up(rows, TOKENS[0])
-
-        def nanoseconds(cut: Cut) -> float:
-            pieces = self._pieces(rows, tiles, cut)
-            rounds = ceil_div(pieces, self._clusters)
-            tokens = (
-                covered / ceil_div(rows, cut.tokens) if rounds > 1 else min(cut.tokens, covered)
-            )
-            multiplying = STRIP_TIME + UNPACKING_TIME * (format != BF16) + TOKEN_TIME * tokens
-            a_strip = max(multiplying, (BLOCK_TILES * unit + 256 * tokens) / BLOCK_RATE)
-            ends = cut.together(strips) if cut.shares > 1 else 1
-            a_piece = ceil_div(strips, cut.shares) * a_strip + ends * END_TOKEN_TIME * tokens
-            adding = LAUNCH_TIME * (not adds) + cut.terms(strips) * rows * tiles * TILE / TERM_RATE
-            whole: float = (
-                (rounds * a_piece) ** 4 + (tiles * strips * unit / MEMORY_RATE) ** 4
-            ) ** 0.25
-            return whole + CLUSTER_TIME * min(pieces, self._clusters) + adding * (cut.shares > 1)
-
-        return min(self.cuts(format, rows, tiles, strips), key=nanoseconds)
+        pieces = self._pieces(rows, tiles, cut)
+        rounds = ceil_div(pieces, self._clusters)
+        tokens = covered / ceil_div(rows, cut.tokens) if rounds > 1 else min(cut.tokens, covered)
+        multiplying = STRIP_TIME + UNPACKING_TIME * (format != BF16) + TOKEN_TIME * tokens
+        a_strip = max(multiplying, (BLOCK_TILES * unit + 256 * tokens) / BLOCK_RATE)
+        ends = cut.together(strips) if cut.shares > 1 else 1
+        a_piece = ceil_div(strips, cut.shares) * a_strip + ends * END_TOKEN_TIME * tokens
+        reading = tiles * strips * unit / MEMORY_RATE
+        whole: float = ((rounds * a_piece) ** 4 + reading**4) ** 0.25  # the longer, or a bit more
+        adding = LAUNCH_TIME * (not adds) + cut.terms(strips) * rows * tiles * TILE / TERM_RATE
+        return whole + CLUSTER_TIME * min(pieces, self._clusters) + adding * (cut.shares > 1)
