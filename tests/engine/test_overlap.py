@@ -11,14 +11,14 @@ import torch
 
 from rooftop import Engine, Launch, Sampling
 from rooftop.engine.capacity import Capacity
-from rooftop.engine.cuda import flight
+from rooftop.engine.cuda import flight, turns
 from rooftop.engine.cuda.sampler.journal import Journal
 from rooftop.engine.executor import PROMISED
 from rooftop.engine.results import join
 from rooftop.engine.scheduler.request import Request
 
 from ..checkpoints import CASES, MORE_CASES, model_of, random_ids, random_model
-from ..emulator import EMULATED, GPU, EmulatedCard, on_kernels
+from ..emulator import EMULATED, GPU, KERNELS, EmulatedCard, on_kernels
 from .executors import LaggingLedger, Ledger, engine_on, executor_of, free_pages, poison
 from .test_faults import with_nan_token
 from .test_penalties import FIELDS
@@ -296,3 +296,25 @@ def test_passes_are_queued_deeply_only_while_the_host_is_being_delayed(monkeypat
     assert idle_and_queued(0) == (0, 2)
     assert idle_and_queued(5e-3) == (0, pytest.approx(6, abs=1))
     assert idle_and_queued(0) == (0, 2)
+
+
+@pytest.mark.parametrize("where", KERNELS)
+def test_steps_give_way_to_another_engines_passes_but_not_for_ever(where, monkeypatch):
+    sampling, waits = Sampling(max_tokens=3, ignore_eos=True), []
+    with engine_on(where, model_of("llama")) as engine:
+        expected, other = (
+            engine.generate(random_ids(40), sampling, seed=0),
+            turns.Turn(engine.device),
+        )
+        engine._worker.join()
+        assert not other.is_wanted
+        clock = SimpleNamespace(monotonic=lambda: 0.03 * len(waits), sleep=waits.append)
+        monkeypatch.setattr(turns, "time", clock)
+        other.begin_passes()
+        try:
+            assert len(engine.generate([5], sampling).token_ids) == 3
+            assert len(waits) == 2
+            assert engine.generate(random_ids(40), sampling, seed=0) == expected
+            assert len(waits) == 2  # it had a pass of its own
+        finally:
+            other.end_passes()

@@ -22,6 +22,7 @@ from .mailbox import Mailbox
 from .memory import Memory
 from .prefill.launches import pass_sources
 from .prefill.runner import Passes, body_rows
+from .turns import Turn
 
 DEFAULT_STEPS = 1024
 NARROW_CHOICES = 40  # of an expert by a row
@@ -42,7 +43,7 @@ class KernelExecutor:
         card.wait_for_current_stream()
         with card.current():  # so that PyTorch reuses what we free only after our kernels
             self.memory = Memory(program, formats, capacity, card.device)
-        self._flight = Flight(card)
+        self._flight, self._turn = Flight(card), Turn(card.device)
         self._fill(weights.parts)
         self.configure(launch)
 
@@ -91,6 +92,7 @@ class KernelExecutor:
                 yield from self._flight.land()
             finally:  # whatever happened, the kernels must be gone before their memory is reused
                 self._flight.forget()
+                self._turn.end_passes()
                 self._mailbox.stop.fill(1)
                 self._card.synchronize()
 
@@ -111,6 +113,7 @@ class KernelExecutor:
         records = self._slots.records(work)
         flight.runs.append(run := mailbox.post(work, records, has_pass))
         if has_pass:
+            self._turn.begin_passes()
             yield from self._passes.start(work, records["pages"], self._slots.stages(work))
 
         # The result of one that samples nothing is handed over only at the run's end.
@@ -118,7 +121,7 @@ class KernelExecutor:
         if has_pass and (is_wide or not goes_on):
             yield from self._step_widely(run, should_stop if goes_on else lambda: Stop.SOON)
             return True
-        yield from self._step_narrowly(should_stop)
+        yield from self._step_narrowly(run, should_stop)
         mailbox.read_back()
         yield from flight.land()
         if fault := mailbox.control.fault:
@@ -146,16 +149,20 @@ class KernelExecutor:
         is_long = sum(prompts) > 2 * self.narrow_rows or self.chunk in prompts
         return is_long and self.chunk > SEQUENCE_ROWS
 
-    def _step_narrowly(self, should_stop: Callable[[], Stop]) -> Iterator[Progress]:
+    def _step_narrowly(self, run: Run, should_stop: Callable[[], Stop]) -> Iterator[Progress]:
         """Launches the persistent kernel, and halfway through its slice of time the next."""
         mailbox, launched, due = self._mailbox, 0, 0.0
+        self._turn.give_way()
         while not launched or not self._card.is_idle():
-            if not launched or (launched < mailbox.control.slices + 2 and time.monotonic() > due):
+            is_due = launched < mailbox.control.slices + 2 and time.monotonic() > due
+            if not launched or (is_due and not self._turn.is_wanted):
                 if launched:
                     mailbox.rearm()
                 self.kernel.launch()
                 due, launched = time.monotonic() + SLICE_SECONDS / 2, launched + 1
             yield from self._flight.deliver()
+            if run.sampled[0]:
+                self._turn.end_passes()
             if should_stop():
                 mailbox.stop.fill(1)
                 return
