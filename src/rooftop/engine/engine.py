@@ -5,10 +5,10 @@ import os
 import secrets
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from queue import SimpleQueue
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import torch
 
@@ -23,8 +23,10 @@ from .options import Launch, Sampling, WeightFormat
 from .results import Completion, Piece, Stats
 from .scheduler.request import Command, Event, Request, Ticket
 from .scheduler.worker import Worker, closed_error
+from .text.answers import ChatOptions, Splitter, chat_of
+from .text.chats import ChatPrompt, Chats
 from .text.detokenizer import TextStream
-from .text.prompts import ContextError, Prompt, checked_ids, is_chat, prompt_ids
+from .text.prompts import ContextError, FieldError, Prompt, checked_ids, is_chat, prompt_ids
 from .text.tokenizer import Tokenizer
 from .weights.binding import bind_update
 
@@ -154,14 +156,20 @@ class Engine:
     def generate(
         self, prompt: Prompt, sampling: Sampling | None = None, **fields: Any
     ) -> Completion:
-        """Continues a string, token ids or chat messages. `fields` override those of `sampling`."""
+        """Continues a string, token ids or chat messages. `fields` override those of `sampling`.
+
+        A chat may also have `tools`, `tool_choice` and `chat_template_kwargs`, in every method.
+        """
         return self._one(prompt, sampling, fields).start()._collect()[0]
 
     def generate_batch(
-        self, prompts: Iterable[Prompt], sampling: Sampling | Sequence[Sampling] | None = None
+        self,
+        prompts: Iterable[Prompt],
+        sampling: Sampling | Sequence[Sampling] | None = None,
+        **options: Unpack[ChatOptions],
     ) -> list[Completion]:
         """Continues each prompt, with one `Sampling` for all or one for each."""
-        return self.submit(prompts, sampling)._collect()
+        return self.submit(prompts, sampling, **options)._collect()
 
     def stream(
         self, prompt: Prompt, sampling: Sampling | None = None, **fields: Any
@@ -184,6 +192,7 @@ class Engine:
         sampling: Sampling | Sequence[Sampling] | None = None,
         *,
         templated: bool = False,
+        **options: Unpack[ChatOptions],
     ) -> Generation:
         """Checks all the prompts and starts them, with one `Sampling` for all or one for each.
 
@@ -196,12 +205,13 @@ class Engine:
         samplings = sampling if isinstance(sampling, Sequence) else [sampling] * len(prompts)
         if len(samplings) != len(prompts):
             raise ValueError(f"there are {len(prompts)} prompts but {len(samplings)} samplings")
-        batch = _Batch(self)
+        batch = _Batch(self, options)
         for number, (prompt, chosen) in enumerate(zip(prompts, samplings, strict=True)):
             try:
-                batch.add(prompt, _checked(chosen), templated or is_chat(prompt))
+                batch.add(prompt, _checked(chosen), templated)
             except (TypeError, ValueError) as error:
-                raise type(error)(f"prompt {number}: {error}") from None
+                kind = ValueError if isinstance(error, FieldError) else type(error)
+                raise kind(f"prompt {number}: {error}") from None
         return batch.start()
 
     def stats(self) -> Stats:
@@ -261,9 +271,14 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @cached_property
+    def _chats(self) -> Chats | None:
+        return None if self._tokenizer is None else Chats(self._tokenizer)
+
     def _one(self, prompt: Prompt, sampling: Sampling | None, fields: dict[str, Any]) -> "_Batch":
-        batch = _Batch(self)
-        batch.add(prompt, dataclasses.replace(_checked(sampling), **fields), is_chat(prompt))
+        options: Any = {n: fields.pop(n) for n in ChatOptions.__optional_keys__ & fields.keys()}
+        batch = _Batch(self, options)
+        batch.add(prompt, dataclasses.replace(_checked(sampling), **fields), templated=False)
         return batch
 
     def _ids_to_read(self, token_ids: Sequence[int]) -> list[int]:
@@ -294,25 +309,44 @@ class Engine:
 class _Batch:
     """Makes checked requests of prompts. What several samples share is prepared only once."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, options: ChatOptions) -> None:
         self._engine, self._inbox = engine, Inbox()
+        self._chat = chat_of(options)
         self._answers: list[Answer] = []
         self._prompt: object = object()  # the latest
         self._ids: list[int] = []
+        self._chat_prompt: ChatPrompt | None = None
         self._biases: Mapping[int, float] = {}  # the latest that were checked
         self._spellings: dict[tuple[str, ...], dict[int, str]] = {}
 
-    def add(self, prompt: Prompt, sampling: Sampling, is_chat: bool) -> None:
+    def add(self, prompt: Prompt, sampling: Sampling, templated: bool) -> None:
         if prompt is not self._prompt:
-            self._prompt, self._ids = prompt, self._engine.encode(prompt)
-        request = self._request(self._ids, sampling)
-        text = self._text_stream(sampling, after=() if is_chat else self._ids)
-        self._answers.append(Answer(len(self._answers), request, text))
+            self._prompt, self._chat_prompt = prompt, (chat := self._as_chat(prompt))
+            self._ids = self._engine.encode(chat.ids if chat else prompt)
+        request, chat = self._request(self._ids, sampling), self._chat_prompt
+        text = self._text_stream(sampling, after=() if templated or chat else self._ids)
+        splitter = self._splitter(chat, sampling) if chat else None
+        self._answers.append(Answer(len(self._answers), request, text, splitter))
 
     def start(self) -> Generation:
         generation = Generation(self._engine, self._inbox, self._answers)
         self._engine._worker.submit([answer.request for answer in self._answers])
         return generation
+
+    def _as_chat(self, prompt: Any) -> ChatPrompt | None:
+        engine, chat = self._engine, self._chat
+        if is_chat(prompt) and engine._chats is not None:
+            chat = dataclasses.replace(chat, messages=prompt)
+            return engine._chats.prompt(chat, engine.max_context)
+        if chat.tools or chat.constraints or chat.variables:
+            raise ValueError("tools and chat_template_kwargs need a chat and a tokenizer")
+        return None
+
+    def _splitter(self, chat: ChatPrompt, sampling: Sampling) -> Splitter:
+        if (shown := sampling.show_special_tokens) is True or not chat.markers:
+            return Splitter(chat, None)
+        marked = dataclasses.replace(sampling, show_special_tokens=(*(shown or ()), *chat.markers))
+        return Splitter(chat, self._text_stream(marked, after=()))
 
     def _request(self, ids: list[int], sampling: Sampling) -> Request:
         engine = self._engine

@@ -16,6 +16,7 @@ from typing import Self
 from .executor import Sampled, Samples, not_finite_error
 from .results import Completion, Piece, join
 from .scheduler.request import Event, Request, Ticket
+from .text.answers import Parts, Splitter
 from .text.detokenizer import TextStream
 
 # A piece costs far more to send on than a token does to make, and all readers share one GIL with
@@ -130,8 +131,11 @@ class Generation:
 class Answer:
     """Turns the events of one request into pieces."""
 
-    def __init__(self, index: int, request: Request, text: TextStream) -> None:
+    def __init__(
+        self, index: int, request: Request, text: TextStream, splitter: Splitter | None
+    ) -> None:
         self._index, self.request, self._text = index, request, text
+        self._splitter = splitter
         self._unreported = request.scores
 
     def read(self, events: list[Event]) -> Piece:
@@ -152,6 +156,9 @@ class Answer:
             reason = "stop"
             request.cancel()
 
+        parts = Parts(content=text, reasoning="", tool_calls=[])
+        if self._splitter is not None:
+            parts = self._splitter.split(shown[:taken], text, bool(reason))
         scores, self._unreported = self._unreported, None
         is_ranked = scores is not None and sampling.top_logprobs
         logprobs = [logprob for each in samples for logprob in each.logprobs]
@@ -159,6 +166,7 @@ class Answer:
         return Piece(
             index=self._index,
             text=text,
+            **parts,
             token_ids=tokens,
             logprobs=logprobs[: len(tokens)] if sampling.logprobs else None,
             top_logprobs=rankings[: len(tokens)] if sampling.top_logprobs else None,

@@ -1,7 +1,7 @@
 """What an engine returns."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length"]
 
@@ -9,6 +9,9 @@ FinishReason = Literal["stop", "length"]
 @dataclass(frozen=True, kw_only=True)
 class _Result:
     text: str
+    content: str = ""  # the text, without the thinking and the calls of a chat
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
     token_ids: list[int]
     logprobs: list[float] | None
     top_logprobs: list[dict[int, float]] | None = None
@@ -57,6 +60,9 @@ def join(pieces: list[Piece]) -> Completion:
     top_logprobs = [top for piece in pieces for top in piece.top_logprobs or ()]
     return Completion(
         text="".join(piece.text for piece in pieces),
+        content="".join(piece.content for piece in pieces),
+        reasoning="".join(piece.reasoning for piece in pieces),
+        tool_calls=[call for piece in pieces for call in piece.tool_calls],
         token_ids=[token for piece in pieces for token in piece.token_ids],
         logprobs=None if last.logprobs is None else logprobs,
         top_logprobs=None if last.top_logprobs is None else top_logprobs,

@@ -30,6 +30,7 @@ class Chat:
     reasoning_effort: str | None = None  # "none", a level, or "any" for the template's own level
     add_generation_prompt: bool = True
     add_special_tokens: bool = False  # the tokenizer's, besides those that the template writes
+    has_raw_answers: bool = False  # whose content may still hold thinking, for the template to cut
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Chats:
         untaught = [Constraint("tools", "untaught", tools)] if tools and not format.calls else []
         enforce([*chat.constraints, *untaught])
         ids = self._tokenizer.encode_chat(
-            self._history(clean_messages(chat.messages)),
+            self._history(chat),
             tools,
             self._variables(chat),
             chat.add_generation_prompt,
@@ -111,16 +112,19 @@ class Chats:
             switches["reasoning_effort"] = min(levels, key=lambda e: abs(LEVELS.index(e) - wanted))
         return switches
 
-    def _history(self, messages: list[Message]) -> list[Message]:
+    def _history(self, chat: Chat) -> list[Message]:
         """Recasts what the model may have said, but its template would refuse, drop or misread."""
-        messages = [self._printable(m) if m["role"] == "assistant" else m for m in messages]
+        messages = [
+            self._printable(m, chat.has_raw_answers) if m["role"] == "assistant" else m
+            for m in clean_messages(chat.messages)
+        ]
         return messages if self._traits.prints_parallel_calls else list(_call_by_call(messages))
 
-    def _printable(self, answer: Message) -> Message:
+    def _printable(self, answer: Message, is_raw: bool) -> Message:
         content, calls = answer["content"], answer.get("tool_calls")
         if not (content or calls or self._traits.takes_empty_answers):
             return answer | {"content": " "}
-        thinking, format = self.format.thinking, self.format.calls
+        thinking, format = None if is_raw else self.format.thinking, self.format.calls
         if (
             thinking
             and thinking.close in content
