@@ -27,9 +27,8 @@ struct Slot {
   __device__ bool is_filled() const { return ptx::mbarrier_try_wait(filled(), lap); }
   __device__ bool is_free() const { return ptx::mbarrier_try_wait(drained(), lap ^ 1); }
 
-  // A slot is free once every lane has given back WARPS shares: one in each warp, or all in its only reader.
-  // One lane could speak for its warp, but is no faster, and racecheck cannot follow that.
-  __device__ void release(int shares) const { ptx::mbarrier_arrive(drained(), shares); }
+  // Every computing thread does. One could speak for others, but racecheck cannot follow that.
+  __device__ void release() const { ptx::mbarrier_arrive(drained(), 1); }
 };
 
 __device__ inline void init_ring() {

@@ -145,7 +145,8 @@ struct Attention {
   using Tops = float[AT_ONCE / H::STRETCH_PAGES];  // of the stretches in the ring
 
   // For the pages from `done` on, of which this warp may have one. Its stretch is weighed against the top of all before.
-  __device__ static void share_weights(const Entries& entries, int done, bool is_in_round, bool is_seen, int ahead, float scale, float top, Tops& tops) {
+  __device__ static void share_weights(const Entries& entries, int done, bool is_seen, int ahead, float scale, float top, Tops& tops) {
+    const bool is_in_round = AT_ONCE == WARPS || warp_id() / AT_ONCE * AT_ONCE == done;
     float scores[PAGE / 2] = {}, (&of_pages)[WARPS] = scratch().tops[lane_id() / 4];
     if (is_in_round) {
       if (is_seen) score_page<H>(entries, scratch().queries, scores);
@@ -221,33 +222,38 @@ struct Attention {
   __device__ static bool run(const Arguments& args, const Phase& phase, Slot& slot, Deadline deadline) {
     for (int number = attention_rank(); number < attention_items(H::NUMBER); number += gridDim.x) {
       const Item item(number);
-      const int begin = item.first_page() - item.span * WARPS, end = begin + item.pages();  // within the span
+      const int begin = item.first_page() - item.span * WARPS, end = begin + item.pages(), end_cached = begin + item.cached_pages();  // within the span
       const int own = min(max(warp_id(), begin), end - 1) - begin;  // a warp whose page is not seen points at the nearest that is
-      const bool is_seen = own + begin == warp_id(), is_cached = is_seen && own < item.cached_pages();
-      const Slot mine = slot.after<WARPS * PAGE_SLOTS>(own * PAGE_SLOTS);
       Entries entries;
-      find_entries(entries, item.plan(), (item.first_page() + own) * PAGE, mine);
-      slot = slot.after<WARPS * PAGE_SLOTS>(item.cached_pages() * PAGE_SLOTS);
+      find_entries(entries, item.plan(), (item.first_page() + own) * PAGE, slot.after<WARPS * PAGE_SLOTS>(own * PAGE_SLOTS));
 
       const int vectors = Vector::count(item);
 #pragma unroll 1
       for (int done = 0; done < vectors; done += WARPS) {
         Vector vector(phase, item, done + warp_id());
-        if (number == attention_rank() && done == 0 && !await_inputs()) return false;
+        if (done == 0 && number > attention_rank()) compute_sync();  // the item before has done with the scratch
+        else if (done == 0 && !await_inputs()) return false;
         vector.prepare(args);
       }
-      compute_sync();
       Sums sums;
 #pragma unroll 1
       for (int done = AT_ONCE == WARPS ? 0 : begin / AT_ONCE * AT_ONCE; done < (AT_ONCE == WARPS ? 1 : end); done += AT_ONCE) {
-        const bool is_in_round = AT_ONCE == WARPS || warp_id() / AT_ONCE * AT_ONCE == done;
-        if (is_in_round && is_cached) deadline.wait([&] { return mine.is_filled() && (PAGE_SLOTS == 1 || (mine + 1).is_filled()); });
-        __syncwarp();
-        Tops tops;
-        share_weights(entries, done, is_in_round, is_seen, item.plan().position - (item.span * WARPS + warp_id()) * PAGE, phase.scale, sums.softmax.top, tops);
-        mix_values(sums, tops, done, end);
+        const int slots = max(0, min(end_cached, done + AT_ONCE) - max(begin, done)) * PAGE_SLOTS;
+        deadline.wait([&] {
+          bool are_filled = true;
+#pragma unroll
+          for (int i = 0; i < AT_ONCE * PAGE_SLOTS; ++i)
+            if (i < slots) are_filled &= (slot + i).is_filled();
+          return are_filled;
+        });
         compute_sync();
-        for (int i = 0; i < PAGE_SLOTS && is_in_round && is_cached; ++i) (mine + i).release(WARPS);
+        Tops tops;
+        share_weights(entries, done, own + begin == warp_id(), item.plan().position - (item.span * WARPS + warp_id()) * PAGE, phase.scale, sums.softmax.top, tops);
+        mix_values(sums, tops, done, end);
+#pragma unroll
+        for (int i = 0; i < AT_ONCE * PAGE_SLOTS; ++i)
+          if (i < slots) (slot + i).release();
+        slot = slot + slots;
       }
       finish(args, phase, item, sums);
     }

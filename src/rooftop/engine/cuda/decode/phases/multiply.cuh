@@ -69,8 +69,8 @@ __device__ inline void multiply_pair(const Matrix& matrix, bool has_strip, bool 
   const Slot first = slot, second = slot + two_slots;
   const u32 unit = warp_id() * F::UNIT_BYTES, weights = (lane_id() & 8 ? second : first).data() + unit + lane_id() / 16 * 128 + lane_id() % 8 * 16;
   const auto release = [&] {
-    first.release(1);
-    if (two_slots) second.release(1);
+    first.release();
+    if (two_slots) second.release();
   };
   slot = second + 1;
   deadline.wait([&] { return first.is_filled() & (SHARE_A_SLOT || second.is_filled()); });
