@@ -1,5 +1,6 @@
 """SmolLM2-135M-Instruct."""
 
+import itertools
 import random
 import threading
 
@@ -35,8 +36,8 @@ they see one. Pourquoi les phares sont-ils rayés ? Pour qu'on les reconnaisse d
 391, and 391 / 17 = 23. "Is it far?" she asked. "About four miles," he said, "if the wind
 holds."
 """
-LASTING = 140  # requests, whose three pages each do not fit the pool
-POOL_TOKENS = 320 * 64
+LASTING = 150  # requests, whose three pages each do not fit the pool
+POOL_TOKENS = 412 * 64
 
 
 @pytest.fixture(scope="module")
@@ -69,12 +70,14 @@ def test_a_six_layer_slice(smollm, where):
 
 
 def mixed_requests(text):
-    """The first of the 2000 grow by two pages. The others are brief, and some share a stem."""
+    """The first 256 fill a step, and some of them grow. The others are brief, and share stems."""
     chance, options = random.Random(0), [*FIELDS, *SAMPLINGS]
     for number in range(2000):
         rest = text[chance.randrange(150) :]
         if number < LASTING:
             prompt, end = rest[: 60 + number % 4], {"max_tokens": 84, "ignore_eos": True}
+        elif number < 256:
+            prompt, end = rest[: 1 + number % 4], {"max_tokens": 30, "ignore_eos": True}
         else:
             prompt = text[: chance.choice([0, 0, 0, 70, 200])] + rest[: chance.randint(1, 20)]
             end = {"max_tokens": chance.randint(1, 6)}
@@ -93,7 +96,7 @@ def check_against_solo_runs(engine, prompts, samplings, expected):
     generations = [engine.submit([p], s) for p, s in zip(prompts, samplings, strict=True)]
     has_all.set()
     for number in cancelled:
-        next(generations[number])
+        list(itertools.islice(generations[number], 12))  # by when all 256 have started
         generations[number].cancel()
     for number, (generation, solo) in enumerate(zip(generations, expected, strict=True)):
         if number % 7 == 0 and (ahead := number + chance.randint(1, 300)) < len(prompts):

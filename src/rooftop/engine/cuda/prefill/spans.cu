@@ -1,8 +1,8 @@
 // Attention of a pass's decoding rows, for one VARIANT. Their keys and values are in the pages already.
 // The kernel before writes only those and the queries, so the list and the older pages need not wait for it.
 //
-// A block is one warp, and takes one span of one row for a TEAM of query heads. It has no ring and no partner to
-// wait for: a multiprocessor holds several such blocks, and while one computes, the copies of the others are under way.
+// A block is one warp, and takes one span of one row for a TEAM of query heads. It has no partner to wait for:
+// a multiprocessor holds several such blocks, and while one computes, the copies of the others are under way.
 #include "common/fetch.cuh"
 #include "common/pages.cuh"
 #include "prefill/tiles.cuh"
@@ -11,8 +11,8 @@ using H = Heads<VARIANT>;
 constexpr int TEAMS = H::QUERIES / TEAM, RECORDS = TEAM * H::PART_WIDTH;
 
 struct RowSpan {
-  const int* pages;
   int row, position, span;
+  int pages[8];  // from the first that the row sees
 };
 
 struct Arguments {
@@ -35,7 +35,10 @@ struct Shared {
   u64 filled[MOST_SLOTS];
   alignas(128) char pages[MOST_SLOTS][H::PAGE_BYTES];  // only `slots` of them exist
 };
-static_assert(sizeof(Shared) <= SCRATCH_BYTES + MOST_SLOTS * H::PAGE_BYTES);
+static_assert(WARPS == 8 && sizeof(Shared) <= SCRATCH_BYTES + MOST_SLOTS * H::PAGE_BYTES);
+
+__device__ inline Shared& shared() { return *reinterpret_cast<Shared*>(ptx::dynamic_shared()); }
+__device__ inline int first_page(int position, int span) { return max(span * WARPS, H::oldest_seen(position) / PAGE); }
 
 // One block of WARPS warps, once a step.
 extern "C" __global__ void __launch_bounds__(32 * WARPS) list_spans(const __grid_constant__ Arguments args) {
@@ -50,43 +53,72 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) list_spans(const __grid
     __syncthreads();
     const int of_warp = lane_id() < WARPS ? of_warps[lane_id()] : 0;
     const int start = listed + lanes_sum(lane_id() < warp_id() ? of_warp : 0) + through_mine - count;
-    for (int i = 0; i < count; ++i) args.spans[start + i] = {args.rows[row].pages, row, position, H::first_span(position) + i};
+    for (int i = 0; i < count; ++i) {
+      RowSpan span = {row, position, H::first_span(position) + i};
+#pragma unroll
+      for (int page = 0; page < WARPS; ++page) span.pages[page] = H::page_in(args.rows[row].pages, min(first_page(position, span.span) + page, position / PAGE));
+      args.spans[start + i] = span;
+    }
     listed += lanes_sum(of_warp);
     __syncthreads();
   }
   if (threadIdx.x == 0) *args.span_count = listed;
 }
 
-// Leaves the span's records. `turn` counts the pages that the block has taken.
-__device__ inline void attend_span(const Arguments& args, const RowSpan& item, int team, float* records, u32& turn) {
-  Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
-  const int quad = lane_id() / 4, member = lane_id() % 4;
-  const int first_page = max(item.span * WARPS, H::oldest_seen(item.position) / PAGE);
-  const int pages = min((item.span + 1) * WARPS, item.position / PAGE + 1) - first_page;
-  const int own_page = H::page_in(item.pages, first_page + min(lane_id(), pages - 1));
+// One span of one row, for one team. Past the end of the list it has no pages.
+struct Item {
+  int number, row = 0, position = NO_POSITION, span = 0;
+  int own_page = 0;  // lane i has page i
 
-  const auto data = [&](int i) { return ptx::shared_address(shared.pages[(turn + i) & (args.slots - 1)]); };
-  const auto filled = [&](int i) { return ptx::shared_address(&shared.filled[(turn + i) & (args.slots - 1)]); };
-  const auto ahead = [&](int i) { return item.position - (first_page + i) * PAGE; };
-  const auto load = [&](int i) {
-    const char* const source = args.cache + H::page_offset(__shfl_sync(ALL_LANES, own_page, i), team * TEAM / H::GROUP);
-    if (i >= pages || !is_fetching_lane()) return;
-    const u32 bytes = H::page_bytes(ahead(i) + 1);
-    Fetch(filled(i), bytes).copy<H::PAGE_BYTES>(data(i), source, bytes, true);
-  };
+  __device__ Item(const Arguments& args, int number, int count) : number(number) {
+    if (const RowSpan* listed = args.spans + number / TEAMS; number < count) row = listed->row, position = listed->position, span = listed->span, own_page = listed->pages[lane_id() % WARPS];
+  }
+
+  __device__ int team() const { return number % TEAMS; }
+  __device__ int ahead(int page) const { return position - (first_page(position, span) + page) * PAGE; }  // of that page's start
+  __device__ int pages() const { return min((span + 1) * WARPS, ceil_div(position + 1, PAGE)) - first_page(position, span); }
+
+  __device__ void ask_for_queries(const Arguments& args) const {
+    if (position == NO_POSITION) return;
+    constexpr int PAIRS = H::WIDTH / 2;
+    const u32* const queries = args.queries + (u64(row) * H::QUERIES + team() * TEAM) * PAIRS;
+    for (int i = 4 * lane_id(); i < TEAM * PAIRS; i += 4 * 32) ptx::copy_async(ptx::shared_address(&shared().queries[i / PAIRS][i % PAIRS]), queries + i);
+    ptx::end_copy_group();
+  }
+};
+
+// A block's pages pass through its slots in order. They are counted from the first of the item in hand, on into the next one's.
+struct Ring {
+  u32 start = 0;
   int asked = 0;
-  while (asked < args.slots && ahead(asked) >= PAGE) load(asked++);
-  ptx::follow_previous();
-  while (asked < args.slots) load(asked++);
 
-  const u32* const queries = args.queries + (u64(item.row) * H::QUERIES + team * TEAM) * (H::WIDTH / 2);
-  for (int i = 4 * lane_id(); i < TEAM * H::WIDTH / 2; i += 4 * 32) ptx::copy_async(ptx::shared_address(&shared.queries[i / (H::WIDTH / 2)][i % (H::WIDTH / 2)]), queries + i);
-  ptx::wait_copies();
+  __device__ u32 slot(const Arguments& args, int page) const { return (start + page) & (args.slots - 1); }
+  __device__ u32 data(const Arguments& args, int page) const { return ptx::shared_address(shared().pages[slot(args, page)]); }
+  __device__ u32 filled(const Arguments& args, int page) const { return ptx::shared_address(&shared().filled[slot(args, page)]); }
+  __device__ void await(const Arguments& args, int page) const { ptx::mbarrier_wait_or_trap(filled(args, page), bool((start + page) & args.slots)), __syncwarp(); }
+
+  __device__ void ask_before(int end, const Arguments& args, const Item& item, const Item& next) {
+#pragma unroll 1
+    for (; asked < min(end, item.pages() + next.pages()); ++asked) {
+      const Item owner = asked < item.pages() ? item : next;
+      const int page = asked < item.pages() ? asked : asked - item.pages();
+      const char* const source = args.cache + H::page_offset(__shfl_sync(ALL_LANES, owner.own_page, page), owner.team() * TEAM / H::GROUP);
+      const u32 bytes = H::page_bytes(owner.ahead(page) + 1);
+      if (is_fetching_lane()) Fetch(filled(args, asked), bytes).copy<H::PAGE_BYTES>(data(args, asked), source, bytes, true);
+    }
+  }
+};
+
+// Leaves the span's records.
+__device__ inline void attend_span(const Arguments& args, const Item& item, const Item& next, Ring& ring, float* records) {
+  const int quad = lane_id() / 4, member = lane_id() % 4, pages = item.pages();
+  ring.ask_before(args.slots, args, item, next);
+  ptx::wait_copy_groups<0>();
 
   float values[H::WIDTH / 16][4] = {};
   Softmax softmax;
 #pragma unroll 1
-  for (int first = -(first_page % H::STRETCH_PAGES); first < pages; first += H::STRETCH_PAGES) {
+  for (int first = -(first_page(item.position, item.span) % H::STRETCH_PAGES); first < pages; first += H::STRETCH_PAGES) {
     const auto is_seen = [&](int i) { return u32(first + i) < u32(pages); };
     Entries entries[H::STRETCH_PAGES];
     float scores[H::STRETCH / 2] = {};
@@ -94,12 +126,11 @@ __device__ inline void attend_span(const Arguments& args, const RowSpan& item, i
     for (int i = 0; i < H::STRETCH_PAGES; ++i) {
       if (!is_seen(i)) continue;
 #pragma unroll
-      for (int j = 0; j < PAGE / 16; ++j) entries[i][j] = data(first + i) + H::entry_offset(min(entry_position(j), ahead(first + i))) + entry_half();
-      ptx::mbarrier_wait_or_trap(filled(first + i), bool((turn + first + i) & args.slots));
-      __syncwarp();
-      score_page<H>(entries[i], shared.queries, scores + i * PAGE / 2);
+      for (int j = 0; j < PAGE / 16; ++j) entries[i][j] = ring.data(args, first + i) + H::entry_offset(min(entry_position(j), item.ahead(first + i))) + entry_half();
+      ring.await(args, first + i);
+      score_page<H>(entries[i], shared().queries, scores + i * PAGE / 2);
     }
-    mask<H, 0>(scores, ahead(first));
+    mask<H, 0>(scores, item.ahead(first));
     const float2 shares = of_own_heads(weigh_stretch<0>(scores, args.scale, softmax));
 #pragma unroll
     for (auto& step : values) shrink(step, shares);
@@ -113,10 +144,11 @@ __device__ inline void attend_span(const Arguments& args, const RowSpan& item, i
         for (int d = 0; d < H::WIDTH / 16; ++d) mix_step<H>(values[d], entries[i][j], 16 * d, weights);
       }
       __syncwarp();
-      load(first + i + args.slots);
+      ring.ask_before(first + i + 1 + args.slots, args, item, next);
     }
   }
-  turn += pages;
+  ring.start += pages, ring.asked -= pages;
+  next.ask_for_queries(args);
 
   softmax = softmax.of_quad();
   if (member == 0 && quad < TEAM) *reinterpret_cast<Softmax*>(records + quad * H::PART_WIDTH + H::WIDTH) = softmax;
@@ -125,29 +157,37 @@ __device__ inline void attend_span(const Arguments& args, const RowSpan& item, i
     if (const int head = 2 * member + i % 2; head < TEAM) records[head * H::PART_WIDTH + i / 2 * 8 + quad] = values[i / 4][i % 4];
 }
 
+// Whichever of a row's spans finishes last folds them all.
+__device__ inline void fold_if_last(const Arguments& args, const Item& item, const float* records) {
+  const int spans = H::spans_of(item.position);
+  u32* const ticket = args.span_tickets + item.row * TEAMS + item.team();
+  if (spans > 1 && !__ballot_sync(ALL_LANES, lane_id() == 0 && ptx::add_acquire_release(ticket, 1) == spans - 1)) return;
+  if (spans > 1 && lane_id() == 0) *ticket = 0;
+  __syncwarp();
+  const float* const first = records - u64(item.span - H::first_span(item.position)) * (TEAMS * RECORDS);
+  for (int i = lane_id(); i < TEAM * H::WIDTH / 4; i += 32) {
+    const int head = i / (H::WIDTH / 4), dimension = i % (H::WIDTH / 4) * 4;
+    *reinterpret_cast<uint2*>(args.attended + swizzled_offset(item.row, (item.team() * TEAM + head) * H::WIDTH + dimension, args.capacity)) =
+        fold_spans<H, TEAMS * RECORDS>(first + head * H::PART_WIDTH, spans, dimension);
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(32, 1) attend_spans(const __grid_constant__ Arguments args) {
   if (lane_id() == 0)
-    for (u64& filled : reinterpret_cast<Shared*>(ptx::dynamic_shared())->filled) ptx::mbarrier_init(ptx::shared_address(&filled), FETCHING_LANES);
+    for (u64& filled : shared().filled) ptx::mbarrier_init(ptx::shared_address(&filled), FETCHING_LANES);
   __syncwarp();
-  u32 turn = 0;
-  for (int number = blockIdx.x, items = __ldcg(args.span_count) * TEAMS; number < items; number += gridDim.x) {
-    const RowSpan item = args.spans[number / TEAMS];
-    const int team = number % TEAMS, spans = H::spans_of(item.position);
-    float* const records = args.span_parts + u64(number) * RECORDS;
-    attend_span(args, item, team, records, turn);
+  const int count = __ldcg(args.span_count) * TEAMS;
+  Item item(args, blockIdx.x, count), next(args, blockIdx.x + gridDim.x, count);
+  Ring ring;
+  ring.ask_before(min(args.slots, min(item.pages(), item.ahead(0) / PAGE)), args, item, next);
+  ptx::follow_previous();
+  item.ask_for_queries(args);
+  while (item.number < count) {
+    float* const records = args.span_parts + u64(item.number) * RECORDS;
+    attend_span(args, item, next, ring, records);
     __syncwarp();
-
-    // Whichever of a row's spans finishes last folds them all.
-    u32* const ticket = args.span_tickets + item.row * TEAMS + team;
-    if (spans > 1 && !__ballot_sync(ALL_LANES, lane_id() == 0 && ptx::add_acquire_release(ticket, 1) == spans - 1)) continue;
-    if (spans > 1 && lane_id() == 0) *ticket = 0;
-    __syncwarp();
-    const float* const first = records - u64(item.span - H::first_span(item.position)) * (TEAMS * RECORDS);
-    for (int i = lane_id(); i < TEAM * H::WIDTH / 4; i += 32) {
-      const int head = i / (H::WIDTH / 4), dimension = i % (H::WIDTH / 4) * 4;
-      *reinterpret_cast<uint2*>(args.attended + swizzled_offset(item.row, (team * TEAM + head) * H::WIDTH + dimension, args.capacity)) =
-          fold_spans<H, TEAMS * RECORDS>(first + head * H::PART_WIDTH, spans, dimension);
-    }
+    const Item later(args, next.number + gridDim.x, count);
+    fold_if_last(args, item, records);
+    item = next, next = later;
   }
-  ptx::follow_previous();  // a block without work must not let the next kernel start either
 }
