@@ -36,8 +36,8 @@ they see one. Pourquoi les phares sont-ils rayés ? Pour qu'on les reconnaisse d
 391, and 391 / 17 = 23. "Is it far?" she asked. "About four miles," he said, "if the wind
 holds."
 """
-LASTING = 150  # requests, whose three pages each do not fit the pool
-POOL_TOKENS = 412 * 64
+LASTING = 170  # requests, whose three pages each do not fit the pool
+POOL_TOKENS = 430 * 64
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +75,8 @@ def mixed_requests(text):
     for number in range(2000):
         rest = text[chance.randrange(150) :]
         if number < LASTING:
-            prompt, end = rest[: 60 + number % 4], {"max_tokens": 84, "ignore_eos": True}
+            prompt = [number, *rest[: 59 + number % 4]]  # so that no two share a page
+            end = {"max_tokens": 84, "ignore_eos": True}
         elif number < 256:
             prompt, end = rest[: 1 + number % 4], {"max_tokens": 30, "ignore_eos": True}
         else:
