@@ -246,6 +246,7 @@ struct Attention {
             if (i < slots) are_filled &= (slot + i).is_filled();
           return are_filled;
         });
+        __syncwarp();
         compute_sync();
         Tops tops;
         share_weights(entries, done, own + begin == warp_id(), item.plan().position - (item.span * WARPS + warp_id()) * PAGE, phase.scale, sums.softmax.top, tops);
