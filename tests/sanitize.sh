@@ -9,11 +9,8 @@ jobs=()
 for tool in ${TOOLS:-memcheck racecheck synccheck}; do
   (
     set -o pipefail
-    # synccheck counts a kernel's barriers by their instructions, and one can make several.
-    [ "$tool" = synccheck ] && barriers=(--num-cuda-barriers 64)
-    compute-sanitizer --tool "$tool" "${barriers[@]}" --error-exitcode 1 --print-limit 5 \
-      --report-api-errors no --kernel-name-exclude kns=at6native \
-      "${PYTHON:-python3}" -m tests.sanitized "$@" 2>&1 |
+    compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 5 --report-api-errors no \
+      --kernel-name-exclude kns=at6native "${PYTHON:-python3}" -m tests.sanitized "$@" 2>&1 |
       sed "s/^/$tool: /"
   ) &
   jobs+=($!)
