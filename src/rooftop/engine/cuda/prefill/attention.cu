@@ -42,7 +42,8 @@ static_assert(sizeof(Shared) <= SHARED_BYTES && STAGES >= 2);
 __device__ inline Shared& shared() { return *reinterpret_cast<Shared*>(ptx::dynamic_shared()); }
 
 // A warp takes a key with its value, or two queries, of which the second may repeat the first.
-extern "C" __global__ void __launch_bounds__(32 * WARPS) place_heads(const __grid_constant__ Arguments args) {
+// Norming whole projections needs more registers than the assembler grants unless it is told of one block.
+extern "C" __global__ void __launch_bounds__(32 * WARPS, NORMS_PROJECTIONS) place_heads(const __grid_constant__ Arguments args) {
   ptx::follow_previous();
   using Vector = HeadVector<H>;
   constexpr int QUERY_WARPS = ceil_div(H::QUERIES, 2);
