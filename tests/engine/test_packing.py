@@ -8,13 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rooftop import Engine, Launch, Sampling
+from rooftop.engine.cuda.prefill import gemm
 from rooftop.engine.cuda.weights import matrix as matrices
 from rooftop.engine.cuda.weights.matrix import Matrix
 from rooftop.engine.weights.binding import bind_update
 from rooftop.engine.weights.formats import BF16, PACKED
 from rooftop.engine.weights.sources import open_source
 
-from ..checkpoints import CASES, SMOLLM_EXCEPTIONS, model_of, random_ids, random_model
+from ..checkpoints import CASES, MORE_CASES, SMOLLM_EXCEPTIONS, model_of, random_ids, random_model
 from ..emulator import KERNELS, SLOW_KERNELS, on_kernels
 from .executors import engine_on, executor_of
 
@@ -124,6 +125,23 @@ def test_packed_weights_give_the_bits_of_bf16(where, monkeypatch):
     assert formats.count(BF16) == 1
     assert torch.equal(results[0][0], results[1][0])
     assert results[0][1] == results[1][1]
+
+
+@pytest.mark.parametrize("where", KERNELS)
+def test_experts_with_one_matrix_unpacked_give_the_bits_of_bf16(where, monkeypatch):
+    """Pieces in bf16 hold fewer rows than packed ones, and here an expert gets more than either."""
+    if where != "gpu":  # as on Hopper, in small
+        monkeypatch.setattr(gemm, "tokens_for", lambda held, _: [32] if held == BF16 else [32, 64])
+    model = random_model(MORE_CASES["qwen3-moe"] | {"num_hidden_layers": 1})
+    mlp, ids, logits = model.model.layers[0].mlp, random_ids(400 if where == "gpu" else 50), []
+    mlp.gate.weight[:] = mlp.gate.weight[0].clone()  # all tokens choose alike
+    mlp.experts.down_proj[..., ::2] = 0
+    for weight_format in ("bf16", "packed"):
+        with engine_on(where, model, weight_format=weight_format) as engine:
+            logits.append(engine.logits(ids))
+            formats = formats_of(engine)
+    assert formats.count(BF16) == 1
+    assert torch.equal(*logits)
 
 
 @pytest.mark.parametrize(

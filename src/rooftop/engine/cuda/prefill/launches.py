@@ -9,6 +9,7 @@ from ....runtime.card import Card
 from ....runtime.compiler import Source
 from ....runtime.graph import Call
 from ....runtime.structs import Struct, address
+from ...models.model import Experts
 from ...program import (
     Advance,
     Attend,
@@ -66,6 +67,7 @@ class Launches:
         phases = enumerate(program.phases)
         self._products = {n: self._product(n, p) for n, p in phases if isinstance(p, Product)}
         self._head = max(self._products)
+        self._expert_formats = {held for each, held in self._products.values() if each.groups}
 
     def body(self, size: Size) -> list[Call]:
         """Lists the launches up to the output layer."""
@@ -141,7 +143,7 @@ class Launches:
     ) -> Iterator[Call]:
         """The norm after a product also adds the terms that it has left."""
         if experts := phase.experts:
-            cut = self._gemm.cut_of_groups(format, rows * experts.chosen / experts.count)
+            cut = self._cut_of_groups(experts, rows)
             name = "combine_and_normalise"
             given = {"chosen": experts.chosen, "grouped_capacity": product.capacity}
         else:
@@ -155,7 +157,7 @@ class Launches:
     def _sparse(self, phase: Product, product: Struct, format: Format, rows: int) -> Iterator[Call]:
         experts = phase.among if isinstance(phase, Route) else phase.experts
         assert experts
-        cut = self._gemm.cut_of_groups(format, rows * experts.chosen / experts.count)
+        cut = self._cut_of_groups(experts, rows)
         given = {
             "width": product.expert_tiles * TILE,
             "experts": experts.count,
@@ -170,6 +172,11 @@ class Launches:
         else:
             yield self._rows.call("gather", rows, **given)
             yield self._gemm.call(product, format, rows, cut)
+
+    def _cut_of_groups(self, experts: Experts, rows: int) -> gemm.Cut:
+        """Both of the experts' products walk the same groups, though their formats may differ."""
+        mean_rows = rows * experts.chosen / experts.count
+        return min(self._gemm.cut_of_groups(held, mean_rows) for held in self._expert_formats)
 
     def _product(self, number: int, phase: Product) -> tuple[Struct, Format]:
         shape, buffers = self._shape, self._buffers
