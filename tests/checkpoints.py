@@ -39,12 +39,13 @@ SHORT = {"original_max_position_embeddings": 64}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 32.0}
 LINEAR = {"rope_type": "linear", "factor": 3.0}
+BIASES = {"attention_bias": True, "mlp_bias": True}
 
 # Query-to-KV ratios of 1, 3, 4, 7, 8 and 12, each page size, and sizes that need padding.
 CASES = {
     "llama": _case("llama", 96, 3, 1, 200, tie_word_embeddings=True),
     "llama3": _case("llama", 128, 8, 2, 256, LLAMA3 | SHORT, head_dim=64),
-    "llama-biases": _case("llama", 100, 2, 2, 1101, LINEAR, attention_bias=True, mlp_bias=True),
+    "llama-biases": _case("llama", 132, 2, 2, 1101, LINEAR, head_dim=50, **BIASES),
     "mistral": _case("mistral", 72, 12, 1, 136, head_dim=24, sliding_window=None),
     "qwen2": _case("qwen2", 112, 7, 1, 144, YARN | SHORT),
     "qwen3": _case("qwen3", 64, 8, 1, 96, head_dim=128, tie_word_embeddings=True),

@@ -15,6 +15,8 @@ inline u32 shared_address(const void* pointer) { return static_cast<const char*>
 inline const char* shared_pointer(u32 address) { return dynamic_shared() + address; }
 inline int settled(int value) { return value; }
 inline const char* settled(const char* pointer) { return pointer; }
+inline void await_previous() {}
+inline void invite_next() {}
 inline void follow_previous() {}
 inline void prefetch_to_l1(const void*) {}
 inline void prefetch_to_l2(const void*) {}
@@ -29,6 +31,7 @@ template <int ID, int THREADS> void barrier_arrive() { arrive_at(ID, THREADS); }
 template <int ID, int THREADS> void barrier() { meet_at(ID, THREADS, false); }
 
 u32 load_acquire(const u32* word);
+inline void await_or_trap(const u32* word) { REQUIRE(load_acquire(word)); }  // blocks run in their order
 u64 load_relaxed(const u64* word);
 u32 load_from_host(const u32* word);
 u32 add_acquire_release(u32* word, u32 value);

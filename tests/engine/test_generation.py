@@ -9,7 +9,7 @@ import pytest
 
 from rooftop import Engine, Sampling
 from rooftop.engine import ContextError, Tokenizer
-from rooftop.engine.generation import BATCH_TOKENS
+from rooftop.engine.generation import BATCH_TOKENS, COLLECTED_TOKENS, Answer
 from rooftop.engine.results import join
 
 from ..checkpoints import byte_tokenizer, random_ids
@@ -204,3 +204,10 @@ def test_samples_of_a_prompt_share_what_is_prepared_for_them(engine, monkeypatch
 def test_a_bad_field_is_named(name, value):
     with pytest.raises((TypeError, ValueError), match=f"^{name} "):
         Sampling(**{name: value})
+
+
+def test_whole_answers_travel_in_few_events(engine, monkeypatch):
+    expected, events, read = joined(engine.submit(PROMPTS, LONG)), [], Answer.read
+    monkeypatch.setattr(Answer, "read", lambda self, own: events.extend(own) or read(self, own))
+    assert engine.generate_batch(PROMPTS, LONG) == expected
+    assert max(len(event.samples.tokens) for event in events) == COLLECTED_TOKENS

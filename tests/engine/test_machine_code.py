@@ -8,7 +8,7 @@ from rooftop.engine.cuda.config import shape_of
 from rooftop.engine.cuda.decode.kernel import kernel_source
 from rooftop.engine.cuda.prefill import rows
 from rooftop.engine.cuda.prefill.attention import SpanPlan, TilePlan
-from rooftop.engine.cuda.prefill.gemm import gemm_source, tokens_for
+from rooftop.engine.cuda.prefill.gemm import gemm_sources
 from rooftop.engine.cuda.prefill.steps import steps_source
 from rooftop.engine.models import describe
 from rooftop.engine.program import compile_program
@@ -151,13 +151,14 @@ def writes_to_running_operands(code, kernel):
 @pytest.mark.parametrize("format", [slow(BF16), PACKED, slow(FP8), slow(NF4)])
 def test_prefills_products_run_four_at_a_time_without_spills(format):
     program = compile_program(describe(MODELS["Llama-3.1-8B"], {}))
-    code = compiled(gemm_source(program, format, H100), "sm_90a")
-    used = opcodes(code, "gemm")
-    for tokens in tokens_for(format, H100):
-        assert used.count(f"HGMMA.64x{tokens}x16.F32.BF16") == 8
-    assert used.count("WARPGROUP.DEPBAR.LE") == 2 * len(tokens_for(format, H100))
-    assert any("MULTICAST" in opcode for opcode in used)
-    assert not writes_to_running_operands(code, "gemm")
+    for source in gemm_sources(program, format, H100).values():
+        used = opcodes(code := compiled(source, "sm_90a"), "gemm")
+        constants = dict(source.constants)
+        sizes = range(constants["FEWEST_TOKENS"], constants["MOST_TOKENS"] + 1, 32)
+        assert {used.count(f"HGMMA.64x{tokens}x16.F32.BF16") for tokens in sizes} == {8}
+        assert used.count("WARPGROUP.DEPBAR.LE") == 2 * len(sizes)
+        assert any("MULTICAST" in opcode for opcode in used)
+        assert not writes_to_running_operands(code, "gemm")
 
 
 @pytest.mark.parametrize(
@@ -166,7 +167,8 @@ def test_prefills_products_run_four_at_a_time_without_spills(format):
 )
 def test_prefill_compiles_for_other_cards(architecture, format):
     program = compile_program(describe(MODELS["gemma4-e2b"], {}))
-    code = compiled(gemm_source(program, format, CARD_OF[architecture]), architecture)
+    (source,) = gemm_sources(program, format, CARD_OF[architecture]).values()
+    code = compiled(source, architecture)
     assert "HMMA.16816.F32.BF16" in opcodes(code, "gemm")
     compiled(rows.SOURCE, architecture)
     compiled(steps_source(128256), architecture)

@@ -14,6 +14,7 @@ from rooftop.engine.options import PASS_ROWS
 from rooftop.engine.scheduler.policy import ROWS_BESIDE_DECODING
 from rooftop.engine.scheduler.request import Request
 from rooftop.engine.scheduler.worker import Worker
+from rooftop.engine.weights.formats import BF16
 
 from ..checkpoints import CASES, MORE_CASES, WIDE_CASES, model_of, random_ids, random_model
 from ..emulator import EMULATED, GPU, KERNELS, SLOW_KERNELS, on_kernels
@@ -66,7 +67,7 @@ def test_passes_give_the_logits_and_kv_of_steps(where, case, length, weight_form
 @pytest.mark.parametrize("where", KERNELS)
 @pytest.mark.parametrize("weight_format", ["bf16", "packed"])
 def test_every_cut_of_a_product_gives_the_same_bits(where, weight_format, monkeypatch):
-    """The model's last product has nine strips, and its others have one."""
+    """The model's last product has nine strips, and its projections have two."""
     length, case = (230, "wide") if where == "gpu" else (37, "llama-biases")
     cuts = [gemm.Cut(32, 2), gemm.Cut(64, 4), gemm.Cut(32, 8)]
     ids = random_ids(length)
@@ -74,13 +75,46 @@ def test_every_cut_of_a_product_gives_the_same_bits(where, weight_format, monkey
         expected = logits_and_cache(engine, ids, chunk=16)
         for wanted in cuts + [gemm.Cut(tokens) for tokens in gemm.TOKENS] * (where == "gpu"):
 
-            def cut(self, product, format, rows, wanted=wanted):
+            def cut(self, product, format, rows, leaves_terms=False, wanted=wanted):
                 size = format, rows, product.expert_tiles, product.matrix.strips
-                possible = gemm.cuts(*size, self._card)
+                possible = self.cuts(*size)
                 return max(each for each in possible if all(map(operator.le, each, wanted)))
 
             monkeypatch.setattr(gemm.Gemm, "cut", cut)
             assert_same(logits_and_cache(engine, ids), expected)
+
+
+@pytest.mark.parametrize("where", KERNELS)
+@pytest.mark.parametrize("length", [200, 230])
+def test_sums_that_are_parked_in_shared_memory_give_the_same_bits(where, length, monkeypatch):
+    ids, results = random_ids(length), []
+    with engine_on(where, model_of("llama-biases"), weight_format="bf16") as engine:
+        for tokens in (128, 256):
+            cut = gemm.Cut(min(tokens, gemm.tokens_for(BF16, executor_of(engine)._card)[-1]))
+            monkeypatch.setattr(gemm.Gemm, "cut", lambda *_, cut=cut, **__: cut)
+            results.append(logits_and_cache(engine, ids))
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("where", KERNELS)
+@pytest.mark.parametrize(("tokens", "clusters"), [(64, 2), (32, 4)])
+def test_a_relay_gives_the_same_bits(where, tokens, clusters, monkeypatch):
+    """The first product of the MLP has nine pieces of two segments, for each set of rows."""
+    ids, relay, legs = random_ids(37), gemm.Cut(tokens, relays=True), []
+
+    def cut(self, product, format, rows, leaves_terms=False):
+        self._clusters = clusters
+        size = rows, product.expert_tiles, product.matrix.strips
+        if relay not in self.cuts(format, *size):
+            return gemm.Cut(tokens)
+        legs.append(self._leg(*size, relay))
+        return relay
+
+    with engine_on(where, model_of("llama-biases"), weight_format="packed") as engine:
+        expected = logits_and_cache(engine, ids, chunk=16)
+        monkeypatch.setattr(gemm.Gemm, "cut", cut)
+        assert_same(logits_and_cache(engine, ids), expected)
+    assert 9 in legs
 
 
 @pytest.mark.parametrize("where", KERNELS)

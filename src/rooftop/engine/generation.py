@@ -6,6 +6,7 @@ Text is made in the reader's thread, so that it never holds up a step.
 import asyncio
 import contextlib
 import math
+import operator
 import time
 import weakref
 from collections import defaultdict, deque
@@ -23,6 +24,9 @@ from .text.detokenizer import TextStream
 # the worker. So an event loop's reader rests after each batch, and then gets all that has come.
 REST_SECONDS = 0.004
 COLLECTING_SECONDS = 0.1  # between two looks of a reader who wants only whole answers
+# Such a reader also gets this many tokens of a sequence at once. An object for each token would
+# bring on full garbage collections, which leave the card idle for a fifth of a second.
+COLLECTED_TOKENS = 64
 BATCH_TOKENS = 128  # the most at a time, so that a reader who fell behind holds up no other task
 
 
@@ -93,6 +97,7 @@ class Generation:
         pieces: list[list[Piece]] = [[] for _ in self._open]
         has_stops = any(answer.request.sampling.stop for answer in self._open.values())
         seconds = REST_SECONDS if has_stops else COLLECTING_SECONDS
+        self._inbox.holds_tokens = not has_stops
         try:
             while self._open:
                 self._read(self._inbox.drain(seconds, len(self._open)))
@@ -203,10 +208,20 @@ class Inbox:
         self._bell = asyncio.Event()
         self._is_waiting = False  # else only an ending rings
         self._rests_until = 0.0
+        self.holds_tokens = False
+        self._held: dict[Ticket, Samples] = {}
 
     def put(self, event: Event, /) -> None:
+        is_ending = event.finish_reason or event.error
+        if self.holds_tokens:
+            held = self._held.pop(event.request, Samples())
+            samples = Samples(*map(operator.add, held, event.samples))
+            if len(samples.tokens) < COLLECTED_TOKENS and not is_ending:
+                self._held[event.request] = samples
+                return
+            event = event._replace(samples=samples)
         self._events.put(event)
-        if is_ending := event.finish_reason or event.error:
+        if is_ending:
             self._endings.put(event.error is not None)
         if self._ringer and (is_ending or self._is_waiting):
             self._is_waiting = False

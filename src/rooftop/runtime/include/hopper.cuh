@@ -123,7 +123,7 @@ __device__ inline void warpgroup_mma(float (&d)[128], u64 a, u64 b, bool adds) {
 // d[64 x 2 * SUMS] (+)= a b in bf16. Each warp holds its 16 rows of a as `mma` takes them.
 template <bool B_ALONG_K = true, int SUMS>
 __device__ inline void warpgroup_mma(float (&d)[SUMS], uint4 a, u64 b, bool adds) {
-  static_assert(SUMS == 8 || (SUMS % 16 == 0 && SUMS <= 96));
+  static_assert(SUMS == 8 || (SUMS % 16 == 0 && SUMS <= 128));
   if constexpr (SUMS == 8) WGMMA_FROM_REGISTERS(16, "%0,%1,%2,%3,%4,%5,%6,%7", "{%8,%9,%10,%11}, %12", "%13", "%14", FOUR(0), FOUR(4));
   if constexpr (SUMS == 16) WGMMA_FROM_REGISTERS(32, TEN() "%10,%11,%12,%13,%14,%15", "{%16,%17,%18,%19}, %20", "%21", "%22", SIXTEEN(0));
   if constexpr (SUMS == 32) WGMMA_FROM_REGISTERS(64, TEN() TEN(1) TEN(2) "%30,%31", "{%32,%33,%34,%35}, %36", "%37", "%38", THIRTY_TWO(0));
@@ -135,6 +135,11 @@ __device__ inline void warpgroup_mma(float (&d)[SUMS], uint4 a, u64 b, bool adds
     WGMMA_FROM_REGISTERS(160, SEVENTY "%70,%71,%72,%73,%74,%75,%76,%77,%78,%79", "{%80,%81,%82,%83}, %84", "%85", "%86", THIRTY_TWO(0), THIRTY_TWO(32), SIXTEEN(64));
   if constexpr (SUMS == 96)
     WGMMA_FROM_REGISTERS(192, SEVENTY TEN(7) TEN(8) "%90,%91,%92,%93,%94,%95", "{%96,%97,%98,%99}, %100", "%101", "%102", THIRTY_TWO(0), THIRTY_TWO(32), THIRTY_TWO(64));
+  if constexpr (SUMS == 112)
+    WGMMA_FROM_REGISTERS(224, SEVENTY TEN(7) TEN(8) TEN(9) TEN(10) "%110,%111", "{%112,%113,%114,%115}, %116", "%117", "%118", THIRTY_TWO(0), THIRTY_TWO(32), THIRTY_TWO(64), SIXTEEN(96));
+  if constexpr (SUMS == 128)
+    WGMMA_FROM_REGISTERS(256, SEVENTY TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127", "{%128,%129,%130,%131}, %132", "%133", "%134",
+                         THIRTY_TWO(0), THIRTY_TWO(32), THIRTY_TWO(64), THIRTY_TWO(96));
 }
 
 #undef TEN

@@ -35,12 +35,18 @@ __device__ inline const char* settled(const char* pointer) {
   return pointer;
 }
 
-// In an early launch, waits until the kernel before has ended, and lets the next get ready. Others pass at once.
-__device__ inline void follow_previous() {
+// In an early launch the next kernel gets ready once every block has invited it, and then awaits this one's end.
+// In other launches these pass at once.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+__device__ inline void await_previous() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__device__ inline void invite_next() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+#else
+__device__ inline void await_previous() {}
+__device__ inline void invite_next() {}
 #endif
-}
+
+// In this order, the next kernel starts only after all before this one have ended.
+__device__ inline void follow_previous() { await_previous(), invite_next(); }
 
 // All four warps of a warpgroup set their registers per thread together.
 
@@ -80,6 +86,12 @@ __device__ inline u32 load_acquire(const u32* word) {
   u32 value;
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
   return value;
+}
+
+// Until the word is not zero. It is for a word of an earlier block, which is therefore running or done. After 20 s the launch fails.
+__device__ inline void await_or_trap(const u32* word) {
+  for (const u64 start = nanoseconds(); !load_acquire(word);)
+    if (nanoseconds() - start > 20'000'000'000) asm volatile("trap;");
 }
 
 __device__ inline void add_release(u32* word, u32 value) {

@@ -25,6 +25,20 @@ __device__ inline u32 times_gain(float2 residual, float2 gain) { return ptx::pac
 
 __device__ inline float2 added(float2 first, float2 second) { return make_float2(first.x + second.x, first.y + second.y); }
 
+__device__ inline float2 scaled(float2 sums, float scale, float2 bias) { return make_float2(fmaf(sums.x, scale, bias.x), fmaf(sums.y, scale, bias.y)); }
+
+// Of the blocks that shared a product's sum. All loads come first.
+template <int MOST>
+__device__ inline float2 sum_of_terms(const float2* first, int count, u32 stride) {
+  float2 terms[MOST] = {}, sums = {};
+#pragma unroll
+  for (int i = 0; i < MOST; ++i)
+    if (i < count) terms[i] = __ldcg(first + i * stride);
+#pragma unroll
+  for (const float2& term : terms) sums = added(sums, term);
+  return sums;
+}
+
 __device__ inline float sigmoid_of_log2(float x) { return ptx::reciprocal(1 + ptx::exp2(-x)); }
 
 // SiLU, or GELU in its tanh form, which is a sigmoid too.

@@ -17,7 +17,7 @@ struct Epilogue {
 
   // Takes two neighbouring outputs.
   __device__ static auto apply(float2 sums, float scale, float2 bias, float2 operand, Nonlinearity f) {
-    const float2 y = make_float2(fmaf(sums.x, scale, bias.x), fmaf(sums.y, scale, bias.y));
+    const float2 y = scaled(sums, scale, bias);
     if constexpr (KIND == ADD) return sums;  // which began as residual + bias
     if constexpr (KIND == TERM) return ptx::pack_bf16(sums.x, sums.y);
     if constexpr (KIND == STORE) return y;

@@ -55,11 +55,16 @@ class HeadVector {
       }
   }
 
-  // Here `head` goes on through the values.
-  __device__ void fetch(const float* row, int head) {
+  // Here `head` goes on through the values. load(i) gives a pair of the row's projections.
+  template <class Load>
+  __device__ void fetch_by(Load load, int head) {
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i)
-      if (has_pair(i)) x[i] = __ldcg(reinterpret_cast<const float2*>(row) + head * PAIRS + i * 32 + lane_id());
+      if (has_pair(i)) x[i] = load(head * PAIRS + i * 32 + lane_id());
+  }
+
+  __device__ void fetch(const float* row, int head) {
+    fetch_by([&](int pair) { return __ldcg(reinterpret_cast<const float2*>(row) + pair); }, head);
   }
 
   template <bool IS_VALUE>

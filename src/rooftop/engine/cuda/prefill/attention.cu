@@ -24,12 +24,14 @@ struct Arguments {
   const QueryTile* tiles;
   const float* rotary;
   const float* gains;
-  const float* products;  // the projections
+  const float* products;  // the projections, or their terms
+  const float* scales;    // for terms: of each row's norm
+  const float* bias;      // for terms, or null
   u32* queries;           // [rows][heads][WIDTH / 2]
   char* cache;            // of the layer
   char* attended;         // swizzled
   float epsilon, clip, scale;
-  int row_count, capacity, borrows;
+  int row_count, capacity, borrows, term_count;
 };
 
 struct Shared {
@@ -42,9 +44,9 @@ static_assert(sizeof(Shared) <= SHARED_BYTES && STAGES >= 2);
 __device__ inline Shared& shared() { return *reinterpret_cast<Shared*>(ptx::dynamic_shared()); }
 
 // A warp takes a key with its value, or two queries, of which the second may repeat the first.
-// Norming whole projections needs more registers than the assembler grants unless it is told of one block.
-extern "C" __global__ void __launch_bounds__(32 * WARPS, NORMS_PROJECTIONS) place_heads(const __grid_constant__ Arguments args) {
-  ptx::follow_previous();
+template <bool ADDS_TERMS>
+__device__ inline void place(const Arguments& args) {
+  ptx::await_previous();
   using Vector = HeadVector<H>;
   constexpr int QUERY_WARPS = ceil_div(H::QUERIES, 2);
   const u32 warps = QUERY_WARPS + (args.borrows ? 0 : H::KV), number = blockIdx.x * WARPS + warp_id();
@@ -55,7 +57,15 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, NORMS_PROJECTIONS) plac
   const PassRow plan = args.rows[row];
   const float* const projections = args.products + u64(row) * H::projected(args.borrows);
   Vector vectors[2];
-  vectors[0].fetch(projections, head), vectors[1].fetch(projections, other);
+  if constexpr (ADDS_TERMS) {
+    const auto finished = [&](int pair) {
+      const float2 sums = sum_of_terms<WARPS>(reinterpret_cast<const float2*>(projections) + pair, args.term_count, args.row_count * H::projected(args.borrows) / 2);
+      return scaled(sums, args.scales[row], args.bias ? __ldg(reinterpret_cast<const float2*>(args.bias) + pair) : float2{});
+    };
+    vectors[0].fetch_by(finished, head), vectors[1].fetch_by(finished, other);
+  } else {
+    vectors[0].fetch(projections, head), vectors[1].fetch(projections, other);
+  }
   if (plan.position == NO_POSITION) return;
 
   Vector::Pairs first, second;
@@ -65,6 +75,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, NORMS_PROJECTIONS) plac
   vectors[0].convert<false>(projections, head, args.epsilon, args.clip, first);
   if (is_query) vectors[1].convert<false>(projections, other, args.epsilon, args.clip, second);
   else vectors[1].convert<true>(projections, other, args.epsilon, args.clip, second);
+  ptx::invite_next();  // no sooner, or the loads above would queue behind its copies
   u32* const queries = args.queries + u64(row) * H::QUERIES * Vector::PAIRS + lane_id();
   char* const entry = args.cache + H::page_offset(page, part - QUERY_WARPS) + H::entry_offset(plan.position % PAGE) + Vector::in_entry();
 #pragma unroll
@@ -78,6 +89,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, NORMS_PROJECTIONS) plac
     }
   }
 }
+
+// Norming whole projections needs more registers than the assembler grants unless it is told of one block.
+extern "C" __global__ void __launch_bounds__(32 * WARPS, NORMS_PROJECTIONS) place_heads(const __grid_constant__ Arguments args) { place<false>(args); }
+
+// First adds the terms of the blocks that shared the product's sum. A norm of whole projections cannot follow that.
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) add_and_place_heads(const __grid_constant__ Arguments args) { place<true>(args); }
 
 // A block's work.
 struct Tile : QueryTile {

@@ -15,6 +15,7 @@ from .steps import PassPlan
 
 MOST_STAGES = 4
 WIDEST_SLICE = 128  # of the values, which the registers bound
+SPAN_THREADS = 64
 SPAN_SLOTS = 4, 2  # for pages; the first where that still lets all rows start at once
 
 TILES, SPANS = source("prefill/attention.cu"), source("prefill/spans.cu")
@@ -93,7 +94,7 @@ class Attention:
         self._tiles, self._spans = TilePlan(shape, variant, card), SpanPlan(shape, variant, card)
         self._attend_spans = card.kernel(self._spans.source, "attend_spans")
         self._blocks = {
-            slots: blocks * self._attend_spans.resident_blocks(32, shared)
+            slots: blocks * self._attend_spans.resident_blocks(SPAN_THREADS, shared)
             for slots, shared in self._spans.shared_bytes.items()
         }
         self._for_tiles = TileArguments(epsilon=shape.model.epsilon, capacity=capacity)
@@ -116,7 +117,9 @@ class Attention:
         rows: int,
         tiles: int,
         has_decoders: bool,
+        **terms: int | None,
     ) -> Iterator[Call]:
+        """With `terms`, which are fields of the arguments, it first finishes the projections."""
         plan, heads, kernel = self._tiles, self._tiles.heads, self._card.kernel
         layer = {"cache": pages, "scale": score_scale(mixer)}
         borrows = mixer.borrows is not None
@@ -127,11 +130,11 @@ class Attention:
             clip=mixer.clip or 0,
             row_count=rows,
             borrows=borrows,
+            **terms,
         )
         warps = rows * (ceil_div(heads.queries, 2) + (0 if borrows else heads.kv_heads))
-        yield Call(
-            kernel(plan.source, "place_heads"), ceil_div(warps, WARPS), 32 * WARPS, arguments
-        )
+        place = kernel(plan.source, "add_and_place_heads" if terms else "place_heads")
+        yield Call(place, ceil_div(warps, WARPS), 32 * WARPS, arguments)
         if tiles:
             blocks, threads = tiles * heads.kv_heads * plan.slices, plan.threads
             yield Call(kernel(plan.source, "attend"), blocks, threads, arguments, plan.shared_bytes)
@@ -142,4 +145,4 @@ class Attention:
             )
             arguments = self._for_spans.bytes_with(**layer, slots=slots)
             shared = self._spans.shared_bytes[slots]
-            yield Call(self._attend_spans, self._blocks[slots], 32, arguments, shared)
+            yield Call(self._attend_spans, self._blocks[slots], SPAN_THREADS, arguments, shared)

@@ -4,111 +4,43 @@
 // A block takes 128 of the matrix's rows and up to `tokens` input rows. The weights are the first operand and go
 // through registers, where they are unpacked. A lane holds two neighbouring outputs, as in decoding.
 // On Hopper two blocks load the input once for both, which spares the L2.
-//
-// Where few rows and a narrow matrix would leave blocks idle, they share the segments out, and the next kernel adds them.
-#include <hopper.cuh>
-#include "common/fetch.cuh"
-#include "prefill/gemm_outputs.cuh"
+#include "prefill/gemm_pieces.cuh"
 
-using F = Format<0>;
-constexpr int UNIT_BYTES = F::UNIT_BYTES, UNIT_STRIDE = ceil_div(UNIT_BYTES, 32) * 32;  // a copy to half a sector is a third slower
-constexpr int SUMS = MOST_TOKENS / 2;                                                   // of a lane
-constexpr int BLOCKS = PORTABLE ? 1 : 2;                                                // of a cluster
-constexpr int TILES = 16, HALF = STRIP / 2, CONSUMERS = 256;
-
-__device__ inline u32 cluster_rank() { return blockIdx.x % BLOCKS; }
-
-// Shared memory holds the stages' inputs, and then each one's units with its two barriers. The addresses only ever
-// move by an addition, since a multiplying warp has no other to hide its arithmetic behind.
-struct Stage {
-  static constexpr int BARRIERS = TILES * UNIT_STRIDE, STRIDE = BARRIERS + 32;
-  u32 first_input, first_units;  // addresses
-  u32 input, units, lap = 0;
-
-  __device__ explicit Stage(const Arguments& args)
-      : first_input(uniform(ptx::shared_address(ptx::dynamic_shared()))), first_units(first_input + args.stages * args.tokens * 256), input(first_input), units(first_units) {}
-
-  __device__ u32 half(const Arguments& args, int which) const { return input + which * args.tokens * 128; }
-  __device__ u32 filled() const { return units + BARRIERS; }
-  __device__ u32 drained() const { return filled() + 8; }
-  __device__ void await() const { ptx::mbarrier_wait_or_trap(filled(), lap), __syncwarp(); }
-
-  __device__ void advance(const Arguments& args) {
-    input += args.tokens * 256, units += STRIDE;
-    if (input == first_units) input = first_input, units = first_units, lap ^= 1;
-  }
-
-  // The blocks of a cluster write to each other, so each must hear from both.
-  __device__ void release() const {
-    ptx::mbarrier_arrive(drained(), 1);
-    if constexpr (!PORTABLE) ptx::mbarrier_arrive_in(cluster_rank() ^ 1, drained(), ptx::elect_one());
-  }
-};
-
-// What a block does at a time.
-struct Piece {
-  Group rows;
-  int first_tile;  // within their expert
-  int first_segment, end_segment;
-};
-
-// Clusters that run together share their weights, or read neighbouring ones. They take turns at the last rows, which may be fewer.
-// Only the first of the blocks that share a sum can add its segments up, since the order is fixed.
-template <class Visit>
-__device__ inline void for_each_piece(const Arguments& args, Visit visit) {
-  const u32 down = ceil_div(args.expert_tiles, BLOCKS * TILES), across = args.groups ? uniform(__ldcg(args.group_count)) : args.across;
-  for (u32 number = blockIdx.x / BLOCKS; number < across * args.shares * down; number += gridDim.x / BLOCKS) {
-    const u32 minor = args.groups ? down : across, outer = number / minor, inner = (number + outer) % minor, share = outer & (args.shares - 1);
-    Group rows = {0, int(inner) * args.tokens, args.rows};
-    if (const Group* group = args.groups + outer; args.groups) rows = {uniform(group->expert), uniform(group->first_row), group->end_row};
-    rows.end_row = uniform(min(rows.end_row, rows.first_row + args.tokens));
-    const int tile = ((args.groups ? inner : outer >> __popc(args.shares - 1)) * BLOCKS + cluster_rank()) * TILES;
-    const int first = share * args.together, end = min(first + args.together, args.matrix.segments()), step = share ? 1 : end;
-#pragma unroll 1
-    for (int segment = first; segment < end; segment += step) visit(Piece{rows, tile, segment, segment + step});
-  }
-}
-
-// Calls begin(piece), and then copy(piece, strip, stage) whenever a stage is free.
-template <class Begin, class Copy>
-__device__ inline void fill_stages(const Arguments& args, Begin begin, Copy copy) {
-  Stage stage(args);
-  for_each_piece(args, [&](const Piece& piece) {
-    begin(piece);
-#pragma unroll 1
-    for (int segment = piece.first_segment; segment < piece.end_segment; ++segment)
-#pragma unroll 1
-      for (int strip = segment; strip < args.matrix.strips; strip += WARPS, stage.advance(args)) {
-        ptx::mbarrier_wait_or_trap(stage.drained(), stage.lap ^ 1);
-        __syncwarp();
-        if (is_fetching_lane()) copy(piece, strip, stage);
-      }
-  });
-  if constexpr (PORTABLE) ptx::wait_copies();
-  // A signal to a block that has left fails the launch, and a cluster's barrier can overtake one.
-  for (int i = 0; !PORTABLE && i < args.stages; ++i, stage.advance(args)) ptx::mbarrier_wait_or_trap(stage.drained(), stage.lap ^ 1);
-}
+constexpr int SUMS = MOST_TOKENS / 2;  // of a lane
 
 // The rows' scales go to the L1 early, since at the piece's end they would queue behind the next one's weights.
-__device__ inline void load_input(const Arguments& args, int half) {
+__device__ inline void load_input(const Arguments& args) {
   ptx::follow_previous();
-  const auto fetch_scales = [&](const Piece& piece) {
-    if (half == 0 && args.scales && 8 * lane_id() < piece.rows.count()) ptx::prefetch_to_l1(args.scales + piece.rows.first_row + 8 * lane_id());
-  };
-  fill_stages(args, fetch_scales, [&](const Piece& piece, int strip, Stage stage) {
+  InputStage stage(args);
+  for_each_piece(args, [&](const Piece& piece) {
+    if (args.scales && 8 * lane_id() < piece.rows.count()) ptx::prefetch_to_l1(args.scales + piece.rows.first_row + 8 * lane_id());
     const u32 bytes = ceil_div(piece.rows.count(), 8) * 1024;
-    const char* const source = args.input + swizzled_offset(piece.rows.first_row, strip * STRIP + half * HALF, args.capacity);
-    const Fetch fetch(stage.filled(), bytes);
-    if constexpr (PORTABLE) fetch.copy<MOST_TOKENS * 128>(stage.half(args, half), source, bytes, false);
-    else if (half == cluster_rank()) ptx::bulk_copy_for_pair(stage.half(args, half), source, bytes, stage.filled());
+    for_each_strip(args, piece, [&](int strip) {
+#pragma unroll 1
+      for (int first = 0; first < 2; first += INPUT_HALVES, stage.advance(args)) {
+        stage.await_readers();
+        if (!is_fetching_lane()) continue;
+        const Fetch fetch(stage.filled, INPUT_HALVES * bytes);
+#pragma unroll
+        for (int i = 0; i < INPUT_HALVES; ++i) {
+          const char* const source = args.input + swizzled_offset(piece.rows.first_row, strip * STRIP + (first + i) * HALF, args.capacity);
+          const u32 target = stage.input + i * 128 * args.tokens;
+          if constexpr (PORTABLE) fetch.copy<MOST_TOKENS * 128>(target, source, bytes, false);
+          else if (first + i == cluster_rank()) ptx::bulk_copy_for_pair(target, source, bytes, stage.filled);
+        }
+      }
+    });
   });
+  // A signal to a block that has left fails the launch, and a cluster's barrier can overtake one.
+  for (int at = args.barriers[0]; !PORTABLE && at < args.barriers[1]; at += 16, stage.advance(args)) stage.await_readers();
 }
 
 // The weights need not wait for the kernel before, unless that chooses the experts. Tiles past an expert's end repeat its last.
 __device__ inline void load_weights(const Arguments& args, int half) {
   if (args.groups) ptx::follow_previous();
-  fill_stages(args, [](const Piece&) {}, [&](const Piece& piece, int strip, Stage stage) {
-    const Fetch fetch(stage.filled(), TILES / 2 * UNIT_BYTES);
+  WeightStage stage(args);
+  const auto load = [&](const Piece& piece, int strip) {
+    const Fetch fetch(stage.filled, TILES / 2 * UNIT_BYTES);
     const int first = piece.first_tile + half * TILES / 2;
     const u32 target = stage.units + half * (TILES / 2 * UNIT_STRIDE);
     const auto copy = [&](int i, const char* source) { fetch.copy<UNIT_BYTES>(target + i * UNIT_STRIDE, source, UNIT_BYTES, args.is_read_once); };
@@ -121,6 +53,13 @@ __device__ inline void load_weights(const Arguments& args, int half) {
 #pragma unroll 1
       for (int i = 0; i < TILES / 2; ++i) copy(i, unit(min(first + i, args.expert_tiles - 1)));
     }
+  };
+  for_each_piece(args, [&](const Piece& piece) {
+    for_each_strip(args, piece, [&](int strip) {
+      stage.await_readers();
+      if (is_fetching_lane()) load(piece, strip);
+      stage.advance(args);
+    });
   });
 }
 
@@ -133,7 +72,7 @@ struct Weights;
 
 template <int WHICH, class Format>
 struct Weights<WHICH, Format, false> : Coded<Format, 2, WHICH * HALF / 8, HALF / 8> {
-  __device__ explicit Weights(const Stage& stage) : Weights::Coded(ptx::shared_pointer(stage.units + threadIdx.x / 16 * UNIT_STRIDE), lane_id() / 4 % 4 * 2, lane_id() % 4) {}
+  __device__ explicit Weights(u32 units) : Weights::Coded(ptx::shared_pointer(units + threadIdx.x / 16 * UNIT_STRIDE), lane_id() / 4 % 4 * 2, lane_id() % 4) {}
 
   __device__ void make(const Arguments& args, const LevelsInLanes& levels, Operand& operand) const {
     u32 words[2][HALF / 8];
@@ -144,14 +83,13 @@ struct Weights<WHICH, Format, false> : Coded<Format, 2, WHICH * HALF / 8, HALF /
   }
 };
 
-// In bf16 the second tile has each two rows the other way round, since even rows alone fill only half of the banks.
 template <int WHICH, class Format>
 struct Weights<WHICH, Format, true> {
   Operand loaded;
 
-  __device__ explicit Weights(const Stage& stage) {
-    const int tile = lane_id() / 4 % 2, row = lane_id() % 4 * 2 + (lane_id() / 8 + tile) % 2;
-    const u32 first = stage.units + (2 * warp_id() + tile) * UNIT_STRIDE + lane_id() / 16 * 128 + row * 16;
+  __device__ explicit Weights(u32 units) {
+    const int tile = lane_id() / 4 % 2, row = lane_id() % 4 * 2 + lane_id() / 8 % 2;
+    const u32 first = units + (2 * warp_id() + tile) * UNIT_STRIDE + lane_id() / 16 * 128 + place_of_row(row) * 16;
 #pragma unroll
     for (int i = 0; i < HALF / 16; ++i) loaded[i] = ptx::load_matrices(first + WHICH * HALF * 16 + i * 256);
   }
@@ -161,13 +99,6 @@ struct Weights<WHICH, Format, true> {
     for (int i = 0; i < HALF / 16; ++i) operand[i] = loaded[i];
   }
 };
-
-// Between the order of the outputs and that of the operand's rows, either way.
-template <int COUNT>
-__device__ inline void turn_pairs(float (&total)[COUNT]) {
-#pragma unroll
-  for (int i = 0; F::CODE == BF16 && i < COUNT / 2; ++i) set_pair(total, i, lane_id() < 16 ? pair_of(total, i) : make_float2(pair_of(total, i).y, pair_of(total, i).x));
-}
 
 // Calls meanwhile() while Hopper's tensor cores are at work.
 template <int COUNT, class Meanwhile>
@@ -196,47 +127,73 @@ __device__ inline void multiply_half(u32 input, const Operand& weights, bool add
 //
 // Whatever a warp asks of shared memory waits behind the products that are queued. So it asks for the next weights
 // just before it queues its own, and unpacks them while those run.
-template <int COUNT = 16>
-__device__ inline void multiply(const Arguments& args, const Piece& piece, Stage& stage, float (&total)[SUMS]) {
+//
+// What the registers cannot hold of the total, beside a segment's sums, is parked in shared memory.
+template <int COUNT = FEWEST_TOKENS / 2>
+__device__ __forceinline__ void multiply(const Arguments& args, const Piece& piece, Reader& reader, float (&total)[SUMS]) {
   if constexpr (COUNT < SUMS)
-    if (piece.rows.count() > 2 * COUNT) return multiply<COUNT + 16>(args, piece, stage, total);
+    if (piece.rows.count() > 2 * COUNT) return multiply<COUNT + 16>(args, piece, reader, total);
+  constexpr int KEPT = 2 * COUNT <= SUM_REGISTERS ? COUNT : SUM_REGISTERS - COUNT;
+  const auto parked = [&](int i) -> float4& { return reinterpret_cast<float4*>(ptx::dynamic_shared() + args.parked)[(i - KEPT) / 4 * CONSUMERS + threadIdx.x]; };
+#pragma unroll
+  for (int i = KEPT; i < COUNT; i += 4) parked(i) = make_float4(total[i], total[i + 1], total[i + 2], total[i + 3]);
+
   const LevelsInLanes levels;
   float sums[COUNT] = {};
+  const auto with_parked = [&](int i) {
+    const float4 before = parked(i);
+    return make_float4(before.x + sums[i], before.y + sums[i + 1], before.z + sums[i + 2], before.w + sums[i + 3]);
+  };
   Operand left, right;
   const int last = piece.end_segment - 1 + (args.matrix.strips - piece.end_segment) / WARPS * WARPS;
-  stage.await(), Weights<0>(stage).make(args, levels, left);
+  reader.weights.await(), Weights<0>(reader.weights.units).make(args, levels, left);
 #pragma unroll 1
-  for (int segment = piece.first_segment; segment < piece.end_segment; ++segment) {
+  for (int segment = piece.first_segment;;) {
 #pragma unroll 1
     for (int strip = segment; strip < args.matrix.strips; strip += WARPS) {
-      const Stage current = stage;
-      stage.advance(args);
-      const Stage next = strip == last ? current : stage;  // at the end any weights will do
-      const Weights<1> for_right(current);
-      multiply_half(current.half(args, 0), left, strip > segment, sums, [&] { for_right.make(args, levels, right); });
-      next.await();
-      const Weights<0> for_left(next);
-      multiply_half(current.half(args, 1), right, true, sums, [&] { for_left.make(args, levels, left); });
-      current.release();
+      const u32 first_half = reader.first_half();
+      const Weights<1> for_right(reader.weights.units);
+      multiply_half(first_half, left, strip > segment, sums, [&] { for_right.make(args, levels, right), reader.leave_weights(strip == last); });
+      const u32 second_half = reader.second_half(args, strip == last);
+      const Weights<0> for_left(reader.weights.units);
+      multiply_half(second_half, right, true, sums, [&] { for_left.make(args, levels, left); });
+      reader.release_input(args);
     }
-    if (segment == piece.first_segment) turn_pairs(part_of<COUNT>(total, 0));  // no sooner, since it waits for the residual
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) total[i] += sums[i];
+    for (int i = 0; i < KEPT; ++i) total[i] += sums[i];
+    if (++segment == piece.end_segment) break;
+#pragma unroll
+    for (int i = KEPT; i < COUNT; i += 4) {
+      if (i % 16 == 0) __syncwarp();  // more loads at once would spill
+      parked(i) = with_parked(i);
+    }
   }
-  turn_pairs(part_of<COUNT>(total, 0));
+  reader.end_piece(args);
+#pragma unroll
+  for (int i = KEPT; i < SUMS; i += 4) {
+    const float4 whole = i < COUNT ? with_parked(i) : float4{};
+    total[i] = whole.x, total[i + 1] = whole.y, total[i + 2] = whole.z, total[i + 3] = whole.w;
+  }
 }
 
-__device__ inline void consume(const Arguments& args) {
+__device__ __forceinline__ void consume(const Arguments& args) {
   ptx::follow_previous();
-  Stage stage(args);
-  for_each_piece(args, [&](const Piece& piece) {
-    const auto column = [&] { return piece.first_tile * TILE + ptx::settled(threadIdx.x) / 4 * 2; };  // anew, to spare a register
+  Reader reader(args);
+  for_each_piece(args, [&](const Piece& piece) __attribute__((always_inline)) {
+    const auto column = [&] { return (piece.first_tile + int(ptx::settled(threadIdx.x) / 16u)) * TILE + int(ptx::settled(threadIdx.x) / 4u % 4 * 2); };  // anew, to spare a register
+    const auto exists = [&] { return column() < args.expert_tiles * TILE; };
+    const bool takes = args.leg && piece.first_segment > 0;
     float total[SUMS] = {};
-    if (args.epilogue == ADD && piece.first_segment == 0 && column() < args.expert_tiles * TILE) start_from_residual(args, column(), piece.rows, total);
-    multiply(args, piece, stage, total);
-    if (column() >= args.expert_tiles * TILE) return;
-    if (args.shares == 1) finish(args, column(), piece.rows, total);
-    else store_term(args, piece.end_segment - args.together, column(), piece.rows, total);
+    if (takes) ptx::barrier<TAKEN_BARRIER, RELAY_THREADS>();
+    if (exists() && (takes || (args.epilogue == ADD && piece.first_segment == 0))) {
+      load_sums(takes ? baton_of(args, Leg::block_before(args), piece) : Column{args.operand + column(), u32(args.width)}, piece.rows, total);
+      if (!takes && args.bias) add_bias(args, column(), total);
+    }
+    multiply(args, piece, reader, total);
+    const bool gives = args.leg && piece.end_segment < args.together;
+    if (exists() && args.shares == 1 && !gives) finish(args, column(), piece.rows, total);
+    else if (exists()) store_sums(gives ? baton_of(args, blockIdx.x, piece) : term_of(args, piece.end_segment - args.together, column()), piece.rows, total);
+    if (gives) __syncwarp(), ptx::barrier_arrive<GIVEN_BARRIER, RELAY_THREADS>();
   });
 }
 
@@ -247,13 +204,10 @@ extern "C" __global__ void __launch_bounds__(128) add_terms(const __grid_constan
   const Group rows = {0, int(blockIdx.x) / across * 8, args.rows};
   const int column = (blockIdx.x % across * 8 + 2 * warp_id()) * TILE + lane_id() / 4 * 2;
   if (column >= args.expert_tiles * TILE) return;
-  float2 parts[2][WARPS] = {};
-#pragma unroll
-  for (int term = 0; term < WARPS; ++term)
-    if (term < terms) for_each_row<4>(rows, term_of(args, term, column), [&](int i, const float* at) { parts[i][term] = __ldcg(reinterpret_cast<const float2*>(at)); });
   float total[4] = {};
-#pragma unroll
-  for (int i = 0; i < 2 * WARPS; ++i) total[i % 2] += parts[i % 2][i / 2].x, total[i % 2 + 2] += parts[i % 2][i / 2].y;
+  for_each_row<4>(rows, term_of(args, 0, column), [&](int i, const float* at) {
+    set_pair(total, i, sum_of_terms<WARPS>(reinterpret_cast<const float2*>(at), terms, args.rows * args.expert_tiles * TILE / 2));
+  });
   finish(args, column, rows, total);
 }
 
@@ -264,11 +218,7 @@ extern "C" __global__ void __launch_bounds__(128) add_terms(const __grid_constan
 #endif
 
 extern "C" __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(CONSUMERS + 128, 1) gemm(const __grid_constant__ Arguments args) {
-  const Stage first(args);
-  if (threadIdx.x < args.stages) {
-    ptx::mbarrier_init(first.filled() + threadIdx.x * Stage::STRIDE, 4 * FETCHING_LANES);
-    ptx::mbarrier_init(first.drained() + threadIdx.x * Stage::STRIDE, CONSUMERS + (BLOCKS - 1) * CONSUMERS / 32);
-  }
+  init_stages(args);
   if constexpr (PORTABLE) __syncthreads();
   else __syncwarp(), ptx::publish_mbarriers(), ptx::cluster_arrive_relaxed(), ptx::cluster_wait();
   const int warp = uniform(warp_id());
@@ -277,6 +227,9 @@ extern "C" __global__ void __cluster_dims__(BLOCKS, 1, 1) __launch_bounds__(CONS
     consume(args);
   } else {
     if constexpr (!PORTABLE) ptx::give_up_registers<24>();
-    warp & 2 ? load_weights(args, warp % 2) : load_input(args, warp % 2);
+    if (warp & 2) load_weights(args, warp % 2);
+    else if (warp & 1) load_input(args);
+    else if (args.leg) signal_batons(args);
+    if constexpr (PORTABLE) ptx::wait_copies();
   }
 }

@@ -14,9 +14,14 @@ struct Arguments {
   const Group* groups;   // null: one expert takes all rows
   const int* group_count;
   float* terms;          // [term][rows][expert_tiles * TILE], if blocks share a sum
-  int tokens, across;    // rows of a piece, and clusters that cover all rows
+  u32* batons;           // whether each block of a relay has handed on; zero between launches
+  int tokens;            // rows of a piece
+  int across, down;      // clusters that cover all rows, and all of an expert's tiles
   int shares, together;  // blocks that share a sum, which is a power of two, and the segments of each
-  int stages, is_read_once;
+  int leg;               // segments of each cluster in a relay; 0: none
+  int units, parked;     // places in shared memory, which starts with the input
+  int barriers[3];       // the place of each ring's, two to a stage, and their end
+  int is_read_once;
   int epilogue, rows, capacity, width, expert_tiles;
   float scale, cap;
 };
@@ -64,19 +69,21 @@ __device__ inline Column term_of(const Arguments& args, int term, int column) {
 
 __device__ inline float2 bias_of(const Arguments& args, int column) { return args.bias ? __ldg(reinterpret_cast<const float2*>(args.bias + column)) : make_float2(0, 0); }
 
-// Without a bias nothing needs these loads before the first segment has ended.
 template <int SUMS>
-__device__ inline void start_from_residual(const Arguments& args, int column, Group group, float (&total)[SUMS]) {
-  for_each_row<SUMS>(group, {args.operand + column, u32(args.width)}, [&](int i, const float* at) { set_pair(total, i, __ldcg(reinterpret_cast<const float2*>(at))); });
-  if (!args.bias) return;
-  const float2 bias = bias_of(args, column);
-#pragma unroll
-  for (int i = 0; i < SUMS / 2; ++i) set_pair(total, i, added(pair_of(total, i), bias));
+__device__ inline void load_sums(Column column, Group group, float (&total)[SUMS]) {
+  for_each_row<SUMS>(group, column, [&](int i, const float* at) { set_pair(total, i, __ldcg(reinterpret_cast<const float2*>(at))); });
 }
 
 template <int SUMS>
-__device__ inline void store_term(const Arguments& args, int term, int column, Group group, const float (&total)[SUMS]) {
-  for_each_row<SUMS>(group, term_of(args, term, column), [&](int i, float* at) { *reinterpret_cast<float2*>(at) = pair_of(total, i); });
+__device__ inline void store_sums(Column column, Group group, const float (&total)[SUMS]) {
+  for_each_row<SUMS>(group, column, [&](int i, float* at) { *reinterpret_cast<float2*>(at) = pair_of(total, i); });
+}
+
+template <int SUMS>
+__device__ inline void add_bias(const Arguments& args, int column, float (&total)[SUMS]) {
+  const float2 bias = bias_of(args, column);
+#pragma unroll
+  for (int i = 0; i < SUMS / 2; ++i) set_pair(total, i, added(pair_of(total, i), bias));
 }
 
 // All loads come before the first store, which would otherwise hold up each of them.

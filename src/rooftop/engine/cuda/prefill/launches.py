@@ -17,6 +17,7 @@ from ...program import (
     Embed,
     EmbedLayers,
     Join,
+    Phase,
     Product,
     Program,
     Route,
@@ -44,7 +45,7 @@ class Size(NamedTuple):
 def pass_sources(program: Program, formats: Formats, card: Card) -> Iterator[Source]:
     shape = shape_of(program)
     for format in layout.kernel_formats(program, formats):
-        yield gemm.gemm_source(program, format, card)
+        yield from gemm.gemm_sources(program, format, card).values()
     for variant in range(len(shape.variants)):
         yield from (plan(shape, variant, card).source for plan in (TilePlan, SpanPlan))
     yield from (SOURCE, steps_source(program.model.vocabulary))
@@ -98,7 +99,7 @@ class Launches:
 
     def _final_norm(self, rows: int, **given: int) -> Call:
         gain = address(self._operands.gains[self._head - 1])
-        return self._rows.call("normalise", rows, gain=gain, **given)
+        return self._rows.norm("normalise", rows, gain=gain, **given)
 
     def _phase(self, number: int, size: Size) -> Iterator[Call]:
         phase, rows, model = self._program.phases[number], size.rows, self._shape.model
@@ -121,13 +122,18 @@ class Launches:
                 return
             case Product() if phase.experts or isinstance(phase, Route):
                 yield from self._sparse(phase, *self._products[number], rows)
+            case Product() if _leaves_terms(phase):
+                product, format = self._products[number]
+                cut = self._gemm.cut(product, format, rows, leaves_terms=True)
+                yield self._gemm.call(product, format, rows, cut)
             case Product():
                 yield from self._gemm.calls(*self._products[number], rows)
             case Attend():
                 variant = self._shape.variant_of(phase.mixer)
                 pages, tiles = self._memory.pages_of(phase.layer or 0), size.tiles[variant]
+                terms = self._terms_of_projections(number - 1, rows)
                 yield from self._attentions[variant].calls(
-                    phase.mixer, pages, vector, gain, rows, tiles, size.has_decoders
+                    phase.mixer, pages, vector, gain, rows, tiles, size.has_decoders, **terms
                 )
             case Join():
                 yield self._rows.call("join", rows, gain=vector)
@@ -136,7 +142,16 @@ class Launches:
             case _:
                 assert_never(phase)
         if phase.writes is Buffer.RESIDUAL and number + 1 < self._head:
-            yield self._rows.call("normalise", rows, gain=gain)
+            yield self._rows.norm("normalise", rows, gain=gain)
+
+    def _terms_of_projections(self, number: int, rows: int) -> dict[str, int | None]:
+        product, format = self._products[number]
+        cut = self._gemm.cut(product, format, rows, leaves_terms=True)
+        if cut.shares == 1 or not _leaves_terms(self._program.phases[number]):
+            return {}
+        terms = self._buffers["terms"].data_ptr()
+        count = cut.terms(product.matrix.strips)
+        return {"products": terms, "term_count": count, "bias": product.bias}
 
     def _add(
         self, phase: Product, product: Struct, format: Format, rows: int, gain: int | None
@@ -147,12 +162,12 @@ class Launches:
             name = "combine_and_normalise"
             given = {"chosen": experts.chosen, "grouped_capacity": product.capacity}
         else:
-            cut = self._gemm.cut(product, format, rows)
+            cut = self._gemm.cut(product, format, rows, leaves_terms=True)
             name = "add_and_normalise" if cut.shares > 1 else "normalise"
             terms = self._buffers["terms"].data_ptr()
             given = {"products": terms, "term_count": cut.terms(product.matrix.strips)}
         yield self._gemm.call(product, format, rows, cut)
-        yield self._rows.call(name, rows, gain=gain, **given)
+        yield self._rows.norm(name, rows, gain=gain, **given)
 
     def _sparse(self, phase: Product, product: Struct, format: Format, rows: int) -> Iterator[Call]:
         experts = phase.among if isinstance(phase, Route) else phase.experts
@@ -217,3 +232,9 @@ class Launches:
             cap=phase.cap or 0,
         )
         return arguments, matrix.format
+
+
+def _leaves_terms(phase: Phase) -> bool:
+    """Tells whether these are projections whose terms attention can add, a head at a time."""
+    mixer = phase.mixer if isinstance(phase, Product) and phase.reads is Buffer.RESIDUAL else None
+    return mixer is not None and mixer.norm != "projection"

@@ -11,7 +11,6 @@ from ..config import MAX_EXPERTS, TILE, WARPS, Shape, round_up, source
 from ..weights.matrix import MatrixArgument, layout_constants
 
 THREADS, MOST_THREADS = 32 * WARPS, 1024
-FEW_ROWS = 128
 TABLE_FORMATS = BF16, PACKED
 SOURCE = source("prefill/rows.cu").where(**layout_constants(TABLE_FORMATS), MAX_EXPERTS=MAX_EXPERTS)
 ROWS_A_BLOCK = {"route": WARPS}
@@ -35,9 +34,15 @@ class RowKernels:
         self._common.point_to(buffers)
 
     def call(self, name: str, rows: int, **given: object) -> Call:
-        blocks = ceil_div(rows, ROWS_A_BLOCK.get(name, 1))
-        threads = THREADS
-        if name.endswith("normalise"):  # few rows are bound by the trips that a thread makes
-            threads = max(THREADS, min(self._hidden // 4, MOST_THREADS if rows <= FEW_ROWS else 0))
+        return self._call(name, ceil_div(rows, ROWS_A_BLOCK.get(name, 1)), THREADS, rows, given)
+
+    def norm(self, name: str, rows: int, **given: object) -> Call:
+        """Trips bound a norm, so it has as many threads as let all rows start at once."""
+        most = MOST_THREADS // ceil_div(rows, self._card.multiprocessors) // 32 * 32
+        return self._call(name, rows, max(THREADS, min(self._hidden // 4, most)), rows, given)
+
+    def _call(
+        self, name: str, blocks: int, threads: int, rows: int, given: dict[str, object]
+    ) -> Call:
         arguments = self._common.bytes_with(row_count=rows, threads=threads, **given)
         return Call(self._card.kernel(SOURCE, name), blocks, threads, arguments, self._shared)

@@ -1,8 +1,9 @@
 // Attention of a pass's decoding rows, for one VARIANT. Their keys and values are in the pages already.
 // The kernel before writes only those and the queries, so the list and the older pages need not wait for it.
 //
-// A block is one warp, and takes one span of one row for a TEAM of query heads. It has no partner to wait for:
+// A block's first warp takes one span of one row at a time, for a TEAM of query heads. It has no partner to wait for:
 // a multiprocessor holds several such blocks, and while one computes, the copies of the others are under way.
+// The second warp folds spans, since among those copies each trip to the L2 takes microseconds.
 #include "common/fetch.cuh"
 #include "common/pages.cuh"
 #include "prefill/tiles.cuh"
@@ -109,8 +110,27 @@ struct Ring {
   }
 };
 
-// Leaves the span's records.
-__device__ inline void attend_span(const Arguments& args, const Item& item, const Item& next, Ring& ring, float* records) {
+// The arithmetic is that of a fold, for the same bits.
+__device__ inline void store_whole(const Arguments& args, const Item& item, const float (&values)[H::WIDTH / 16][4], Softmax span) {
+  const float2 tops = of_own_heads(span.top), totals = of_own_heads(span.total);
+#pragma unroll
+  for (int second = 0; second < 2; ++second) {
+    const int head = lane_id() % 4 * 2 + second;
+    if (head >= TEAM) return;
+    Softmax whole;
+    const Fold mix(whole, {second ? tops.y : tops.x, second ? totals.y : totals.x});
+#pragma unroll
+    for (int d = 0; d < H::WIDTH / 16; ++d) {
+      const u32 column = (item.team() * TEAM + head) * H::WIDTH + 16 * d + lane_id() / 4;
+      const u32 pair = attended_pair(mix(0, values[d][second]), mix(0, values[d][2 + second]), whole.total);
+      *reinterpret_cast<u16*>(args.attended + swizzled_offset(item.row, column, args.capacity)) = pair;
+      *reinterpret_cast<u16*>(args.attended + swizzled_offset(item.row, column + 8, args.capacity)) = pair >> 16;
+    }
+  }
+}
+
+// Leaves the span's records, or the row's result if it has no other span.
+__device__ inline void attend_span(const Arguments& args, const Item& item, const Item& next, Ring& ring) {
   const int quad = lane_id() / 4, member = lane_id() % 4, pages = item.pages();
   ring.ask_before(args.slots, args, item, next);
   ptx::wait_copy_groups<0>();
@@ -151,6 +171,8 @@ __device__ inline void attend_span(const Arguments& args, const Item& item, cons
   next.ask_for_queries(args);
 
   softmax = softmax.of_quad();
+  if (H::spans_of(item.position) == 1) return store_whole(args, item, values, softmax);
+  float* const records = args.span_parts + u64(item.number) * RECORDS;
   if (member == 0 && quad < TEAM) *reinterpret_cast<Softmax*>(records + quad * H::PART_WIDTH + H::WIDTH) = softmax;
 #pragma unroll
   for (int i = 0; i < H::WIDTH / 4; ++i)
@@ -158,13 +180,13 @@ __device__ inline void attend_span(const Arguments& args, const Item& item, cons
 }
 
 // Whichever of a row's spans finishes last folds them all.
-__device__ inline void fold_if_last(const Arguments& args, const Item& item, const float* records) {
+__device__ inline void fold_if_last(const Arguments& args, const Item& item) {
   const int spans = H::spans_of(item.position);
   u32* const ticket = args.span_tickets + item.row * TEAMS + item.team();
-  if (spans > 1 && !__ballot_sync(ALL_LANES, lane_id() == 0 && ptx::add_acquire_release(ticket, 1) == spans - 1)) return;
-  if (spans > 1 && lane_id() == 0) *ticket = 0;
+  if (!__ballot_sync(ALL_LANES, lane_id() == 0 && ptx::add_acquire_release(ticket, 1) == spans - 1)) return;
+  if (lane_id() == 0) *ticket = 0;
   __syncwarp();
-  const float* const first = records - u64(item.span - H::first_span(item.position)) * (TEAMS * RECORDS);
+  const float* const first = args.span_parts + u64(item.number - (item.span - H::first_span(item.position)) * TEAMS) * RECORDS;
   for (int i = lane_id(); i < TEAM * H::WIDTH / 4; i += 32) {
     const int head = i / (H::WIDTH / 4), dimension = i % (H::WIDTH / 4) * 4;
     *reinterpret_cast<uint2*>(args.attended + swizzled_offset(item.row, (item.team() * TEAM + head) * H::WIDTH + dimension, args.capacity)) =
@@ -172,22 +194,29 @@ __device__ inline void fold_if_last(const Arguments& args, const Item& item, con
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32, 1) attend_spans(const __grid_constant__ Arguments args) {
+__device__ inline void meet_over_records() { ptx::barrier<1, 64>(); }
+
+extern "C" __global__ void __launch_bounds__(64, 1) attend_spans(const __grid_constant__ Arguments args) {
+  const int count = __ldcg(args.span_count) * TEAMS;
+  Item item(args, blockIdx.x, count);
+  if (uniform(warp_id()) == 1) {
+    ptx::follow_previous();
+    for (; item.number < count; item = Item(args, item.number + gridDim.x, count))
+      if (H::spans_of(item.position) > 1) meet_over_records(), fold_if_last(args, item);
+    return;
+  }
   if (lane_id() == 0)
     for (u64& filled : shared().filled) ptx::mbarrier_init(ptx::shared_address(&filled), FETCHING_LANES);
   __syncwarp();
-  const int count = __ldcg(args.span_count) * TEAMS;
-  Item item(args, blockIdx.x, count), next(args, blockIdx.x + gridDim.x, count);
+  Item next(args, blockIdx.x + gridDim.x, count);
   Ring ring;
   ring.ask_before(min(args.slots, min(item.pages(), item.ahead(0) / PAGE)), args, item, next);
   ptx::follow_previous();
   item.ask_for_queries(args);
   while (item.number < count) {
-    float* const records = args.span_parts + u64(item.number) * RECORDS;
-    attend_span(args, item, next, ring, records);
-    __syncwarp();
     const Item later(args, next.number + gridDim.x, count);
-    fold_if_last(args, item, records);
+    attend_span(args, item, next, ring);
+    if (H::spans_of(item.position) > 1) meet_over_records();
     item = next, next = later;
   }
 }

@@ -34,6 +34,9 @@ struct Matrix {
   }
 };
 
+// In a bf16 unit the even rows come first.
+__device__ inline u32 place_of_row(u32 row) { return row % 2 * 4 + row / 2; }
+
 // A lane's words of an upper and a lower row, as the first operand of a product, in steps of 16 columns.
 template <class F, int STEPS>
 __device__ inline void interleave(const u32 (&words)[2][2 * STEPS], uint4 (&operand)[STEPS]) {
@@ -53,7 +56,7 @@ __device__ inline float2 weight_pair(const Matrix& matrix, u32 row, u32 column, 
 #pragma unroll
     for (u32 i = 0; i < STRIP / 8; ++i) pair |= i == word ? words[i] : 0;
   } else {
-    pair = reinterpret_cast<const u32*>(unit)[word * 32 + row % TILE * 4 + member];
+    pair = reinterpret_cast<const u32*>(unit)[word * 32 + place_of_row(row % TILE) * 4 + member];
   }
   return unpack_bf16(column + 1 < width ? pair : column < width ? u16(pair) : 0);
 }

@@ -3,7 +3,7 @@
 It is [slab][tile][strip][unit], where a unit is TILE rows of STRIP columns and only the last slab
 may be narrower. A (slab, tile) is one bulk copy, and the tiles that all blocks read at one moment
 are neighbours in memory. A bf16 unit is [columns / 8][TILE][8], the 8 x 8 matrices that tensor
-cores load. Nothing here depends on the number of blocks.
+cores load, with the even rows first. Nothing here depends on the number of blocks.
 """
 
 import struct
@@ -105,8 +105,8 @@ class Matrix:
             return packing.quantised_rows(units, self.format.code_bytes(packing.WEIGHTS))
         if self.format == PACKED:
             return (packing.unpack(units, self._spills, self._padding),)
-        tiles = units.view(torch.bfloat16).view(len(units), -1, TILE, 8)
-        return (tiles.transpose(1, 2).reshape(len(block), self.columns),)
+        tiles = units.view(torch.bfloat16).view(len(units), -1, 2, TILE // 2, 8)
+        return (tiles.transpose(1, 3).reshape(len(block), self.columns),)
 
     def settled(self) -> "Matrix":
         """Returns the matrix, or a copy in bf16 if it has packed badly."""
@@ -119,7 +119,7 @@ class Matrix:
     def _units(self, planes: Planes) -> Tensor:
         values, strips = planes[0], self.columns // STRIP
         if not self.format.is_quantised:
-            tiles = values.view(-1, TILE, self.columns // 8, 8).transpose(1, 2).contiguous()
+            tiles = values.view(-1, TILE // 2, 2, self.columns // 8, 8).transpose(1, 3).contiguous()
             return tiles.view(torch.uint8).view(len(tiles), strips, -1)
         scales = planes[1]
         if self.format.code is Code.E4M3:  # older cards read its NaN as a number

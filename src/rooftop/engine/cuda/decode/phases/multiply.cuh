@@ -67,7 +67,7 @@ __device__ inline void multiply_pair(const Matrix& matrix, bool has_strip, bool 
   constexpr bool RELEASES_EARLY = PORTABLE && !SHARE_A_SLOT;  // where slots are few
   const bool two_slots = two && !SHARE_A_SLOT;
   const Slot first = slot, second = slot + two_slots;
-  const u32 unit = warp_id() * F::UNIT_BYTES, weights = (lane_id() & 8 ? second : first).data() + unit + lane_id() / 16 * 128 + lane_id() % 8 * 16;
+  const u32 unit = warp_id() * F::UNIT_BYTES, weights = (lane_id() & 8 ? second : first).data() + unit + lane_id() / 16 * 128 + place_of_row(lane_id() % 8) * 16;
   const auto release = [&] {
     first.release();
     if (two_slots) second.release();
