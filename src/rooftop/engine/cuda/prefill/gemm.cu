@@ -10,9 +10,9 @@ constexpr int SUMS = MOST_TOKENS / 2;  // of a lane
 
 // The rows' scales go to the L1 early, since at the piece's end they would queue behind the next one's weights.
 __device__ inline void load_input(const Arguments& args) {
-  ptx::follow_previous();
   InputStage stage(args);
   for_each_piece(args, [&](const Piece& piece) {
+    ptx::follow_previous();
     if (args.scales && 8 * lane_id() < piece.rows.count()) ptx::prefetch_to_l1(args.scales + piece.rows.first_row + 8 * lane_id());
     const u32 bytes = ceil_div(piece.rows.count(), 8) * 1024;
     for_each_strip(args, piece, [&](int strip) {
@@ -35,9 +35,8 @@ __device__ inline void load_input(const Arguments& args) {
   for (int at = args.barriers[0]; !PORTABLE && at < args.barriers[1]; at += 16, stage.advance(args)) stage.await_readers();
 }
 
-// The weights need not wait for the kernel before, unless that chooses the experts. Tiles past an expert's end repeat its last.
+// The weights need not wait for the kernel before. Tiles past an expert's end repeat its last.
 __device__ inline void load_weights(const Arguments& args, int half) {
-  if (args.groups) ptx::follow_previous();
   WeightStage stage(args);
   const auto load = [&](const Piece& piece, int strip) {
     const Fetch fetch(stage.filled, TILES / 2 * UNIT_BYTES);
@@ -177,13 +176,13 @@ __device__ __forceinline__ void multiply(const Arguments& args, const Piece& pie
 }
 
 __device__ __forceinline__ void consume(const Arguments& args) {
-  ptx::follow_previous();
   Reader reader(args);
   for_each_piece(args, [&](const Piece& piece) __attribute__((always_inline)) {
     const auto column = [&] { return (piece.first_tile + int(ptx::settled(threadIdx.x) / 16u)) * TILE + int(ptx::settled(threadIdx.x) / 4u % 4 * 2); };  // anew, to spare a register
     const auto exists = [&] { return column() < args.expert_tiles * TILE; };
     const bool takes = args.leg && piece.first_segment > 0;
     float total[SUMS] = {};
+    ptx::await_previous();
     if (takes) ptx::barrier<TAKEN_BARRIER, RELAY_THREADS>();
     if (exists() && (takes || (args.epilogue == ADD && piece.first_segment == 0))) {
       load_sums(takes ? baton_of(args, Leg::block_before(args), piece) : Column{args.operand + column(), u32(args.width)}, piece.rows, total);

@@ -28,6 +28,7 @@ struct Leg {
 template <class Visit>
 __device__ __forceinline__ void for_each_piece(const Arguments& args, Visit visit) {
   const bool has_groups = RINGS == 1 && args.groups;
+  if (has_groups) ptx::follow_previous();  // else each role waits only once it has worked out its first piece
   const u32 across = has_groups ? uniform(__ldcg(args.group_count)) : args.across;
   u32 number = blockIdx.x / BLOCKS;
   if (args.leg) number = (Leg(args).end - 1) / args.together * across + number % across;

@@ -46,6 +46,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) embed(const __grid_constan
 // `complete(column, residual)` returns their values, which it may first have to finish.
 template <class Complete>
 __device__ inline void normalise_row(const Arguments& args, Complete complete) {
+  if (args.hidden_width <= 4 * THREADS) ptx::invite_next();  // too short to hide a launch; a longer norm would queue behind its copies
+  ptx::follow_previous();
   float* const sum_squares = reinterpret_cast<float*>(ptx::dynamic_shared());
   const int row = blockIdx.x, sum_squares_width = ceil_div(args.hidden_width / TILE, 128) * 128;
   float* const residual = args.residual + u64(args.sources ? args.sources[row] : row) * args.hidden_width;
@@ -70,13 +72,11 @@ __device__ inline void normalise_row(const Arguments& args, Complete complete) {
 }
 
 extern "C" __global__ void __launch_bounds__(MOST_THREADS) normalise(const __grid_constant__ Arguments args) {
-  ptx::follow_previous();
   normalise_row(args, [](int, const float4& residual) { return residual; });
 }
 
 // First adds the terms of the blocks that shared a product's sum, which begin with the residual.
 extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1) add_and_normalise(const __grid_constant__ Arguments args) {
-  ptx::follow_previous();
   normalise_row(args, [&](int column, float4& residual) {
     if (column >= args.width) return residual;
     float4 terms[WARPS] = {}, x = {};
@@ -91,7 +91,6 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1) add_and_normalise(
 
 // First adds the experts' weighted products, which have taken the places of their inputs.
 extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1) combine_and_normalise(const __grid_constant__ Arguments args) {
-  ptx::follow_previous();
   normalise_row(args, [&](int column, float4& residual) {
     if (column >= args.width || is_unused(args, blockIdx.x)) return residual;
     float2 low = make_float2(residual.x, residual.y), high = make_float2(residual.z, residual.w);

@@ -90,7 +90,11 @@ struct Attention {
       if (!is_borrowed) converter.fetch_constants(phase.vector, phase.gain, position, head);
     }
 
-    __device__ void prepare(const Arguments& args) {
+    __device__ void fetch(const Arguments& args) {
+      if (exists && !is_borrowed) converter.fetch(args.products + source, head), of_value.fetch(args.products + source, is_query ? head : head + H::KV);
+    }
+
+    __device__ void prepare(const Arguments& args) const {
       if (!exists) return;
       const auto near = [&](int i, int half) -> u32& { return *reinterpret_cast<u32*>(scratch().fresh + target + i * stride + half * H::VALUE_OFFSET); };
       const auto far = [&](int i, int half) { return reinterpret_cast<u32*>(entry + i * Converter::ENTRY_STRIDE + half * H::VALUE_OFFSET); };
@@ -102,7 +106,6 @@ struct Attention {
       }
       const float* const row = args.products + source;
       typename Converter::Pairs pairs, values;
-      converter.fetch(row, head), of_value.fetch(row, is_query ? head : head + H::KV);
       converter.template convert<false>(row, head, args.epsilon, args.clip, pairs), of_value.template convert<true>(row, head, args.epsilon, args.clip, values);
 #pragma unroll
       for (int i = 0; i < Converter::PER_LANE; ++i) {
@@ -219,6 +222,17 @@ struct Attention {
       reinterpret_cast<uint2*>(attended)[i] = fold_spans<H, TEAMS * RECORDS>(records + i / QUADS * PART_WIDTH, spans, i % QUADS * 4);
   }
 
+  __device__ static void await_pages(Slot first, int slots, Deadline deadline) {
+    deadline.wait([&] {
+      bool are_filled = true;
+#pragma unroll
+      for (int i = 0; i < AT_ONCE * PAGE_SLOTS; ++i)
+        if (i < slots) are_filled &= (first + i).is_filled();
+      return are_filled;
+    });
+    __syncwarp();
+  }
+
   __device__ static bool run(const Arguments& args, const Phase& phase, Slot& slot, Deadline deadline) {
     for (int number = attention_rank(); number < attention_items(H::NUMBER); number += gridDim.x) {
       const Item item(number);
@@ -233,20 +247,15 @@ struct Attention {
         Vector vector(phase, item, done + warp_id());
         if (done == 0 && number > attention_rank()) compute_sync();  // the item before has done with the scratch
         else if (done == 0 && !await_inputs()) return false;
+        vector.fetch(args);
+        if (AT_ONCE == WARPS && done == 0) await_pages(slot, (end_cached - begin) * PAGE_SLOTS, deadline);  // while that is under way
         vector.prepare(args);
       }
       Sums sums;
 #pragma unroll 1
       for (int done = AT_ONCE == WARPS ? 0 : begin / AT_ONCE * AT_ONCE; done < (AT_ONCE == WARPS ? 1 : end); done += AT_ONCE) {
         const int slots = max(0, min(end_cached, done + AT_ONCE) - max(begin, done)) * PAGE_SLOTS;
-        deadline.wait([&] {
-          bool are_filled = true;
-#pragma unroll
-          for (int i = 0; i < AT_ONCE * PAGE_SLOTS; ++i)
-            if (i < slots) are_filled &= (slot + i).is_filled();
-          return are_filled;
-        });
-        __syncwarp();
+        if (AT_ONCE < WARPS) await_pages(slot, slots, deadline);
         compute_sync();
         Tops tops;
         share_weights(entries, done, own + begin == warp_id(), item.plan().position - (item.span * WARPS + warp_id()) * PAGE, phase.scale, sums.softmax.top, tops);
