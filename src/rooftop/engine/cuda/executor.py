@@ -46,6 +46,8 @@ class KernelExecutor:
         self._flight, self._turn = Flight(card), Turn(card.device)
         self._fill(weights.parts)
         self.configure(launch)
+        with card.current():
+            self._passes.prepare(range(self.narrow_rows + 1, capacity.sequences + 1))
 
     def configure(self, launch: Launch) -> None:
         """Changes the launch, on which no matrix and no kernel depends."""

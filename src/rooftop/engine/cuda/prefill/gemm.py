@@ -79,6 +79,7 @@ class Gemm:
         self._cluster = 1 if card.is_portable else 2
         self._clusters = max(1, blocks // self._cluster)
         self._sources = functools.cache(functools.partial(gemm_sources, program, card=card))
+        self._places = functools.cache(functools.partial(shared_places, card=card))
         self._chosen: dict[tuple[Format, int, int, int, bool], Cut] = {}
 
     def cut(self, product: Struct, format: Format, rows: int, leaves_terms: bool = False) -> Cut:
@@ -138,7 +139,7 @@ class Gemm:
             down=ceil_div(product.expert_tiles, self._cluster * BLOCK_TILES),
             shares=cut.shares,
             together=cut.together(product.matrix.strips),
-            **shared_places(format, cut.tokens, self._card)[1],
+            **self._places(format, cut.tokens)[1],
             is_read_once=bool(product.groups) or across <= FEW_READERS,
         )
 

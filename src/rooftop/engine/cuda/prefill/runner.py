@@ -69,6 +69,11 @@ class Passes:
         self._body = kept(lambda size: card.graph(launches.body(size)))
         self._head = kept(lambda rows, stages: card.graph(launches.head(rows, stages)))
 
+    def prepare(self, sequences: range) -> None:
+        """Builds the graphs that decode so many sequences, which takes longer than a small pass."""
+        for rows in {body_rows(count) for count in sequences}:
+            self._body(self._decoding(rows))
+
     def start(
         self, work: list[Work], pages: npt.NDArray[np.uintp], stages: frozenset[Stage]
     ) -> Iterator[Progress]:
@@ -87,8 +92,11 @@ class Passes:
 
     def repeat(self) -> None:
         """Queues a pass in which each sequence of the one before takes its next token."""
-        self._body(Size(body_rows(self._sequences), True, (0,) * len(self._plans))).launch()
+        self._body(self._decoding(body_rows(self._sequences))).launch()
         self._head(logit_rows(self._sequences), self._stages).launch()
+
+    def _decoding(self, rows: int) -> Size:
+        return Size(rows, True, (0,) * len(self._plans))
 
     def _upload(self, work: list[Work], pages: npt.NDArray[np.uintp]) -> Size:
         row = decoders = sum(len(each.tokens) == 1 for each in work)
