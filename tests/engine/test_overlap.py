@@ -318,3 +318,22 @@ def test_steps_give_way_to_another_engines_passes_but_not_for_ever(where, monkey
             assert len(waits) == 2  # it had a pass of its own
         finally:
             other.end_passes()
+
+
+@pytest.mark.parametrize("where", [LAGGING])
+def test_passes_are_over_though_a_runs_first_sequence_ended_in_flight(where, monkeypatch):
+    """Until they are, another engine holds its launches back."""
+    ending = Sampling(logit_bias={1: 100})
+    requests = [
+        Request(tokens=[5], max_length=30, events=SimpleQueue(), sampling=ending, end_tokens={1}),
+        Request(tokens=random_ids(75), max_length=85, events=SimpleQueue()),
+    ]
+    with engine_on(where, model_of("llama"), launch=Launch(chunk=40)) as engine:
+        other, wanted, executor = turns.Turn(engine.device), [], executor_of(engine)
+        read_back = executor._mailbox.read_back
+        monkeypatch.setattr(
+            executor._mailbox, "read_back", lambda: (wanted.append(other.is_wanted), read_back())
+        )
+        engine._worker.submit(requests)
+        engine._worker.join()
+    assert not wanted[-1]

@@ -2,6 +2,7 @@
 
 import operator
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,10 +12,11 @@ from hypothesis import strategies as st
 from rooftop import Launch, Sampling
 from rooftop.engine.cuda.prefill import gemm
 from rooftop.engine.options import PASS_ROWS
+from rooftop.engine.program import Epilogue
 from rooftop.engine.scheduler.policy import ROWS_BESIDE_DECODING
 from rooftop.engine.scheduler.request import Request
 from rooftop.engine.scheduler.worker import Worker
-from rooftop.engine.weights.formats import BF16
+from rooftop.engine.weights.formats import BF16, FP8, NF4, PACKED
 
 from ..checkpoints import CASES, MORE_CASES, WIDE_CASES, model_of, random_ids, random_model
 from ..emulator import EMULATED, GPU, KERNELS, SLOW_KERNELS, on_kernels
@@ -26,6 +28,10 @@ def logits_and_cache(engine, ids, **launch):
     executor_of(engine).configure(Launch(**launch))
     poison(engine)
     return engine.logits(ids), cache_of(engine).view(torch.int16).clone()
+
+
+def widest_piece(engine):
+    return gemm.tokens_for(BF16, executor_of(engine)._card)[-1]
 
 
 def assert_same(first, second):
@@ -90,31 +96,47 @@ def test_sums_that_are_parked_in_shared_memory_give_the_same_bits(where, length,
     ids, results = random_ids(length), []
     with engine_on(where, model_of("llama-biases"), weight_format="bf16") as engine:
         for tokens in (128, 256):
-            cut = gemm.Cut(min(tokens, gemm.tokens_for(BF16, executor_of(engine)._card)[-1]))
+            cut = gemm.Cut(min(tokens, widest_piece(engine)))
             monkeypatch.setattr(gemm.Gemm, "cut", lambda *_, cut=cut, **__: cut)
             results.append(logits_and_cache(engine, ids))
     assert_same(*results)
 
 
-@pytest.mark.parametrize("where", KERNELS)
-@pytest.mark.parametrize(("tokens", "clusters"), [(64, 2), (32, 4)])
-def test_a_relay_gives_the_same_bits(where, tokens, clusters, monkeypatch):
-    """The first product of the MLP has nine pieces of two segments, for each set of rows."""
-    ids, relay, legs = random_ids(37), gemm.Cut(tokens, relays=True), []
+@pytest.mark.parametrize("where", [*KERNELS, pytest.param("small", marks=EMULATED.marks)])
+def test_a_relay_gives_the_same_bits(where, monkeypatch):
+    """The products have 1, 3 and 5 strips. Those that add to the residual have three pieces."""
+    sizes = {"hidden_size": 520, "intermediate_size": 300, "num_hidden_layers": 1}
+    ids, model = random_ids(37), random_model(CASES["llama-biases"] | sizes)
+    with engine_on(where, model, weight_format="bf16") as engine:
+        monkeypatch.setattr(gemm.Gemm, "cut", lambda *_, **__: gemm.Cut(32))
+        expected, widest = logits_and_cache(engine, ids), widest_piece(engine)
+        for tokens, clusters in (64, 2), (32, 4), (widest, 2):
+            relay, epilogues = gemm.Cut(tokens, relays=True), set()
 
-    def cut(self, product, format, rows, leaves_terms=False):
-        self._clusters = clusters
-        size = rows, product.expert_tiles, product.matrix.strips
-        if relay not in self.cuts(format, *size):
-            return gemm.Cut(tokens)
-        legs.append(self._leg(*size, relay))
-        return relay
+            def cut(self, product, format, rows, case=(relay, clusters, epilogues), **_):
+                relay, self._clusters, epilogues = case
+                if relay not in self.cuts(
+                    format, rows, product.expert_tiles, product.matrix.strips
+                ):
+                    return gemm.Cut(relay.tokens)
+                epilogues.add(product.epilogue)
+                return relay
 
-    with engine_on(where, model_of("llama-biases"), weight_format="packed") as engine:
-        expected = logits_and_cache(engine, ids, chunk=16)
-        monkeypatch.setattr(gemm.Gemm, "cut", cut)
-        assert_same(logits_and_cache(engine, ids), expected)
-    assert 9 in legs
+            monkeypatch.setattr(gemm.Gemm, "cut", cut)
+            assert_same(logits_and_cache(engine, ids), expected)
+            assert {Epilogue.ADD, Epilogue.GATE} <= epilogues
+
+
+@pytest.mark.parametrize("format", [BF16, PACKED, FP8, NF4])
+@pytest.mark.parametrize("is_portable", [False, True])
+def test_any_shared_memory_has_pieces_whose_rings_fit(format, is_portable):
+    for size in range(101376, 232449, 4096):
+        card = SimpleNamespace(shared_bytes=size, is_portable=is_portable)
+        sizes = gemm.tokens_for(format, card)
+        assert sizes[0] == 32
+        for tokens in sizes:
+            start, *ends = gemm.shared_places(format, tokens, card)[1]["barriers"]
+            assert start + 32 <= ends[0] <= ends[1] - 32 <= size - 32
 
 
 @pytest.mark.parametrize("where", KERNELS)

@@ -40,7 +40,7 @@ class _KernelNode(ctypes.Structure):
 class Graph:
     """It is built node by node, since a capture would fail any thread that synchronises the card.
 
-    With `early`, each kernel may start before the one before has ended, and must `follow_previous`.
+    With `early`, each kernel may start before the one before has ended, and must `await_previous`.
     """
 
     def __init__(self, calls: Sequence[Call], device: int, early: bool) -> None:

@@ -44,7 +44,7 @@ class Kernel:
 
         An int fills a parameter of any integer type, and a float one of float32. A cooperative
         launch has all its blocks resident at once, or the driver refuses it. An early one
-        (from sm_90 on) may start before the one before has ended, and must `follow_previous`.
+        (from sm_90 on) may start before the one before has ended, and must `await_previous`.
         """
         values: ctypes.c_char_p | ctypes.Array[ctypes.c_char_p]
         if len(arguments) == 1:

@@ -163,7 +163,7 @@ class KernelExecutor:
                 self.kernel.launch()
                 due, launched = time.monotonic() + SLICE_SECONDS / 2, launched + 1
             yield from self._flight.deliver()
-            if run.sampled[0]:
+            if run.sampled.any():
                 self._turn.end_passes()
             if should_stop():
                 mailbox.stop.fill(1)

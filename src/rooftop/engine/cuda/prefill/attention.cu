@@ -75,7 +75,7 @@ __device__ inline void place(const Arguments& args) {
   vectors[0].convert<false>(projections, head, args.epsilon, args.clip, first);
   if (is_query) vectors[1].convert<false>(projections, other, args.epsilon, args.clip, second);
   else vectors[1].convert<true>(projections, other, args.epsilon, args.clip, second);
-  ptx::invite_next();  // no sooner, or the loads above would queue behind its copies
+  ptx::invite_next();  // after the wait, on which spans.cu relies, and after the loads, which would queue behind its copies
   u32* const queries = args.queries + u64(row) * H::QUERIES * Vector::PAIRS + lane_id();
   char* const entry = args.cache + H::page_offset(page, part - QUERY_WARPS) + H::entry_offset(plan.position % PAGE) + Vector::in_entry();
 #pragma unroll

@@ -4,7 +4,7 @@
 // - Where there are too few, blocks share a sum's segments out, and the next kernel adds their terms.
 // - Where a last round would be half empty, they run a relay. All segments stand in one line, of which each cluster
 //   takes an equal leg, from its end backwards. So it starts with a piece's first segments, and hands their total on
-//   to the next leg, which needs it only last. The order of the sum stays, and nobody has to wait.
+//   to the next leg, which needs it only last. So the order of the sum stays, and a wait is rare.
 #pragma once
 #include "prefill/gemm_stages.cuh"
 

@@ -31,7 +31,7 @@ def parked_sums(format: Format, tokens: int) -> int:
 
 
 def shared_places(format: Format, tokens: int, card: Card) -> tuple[int, dict[str, object]]:
-    """Returns the stages of weights that fit, and the fields that lay shared memory out."""
+    """Returns the stages of the shorter ring, and the fields that lay shared memory out."""
     half, strip = STRIP * tokens, BLOCK_TILES * unit_stride(format)
     parked = 4 * CONSUMERS * parked_sums(format, tokens)
     room = card.shared_bytes - parked - 2 * MOST_STAGES * BARRIER_BYTES
@@ -43,12 +43,14 @@ def shared_places(format: Format, tokens: int, card: Card) -> tuple[int, dict[st
         weights = min(MOST_STAGES, (room - halves * half) // strip)
     sizes = halves * half, weights * strip, parked, inputs * BARRIER_BYTES, weights * BARRIER_BYTES
     units, parked, *barriers = itertools.accumulate(sizes)
-    return weights, {"units": units, "parked": parked, "barriers": tuple(barriers)}
+    return min(inputs, weights), {"units": units, "parked": parked, "barriers": tuple(barriers)}
 
 
 def tokens_for(format: Format, card: Card) -> list[int]:
     """Lists the sizes of piece that the registers allow, and that leave enough stages."""
     stages = {tokens: shared_places(format, tokens, card)[0] for tokens in TOKENS}
-    if card.is_portable:
-        return [tokens for tokens in TOKENS[:2] if stages[tokens] >= 2]
-    return [tokens for tokens in TOKENS if stages[tokens] >= (3 if rings_for(tokens) == 1 else 2)]
+    sizes = [
+        tokens for tokens in (TOKENS[:2] if card.is_portable else TOKENS) if stages[tokens] >= 2
+    ]
+    fewest = 2 if card.is_portable else min(3, stages[TOKENS[0]])  # of whole strips
+    return [tokens for tokens in sizes if stages[tokens] >= fewest or rings_for(tokens) == 2]
