@@ -118,3 +118,16 @@ def test_max_sequences_bounds_a_step(sequences):
 def test_a_bad_max_sequences_is_refused(bad):
     with pytest.raises((TypeError, ValueError), match="max_sequences must be"):
         Engine.from_pretrained(model_of("llama"), "cpu", launch=Launch(), max_sequences=bad)
+
+
+@pytest.mark.parametrize("where", KERNELS)
+def test_a_run_of_passes_starts_to_fold_when_a_row_reaches_its_second_span(where, monkeypatch):
+    """A span of this model has 128 positions."""
+    prompts = [random_ids(127), *([token] for token in range(17))]
+    sampling = Sampling(max_tokens=4, ignore_eos=True, logprobs=True, seed=0)
+    with engine_on(where, model_of("qwen3-wide-heads")) as engine:
+        expected = engine.generate(prompts[0], sampling)
+        poison(engine)
+        repeats = passes_repeated(engine, monkeypatch)
+        assert engine.generate_batch(prompts, sampling)[0] == expected
+        assert len(repeats) == 3

@@ -119,17 +119,15 @@ def step_bytes(program: Program, shape: Shape, capacity: Capacity) -> dict[str, 
         active = min(phase.experts.count, STEP_ROWS * phase.experts.chosen)
         return active * round_up(layout.written_columns(phase), WARPS * STRIP)
 
-    per_row = (
-        _common_bytes(shape)
-        | {
-            "sum_squares": 4 * shape.sum_squares_width,
-            "products": 4 * max(map(layout.written_columns, _writers(program, Buffer.PRODUCTS))),
-            "gated": 2 * max(map(gated, _writers(program, Buffer.GATED))),
-            "span_parts": shape.spans(capacity.longest) * _span_bytes(shape),
-            "logits": 4 * shape.model.vocabulary,
-        }
-        | _sequence_bytes(shape)
-    )
+    per_row = _common_bytes(shape) | {
+        "sum_squares": 4 * shape.sum_squares_width,
+        "products": 4 * max(map(layout.written_columns, _writers(program, Buffer.PRODUCTS))),
+        "gated": 2 * max(map(gated, _writers(program, Buffer.GATED))),
+        "span_parts": shape.spans(capacity.longest) * _span_bytes(shape),
+        "span_tickets": 4 * max(heads.queries for heads in shape.variants),
+        "logits": 4 * shape.model.vocabulary,
+        "totals": ctypes.sizeof(RowTotals),
+    }
     sizes = {name: STEP_ROWS * size for name, size in per_row.items()}
     return sizes | {"step": ctypes.sizeof(step_struct(shape))}
 
@@ -172,7 +170,7 @@ def pass_bytes(program: Program, shape: Shape, capacity: Capacity) -> dict[str, 
     logits = logit_rows(capacity.sequences) * shape.model.vocabulary
     sizes = {
         **{name: rows * size for name, size in per_row.items()},
-        **{name: capacity.sequences * size for name, size in _sequence_bytes(shape).items()},
+        "totals": ctypes.sizeof(RowTotals) * capacity.sequences,
         "carried_tokens": 4 * capacity.sequences,
         "products": 4 * max(outputs(_writers(program, Buffer.PRODUCTS)), logits),
         "gated": 2 * outputs(_writers(program, Buffer.GATED)),
@@ -181,6 +179,7 @@ def pass_bytes(program: Program, shape: Shape, capacity: Capacity) -> dict[str, 
     }
     for variant in range(len(shape.variants)):
         sizes |= {f"spans {variant}": ROW_SPAN_BYTES * spans, f"span_count {variant}": 4}
+        sizes[f"first_spans {variant}"] = 4 * capacity.sequences
     if sparse:
         grouped = grouped_rows(sparse[0], rows)
         per_place = {"grouped": 2 * shape.hidden_width, "grouped_scales": 4}
@@ -251,11 +250,6 @@ def _writers(program: Program, buffer: Buffer) -> list[Product]:
 
 def _span_bytes(shape: Shape) -> int:
     return 4 * max(heads.queries * (heads.width + 4) for heads in shape.variants)
-
-
-def _sequence_bytes(shape: Shape) -> dict[str, int]:
-    tickets = max(heads.queries for heads in shape.variants)
-    return {"span_tickets": 4 * tickets, "totals": ctypes.sizeof(RowTotals)}
 
 
 def _common_bytes(shape: Shape) -> dict[str, int]:

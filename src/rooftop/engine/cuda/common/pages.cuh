@@ -46,9 +46,8 @@ __device__ inline float2 of_own_heads(float of_quad) {
 __device__ inline void shrink(float (&values)[4], float2 shares) { values[0] *= shares.x, values[1] *= shares.y, values[2] *= shares.x, values[3] *= shares.y; }
 
 // Folds the spans' records, which lie STRIDE floats apart, for four dimensions. A record is H::PART_WIDTH floats.
-template <class H, int STRIDE>
+template <class H, int STRIDE, int IN_FLIGHT = 16>
 __device__ inline uint2 fold_spans(const float* record, int count, int dimension) {
-  constexpr int IN_FLIGHT = 16;
   float4 sums = {};
   Softmax whole;
   for (; count > 0; count -= IN_FLIGHT, record += IN_FLIGHT * STRIDE) {

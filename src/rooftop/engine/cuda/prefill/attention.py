@@ -1,5 +1,6 @@
 """The host's side of attention.cu, for prompts, and of spans.cu, for decoding rows."""
 
+import enum
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -15,13 +16,20 @@ from .steps import PassPlan
 
 MOST_STAGES = 4
 WIDEST_SLICE = 128  # of the values, which the registers bound
-SPAN_THREADS = 64
 SPAN_SLOTS = 4, 2  # for pages; the first where that still lets all rows start at once
 
 TILES, SPANS = source("prefill/attention.cu"), source("prefill/spans.cu")
 PassRow = read_struct(ROOT / "prefill/tiles.cuh", "PassRow")
 QueryTile = read_struct(TILES.path, "QueryTile")
 TileArguments, SpanArguments = (read_struct(each.path, "Arguments") for each in (TILES, SPANS))
+
+
+class Decoders(enum.IntEnum):
+    """This says what a pass's decoding rows may be like."""
+
+    NONE = 0
+    SHORT = enum.auto()  # each has a single span
+    LONG = enum.auto()
 
 
 def _constants(shape: Shape, variant: int, card: Card) -> dict[str, Constant]:
@@ -94,13 +102,15 @@ class Attention:
         self._tiles, self._spans = TilePlan(shape, variant, card), SpanPlan(shape, variant, card)
         self._attend_spans = card.kernel(self._spans.source, "attend_spans")
         self._blocks = {
-            slots: blocks * self._attend_spans.resident_blocks(SPAN_THREADS, shared)
+            slots: blocks * self._attend_spans.resident_blocks(32, shared)
             for slots, shared in self._spans.shared_bytes.items()
         }
         self._for_tiles = TileArguments(epsilon=shape.model.epsilon, capacity=capacity)
         decoders = buffers["plan"].data_ptr() + PassPlan.decoders.offset
         self._for_spans = SpanArguments(decoders=decoders, capacity=capacity)
-        own = {n: buffers[f"{n} {variant}"] for n in ("tiles", "spans", "span_count", "attended")}
+        names = "tiles", "spans", "span_count", "first_spans", "attended"
+        own = {name: buffers[f"{name} {variant}"] for name in names}
+        self._sequences = len(own["first_spans"]) // 4
         self._for_tiles.point_to(buffers | own)
         self._for_spans.point_to(buffers | own)
 
@@ -116,7 +126,7 @@ class Attention:
         gains: int | None,
         rows: int,
         tiles: int,
-        has_decoders: bool,
+        decoders: Decoders,
         **terms: int | None,
     ) -> Iterator[Call]:
         """With `terms`, which are fields of the arguments, it first finishes the projections."""
@@ -138,11 +148,14 @@ class Attention:
         if tiles:
             blocks, threads = tiles * heads.kv_heads * plan.slices, plan.threads
             yield Call(kernel(plan.source, "attend"), blocks, threads, arguments, plan.shared_bytes)
-        if has_decoders:
+        if decoders:
             teams = rows * heads.queries // heads.team
             slots = next(
                 (n for n, blocks in self._blocks.items() if teams <= blocks), SPAN_SLOTS[-1]
             )
             arguments = self._for_spans.bytes_with(**layer, slots=slots)
             shared = self._spans.shared_bytes[slots]
-            yield Call(self._attend_spans, self._blocks[slots], SPAN_THREADS, arguments, shared)
+            yield Call(self._attend_spans, self._blocks[slots], 32, arguments, shared)
+        if decoders is Decoders.LONG:
+            blocks = ceil_div(min(rows, self._sequences) * heads.queries * heads.width, 128 * WARPS)
+            yield Call(kernel(self._spans.source, "fold_rows"), blocks, 32 * WARPS, arguments)

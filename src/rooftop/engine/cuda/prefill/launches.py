@@ -29,7 +29,7 @@ from ..config import TERM, TILE, round_up, shape_of
 from ..memory import Memory, grouped_rows
 from ..weights import layout
 from . import gemm
-from .attention import Attention, SpanPlan, TilePlan
+from .attention import Attention, Decoders, SpanPlan, TilePlan
 from .rows import SOURCE, TABLE_FORMATS, RowKernels
 from .steps import Steps, steps_source
 
@@ -38,7 +38,7 @@ class Size(NamedTuple):
     """A pass's launches depend on these alone. All else is read on the card."""
 
     rows: int
-    has_decoders: bool
+    decoders: Decoders
     tiles: tuple[int, ...]  # of prompts' queries, for each variant of attention
 
 
@@ -73,7 +73,7 @@ class Launches:
     def body(self, size: Size) -> list[Call]:
         """Lists the launches up to the output layer."""
         calls = [self._steps.begin(size.rows)]
-        if size.has_decoders:
+        if size.decoders:
             calls += [attention.list_spans() for attention in self._attentions]
         for number in range(self._head):
             calls += self._phase(number, size)
@@ -133,7 +133,7 @@ class Launches:
                 pages, tiles = self._memory.pages_of(phase.layer or 0), size.tiles[variant]
                 terms = self._terms_of_projections(number - 1, rows)
                 yield from self._attentions[variant].calls(
-                    phase.mixer, pages, vector, gain, rows, tiles, size.has_decoders, **terms
+                    phase.mixer, pages, vector, gain, rows, tiles, size.decoders, **terms
                 )
             case Join():
                 yield self._rows.call("join", rows, gain=vector)

@@ -22,7 +22,7 @@ from ..config import round_up, shape_of
 from ..mailbox import Mailbox
 from ..memory import Memory, logit_rows, pass_rows
 from ..staging import Staging
-from .attention import PassRow, QueryTile, TilePlan
+from .attention import Decoders, PassRow, QueryTile, TilePlan
 from .launches import Launches, Size
 from .steps import PassPlan
 
@@ -46,7 +46,7 @@ class Passes:
         blocks: int,
     ) -> None:
         shape, rows = shape_of(program), pass_rows(capacity)
-        self._model, self._card = program.model, card
+        self._model, self._shape, self._card = program.model, shape, card
         self._plans = [TilePlan(shape, variant, card) for variant in range(len(shape.variants))]
         lists: dict[str, tuple[Any, int]] = {"plan": (PassPlan, 1)}
         lists["slot_numbers"] = ctypes.c_int32, capacity.sequences
@@ -72,13 +72,15 @@ class Passes:
     def prepare(self, sequences: range) -> None:
         """Builds the graphs that decode so many sequences, which takes longer than a small pass."""
         for rows in {body_rows(count) for count in sequences}:
-            self._body(self._decoding(rows))
+            for decoders in Decoders.SHORT, Decoders.LONG:
+                self._body(Size(rows, decoders, (0,) * len(self._plans)))
 
     def start(
         self, work: list[Work], pages: npt.NDArray[np.uintp], stages: frozenset[Stage]
     ) -> Iterator[Progress]:
         """Queues a run's first pass, and yields its scores. Single tokens must come first."""
         self._sequences, self._stages = len(work), stages
+        self._longest = max(each.end for each in work)  # after the latest pass, at most
         self._body(self._upload(work, pages)).launch()
         row = 0
         for each in work:
@@ -92,11 +94,14 @@ class Passes:
 
     def repeat(self) -> None:
         """Queues a pass in which each sequence of the one before takes its next token."""
-        self._body(self._decoding(body_rows(self._sequences))).launch()
+        self._longest += 1
+        size = Size(body_rows(self._sequences), self._decoders, (0,) * len(self._plans))
+        self._body(size).launch()
         self._head(logit_rows(self._sequences), self._stages).launch()
 
-    def _decoding(self, rows: int) -> Size:
-        return Size(rows, True, (0,) * len(self._plans))
+    @property
+    def _decoders(self) -> Decoders:
+        return Decoders.LONG if self._shape.spans(self._longest) > 1 else Decoders.SHORT
 
     def _upload(self, work: list[Work], pages: npt.NDArray[np.uintp]) -> Size:
         row = decoders = sum(len(each.tokens) == 1 for each in work)
@@ -118,7 +123,7 @@ class Passes:
             tiles[:count] = listed + [(0, 0, 0)] * (count - len(listed))
             counts.append(count)
         self._staging.upload(self._first_row + row * self._rows.itemsize)
-        return Size(body_rows(row), decoders > 0, tuple(counts))
+        return Size(body_rows(row), self._decoders if decoders else Decoders.NONE, tuple(counts))
 
     def _write_logits(self, row: int, logits: torch.Tensor) -> None:
         for call in self._launches.logits(self._residual[row], logits):

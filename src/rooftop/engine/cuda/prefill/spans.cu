@@ -1,9 +1,9 @@
 // Attention of a pass's decoding rows, for one VARIANT. Their keys and values are in the pages already.
 // The kernel before writes only those and the queries, so the list and the older pages need not wait for it.
 //
-// A block's first warp takes one span of one row at a time, for a TEAM of query heads. It has no partner to wait for:
+// A block is one warp, and takes one span of one row for a TEAM of query heads. It has no partner to wait for:
 // a multiprocessor holds several such blocks, and while one computes, the copies of the others are under way.
-// The second warp folds spans, since among those copies each trip to the L2 takes microseconds.
+// A second kernel folds the spans, since among those copies each trip to the L2 would take microseconds.
 #include "common/fetch.cuh"
 #include "common/pages.cuh"
 #include "prefill/tiles.cuh"
@@ -20,10 +20,10 @@ struct Arguments {
   const PassRow* rows;
   RowSpan* spans;      // those of a row are neighbours
   int* span_count;
+  int* first_spans;    // of each row, in that list
   const u32* queries;  // [rows][heads][WIDTH / 2]
   const char* cache;   // of the layer
   float* span_parts;   // [spans][TEAMS][RECORDS]
-  u32* span_tickets;   // [rows][TEAMS], zero between launches
   char* attended;      // swizzled
   const int* decoders; // how many of the first rows decode
   float scale;
@@ -54,6 +54,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) list_spans(const __grid
     __syncthreads();
     const int of_warp = lane_id() < WARPS ? of_warps[lane_id()] : 0;
     const int start = listed + lanes_sum(lane_id() < warp_id() ? of_warp : 0) + through_mine - count;
+    if (row < rows) args.first_spans[row] = start;
     for (int i = 0; i < count; ++i) {
       RowSpan span = {row, position, H::first_span(position) + i};
 #pragma unroll
@@ -179,36 +180,12 @@ __device__ inline void attend_span(const Arguments& args, const Item& item, cons
     if (const int head = 2 * member + i % 2; head < TEAM) records[head * H::PART_WIDTH + i / 2 * 8 + quad] = values[i / 4][i % 4];
 }
 
-// Whichever of a row's spans finishes last folds them all.
-__device__ inline void fold_if_last(const Arguments& args, const Item& item) {
-  const int spans = H::spans_of(item.position);
-  u32* const ticket = args.span_tickets + item.row * TEAMS + item.team();
-  if (!__ballot_sync(ALL_LANES, lane_id() == 0 && ptx::add_acquire_release(ticket, 1) == spans - 1)) return;
-  if (lane_id() == 0) *ticket = 0;
-  __syncwarp();
-  const float* const first = args.span_parts + u64(item.number - (item.span - H::first_span(item.position)) * TEAMS) * RECORDS;
-  for (int i = lane_id(); i < TEAM * H::WIDTH / 4; i += 32) {
-    const int head = i / (H::WIDTH / 4), dimension = i % (H::WIDTH / 4) * 4;
-    *reinterpret_cast<uint2*>(args.attended + swizzled_offset(item.row, (item.team() * TEAM + head) * H::WIDTH + dimension, args.capacity)) =
-        fold_spans<H, TEAMS * RECORDS>(first + head * H::PART_WIDTH, spans, dimension);
-  }
-}
-
-__device__ inline void meet_over_records() { ptx::barrier<1, 64>(); }
-
-extern "C" __global__ void __launch_bounds__(64, 1) attend_spans(const __grid_constant__ Arguments args) {
-  const int count = __ldcg(args.span_count) * TEAMS;
-  Item item(args, blockIdx.x, count);
-  if (uniform(warp_id()) == 1) {
-    ptx::follow_previous();
-    for (; item.number < count; item = Item(args, item.number + gridDim.x, count))
-      if (H::spans_of(item.position) > 1) meet_over_records(), fold_if_last(args, item);
-    return;
-  }
+extern "C" __global__ void __launch_bounds__(32, 1) attend_spans(const __grid_constant__ Arguments args) {
   if (lane_id() == 0)
     for (u64& filled : shared().filled) ptx::mbarrier_init(ptx::shared_address(&filled), FETCHING_LANES);
   __syncwarp();
-  Item next(args, blockIdx.x + gridDim.x, count);
+  const int count = __ldcg(args.span_count) * TEAMS;
+  Item item(args, blockIdx.x, count), next(args, blockIdx.x + gridDim.x, count);
   Ring ring;
   ring.ask_before(min(args.slots, min(item.pages(), item.ahead(0) / PAGE)), args, item, next);
   ptx::follow_previous();
@@ -216,7 +193,19 @@ extern "C" __global__ void __launch_bounds__(64, 1) attend_spans(const __grid_co
   while (item.number < count) {
     const Item later(args, next.number + gridDim.x, count);
     attend_span(args, item, next, ring);
-    if (H::spans_of(item.position) > 1) meet_over_records();
     item = next, next = later;
   }
+}
+
+// A thread takes four dimensions of a head. A pass in which no row can have two spans leaves this out.
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) fold_rows(const __grid_constant__ Arguments args) {
+  constexpr int OF_A_ROW = H::QUERIES * H::WIDTH / 4, IN_FLIGHT = 8;
+  const u32 number = blockIdx.x * 32 * WARPS + threadIdx.x, row = number / OF_A_ROW, column = number % OF_A_ROW * 4;
+  ptx::invite_next();  // this is too short to hide a launch
+  const int position = row < *args.decoders ? args.rows[row].position : NO_POSITION;
+  const int spans = position == NO_POSITION ? 0 : H::spans_of(position), first = spans > 1 ? args.first_spans[row] : 0;
+  ptx::await_previous();
+  if (spans <= 1) return;
+  const float* const record = args.span_parts + u64(first) * (TEAMS * RECORDS) + column / H::WIDTH * H::PART_WIDTH;
+  *reinterpret_cast<uint2*>(args.attended + swizzled_offset(row, column, args.capacity)) = fold_spans<H, TEAMS * RECORDS, IN_FLIGHT>(record, spans, column % H::WIDTH);
 }
