@@ -105,6 +105,7 @@ class Ledger:
     """
 
     name, device = "ledger", torch.device("cpu")
+    late_masks = 0
 
     def __init__(
         self,

@@ -193,7 +193,7 @@ AGENT = [
 @pytest.mark.parametrize(
     ("old", "new", "lost"),
     [
-        ("{{ tools | tojson }}", "{{ tools | length }}", "tool 0 of the tools"),
+        ("{{ tools | tojson }}", "{{ tools[:1] | tojson }}", "tool 1 of the tools"),
         ("in messages", "in messages[-3:]", r"text of message 0 \(role 'system'"),
         ("in messages", "in messages if m.role != 'tool'", "text of message 3"),
         ("m.content }}", "m.content if m.role != 'user' }}", "text of message 1"),
@@ -206,7 +206,7 @@ AGENT = [
 def test_what_a_template_would_leave_out_is_refused(old, new, lost):
     assert "sky" in shown(CHATML, AGENT, TOOLS)
     with pytest.raises(ValueError, match=lost):
-        shown(CHATML.replace(old, new), AGENT, TOOLS)
+        shown(CHATML.replace(old, new), AGENT, TOOLS * 2)
 
 
 def test_text_beside_a_call_gets_its_own_turn_if_the_template_shows_only_one():

@@ -13,9 +13,7 @@ from .test_tools import QWEN, TURNS
 REFUSED = {
     "bad_words": (["fox"], []),
     "allowed_token_ids": ([5], None),
-    "regex": ("a+", None),
-    "json_schema": ({}, None),
-    "grammar": ('root ::= "a"', ""),
+    "structural_tag": ("{}", None),
     "ebnf": ('root ::= "a"', None),
     "truncate_prompt_tokens": (3, None),
     "chat_template": ("{{ 1 }}", ""),

@@ -109,14 +109,12 @@ def test_a_call_between_special_tokens():
 @pytest.mark.parametrize(
     "template",
     [
-        QWEN.replace("{{ tools | tojson if tools }}", ""),
-        LLAMA.replace("{{ tools | tojson if tools }}", ""),
         QWEN.replace("{{ c.function | tojson }}", "<function={{ c.function.name }}>"),
         "{# <tool_call> #}{{ tools | tojson }}" + TURNS,
     ],
-    ids=["tags but no tools", "bare but no tools", "another format", "tags in a comment"],
+    ids=["another format", "tags in a comment"],
 )
-def test_tools_are_refused_unless_a_trial_shows_them_and_their_calls(template):
+def test_tools_are_refused_if_a_trial_shows_them_but_no_call_that_parses(template):
     with served(ledger_engine(template)) as server:
         response = server.http.post(CHAT, json={"messages": HELLO, "tools": TOOLS})
     assert (response.status_code, response.json()["error"]["param"]) == (400, "tools")
@@ -205,9 +203,7 @@ def test_the_limits_that_a_client_puts_on_calls(qwen):
     single = message(parallel_tool_calls=False)
     assert (single["content"], len(single["tool_calls"])) == (None, 1)
     assert "tool_calls" not in message(tool_choice="none")
-    strict = [{"type": "function", "function": {"name": "f", "strict": True}}]
     for tools, named in (
-        (strict, "function.strict"),
         ([{}], "type"),
         ([{"type": "function"}], "function"),
     ):

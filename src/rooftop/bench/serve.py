@@ -24,11 +24,11 @@ from ..engine.loading import choose_target, load
 from ..runtime.card import require_kernels
 from ..serve.settings import Settings
 from .cases import Case
-from .shapes import SHAPES, random_model
+from .shapes import random_model
 
 SHAPE, CROWDED_SHAPE = "Llama-3.2-1B", "Llama-3.1-8B"
 GROUPS = f"served-{SHAPE}", f"served-{CROWDED_SHAPE}"
-MANY, CROWD = 16, 256  # clients
+MANY, CONSTRAINED_CROWD, CROWD = 16, 64, 256  # clients
 CROWD_KV_TOKENS = CROWD * 768
 NEW_TOKENS, WARMING_TOKENS = 512, 16
 PROMPT_TOKENS = 128
@@ -38,7 +38,20 @@ CLIENTS = Path(__file__).with_name("serve_clients.py")
 TEMPLATE = (
     "{% for m in messages %}<|turn|>{{ m.role }}:{{ m.content }}{% endfor %}<|turn|>assistant:"
 )
-FIRST_WORD = 257  # after the special token and the single bytes
+END_TOKEN, FIRST_WORD = 0, 257  # with the single bytes between them
+QUOTE_BIAS = 11  # so that a random model closes a string after some five words
+RECORD = {
+    "name": {"type": "string"},
+    "age": {"type": "integer"},
+    "status": {"enum": ["active", "invited", "suspended"]},
+    "tags": {"type": "array", "items": {"type": "string"}, "maxItems": 3},
+    "score": {"type": "number"},
+    "verified": {"type": "boolean"},
+    "notes": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+}
+CLOSED = {"type": "object", "required": list(RECORD), "additionalProperties": False}
+# It asks for so many records that no answer ends early.
+SCHEMA = {"type": "array", "items": {**CLOSED, "properties": RECORD}, "minItems": NEW_TOKENS}
 
 
 class Stream(NamedTuple):
@@ -62,18 +75,21 @@ def run(group: str, device: torch.device, baselines: bool) -> Iterator[Case]:
     require_kernels(device)
     shape = group.removeprefix("served-")
     is_crowded = shape == CROWDED_SHAPE
-    checkpoint, pool = (
-        open_checkpoint(random_model(shape, device)),
-        CROWD_KV_TOKENS if is_crowded else None,
-    )
-    executor = load(checkpoint, choose_target(device), max_context=4096, kv_tokens=pool)
-    tokenizer = word_tokenizer(SHAPES[shape]["vocab_size"])
-    with Engine(executor, tokenizer, prefix_cache=not is_crowded) as engine:
-        del checkpoint, executor
+    with engine_of(shape, device) as engine:
         if is_crowded:
             yield measure_crowd(engine, group, CROWD, NEW_TOKENS)
         else:
             yield from measure(engine, group, NEW_TOKENS, samples=3)
+        for clients in (1, CONSTRAINED_CROWD) if is_crowded else (1,):
+            yield measure_schema(engine, group, clients, NEW_TOKENS, samples=3)
+
+
+def engine_of(shape: str, device: torch.device) -> Engine:
+    model, is_crowded = random_model(shape, device), shape == CROWDED_SHAPE
+    model.config.eos_token_id = model.generation_config.eos_token_id = END_TOKEN
+    pool = CROWD_KV_TOKENS if is_crowded else None
+    executor = load(open_checkpoint(model), choose_target(device), max_context=4096, kv_tokens=pool)
+    return Engine(executor, word_tokenizer(model.config.vocab_size), prefix_cache=not is_crowded)
 
 
 def measure(engine: Engine, group: str, new_tokens: int, samples: int) -> Iterator[Case]:
@@ -88,6 +104,11 @@ def measure_crowd(engine: Engine, group: str, clients: int, new_tokens: int) -> 
     """Takes a single round, which lasts seconds."""
     with _served(engine, group, samples=1) as bench:
         return bench.per_token(clients, new_tokens)
+
+
+def measure_schema(engine: Engine, group: str, clients: int, new_tokens: int, samples: int) -> Case:
+    with _served(engine, group, samples) as bench:
+        return bench.under_schema(clients, new_tokens)
 
 
 @contextlib.contextmanager
@@ -120,17 +141,36 @@ class Bench:
             raise RuntimeError("a timed answer is not the one that its prompt gets alone")
         plan = [(prompts, WARMING_TOKENS)] + [(prompts, new_tokens)] * self._samples
         rounds = [_checked(result, answers) for result in self._send(plan)[1:]]
-        name, times = (
-            f"token, {clients} client{'s' * (clients > 1)}",
-            [r.seconds / tokens for r in rounds],
+        case = self._case(
+            _name(clients), [r.seconds / tokens for r in rounds], "in process", direct
         )
-        case = self._case(name, times, "in process", direct)
         share, busy = (
             case.baselines["in process"] / case.seconds,
             max(r.cpu / r.seconds for r in rounds),
         )
         rate = f"{1 / case.seconds:,.0f} tokens/s, {share:.1%} of the rate in process"
         return replace(case, note=f"{rate}; the clients took {busy:.0%} of a core")
+
+    def under_schema(self, clients: int, new_tokens: int) -> Case:
+        """Times such rounds at temperature 1, with the schema and with no constraint."""
+        engine, tokens = self._engine, clients * new_tokens
+        prompts = [self._chat(self._words(PROMPT_TOKENS)) for _ in range(clients)]
+        (quote,) = engine.encode('"')
+        free: dict[str, Any] = {"ignore_eos": True}
+        held: dict[str, Any] = {"json_schema": SCHEMA, "logit_bias": {quote: QUOTE_BIAS}}
+        times = []
+        for fields in (free, held):
+            fields["temperature"] = 1
+            seeded = [Sampling(max_tokens=new_tokens, seed=n, **fields) for n in range(clients)]
+            answers = engine.generate_batch(prompts, seeded)
+            late_before = engine.stats().late_masks
+            results = self._send([(prompts, new_tokens)] * self._samples, fields)
+            times.append([_checked(result, answers).seconds / tokens for result in results])
+        late = engine.stats().late_masks - late_before
+        case = self._case(f"{_name(clients)}, JSON schema", times[1], "no schema", times[0])
+        longer = case.seconds / case.baselines["no schema"] - 1
+        wasted = late / (late + self._samples * tokens)
+        return replace(case, note=f"{longer:+.1%}; late masks wasted {wasted:.2%} of the steps")
 
     def first_token(self, as_chat: bool) -> Case:
         """Times the first token with the prefix in the cache, and with a new prefix."""
@@ -167,18 +207,22 @@ class Bench:
         assert self._engine.tokenizer is not None
         return [{"role": role, "content": self._engine.tokenizer.decode(words)}]
 
-    def _send(self, rounds: list[tuple[list[Any], int]]) -> list[dict[str, Any]]:
+    def _send(
+        self, rounds: list[tuple[list[Any], int]], fields: dict[str, Any] | None = None
+    ) -> list[dict[str, Any]]:
         """Sends rounds, each of some prompts and the length of their answers."""
-        options = {"temperature": 0, "ignore_eos": True, "stream": True}
+        options = {**(fields or {"temperature": 0, "ignore_eos": True}), "stream": True}
         reports = {"stream_options": {"include_usage": True}}
 
-        def request(prompt: list[Any], new_tokens: int) -> tuple[str, dict[str, Any]]:
-            body = {"max_tokens": new_tokens, **options, **reports}
+        def request(seed: int, prompt: list[Any], new_tokens: int) -> tuple[str, dict[str, Any]]:
+            body = {"max_tokens": new_tokens, "seed": seed, **options, **reports}
             if isinstance(prompt[0], dict):
                 return "/v1/chat/completions", {"messages": prompt, **body}
             return "/v1/completions", {"prompt": prompt, **body}
 
-        requests = [[request(prompt, length) for prompt in prompts] for prompts, length in rounds]
+        requests = [
+            [request(*each, length) for each in enumerate(batch)] for batch, length in rounds
+        ]
         plan = json.dumps({"url": self._url, "rounds": requests})
         done = subprocess.run(
             [sys.executable, "-I", CLIENTS], input=plan, capture_output=True, text=True
@@ -190,6 +234,10 @@ class Bench:
     def _alone(self, prompt: list[Any], new_tokens: int) -> Completion:
         """Answers with a salt of its own, so that nothing comes from the cache."""
         return self._engine.generate(prompt, _greedy(new_tokens), cache_salt=secrets.token_hex())
+
+
+def _name(clients: int) -> str:
+    return f"token, {clients} client{'s' * (clients > 1)}"
 
 
 def _greedy(new_tokens: int) -> Sampling:

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Generator
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -49,6 +50,9 @@ def generate(
     min_p: MinP = 0.0,
     seed: Seed = None,
     stop: Stop = None,
+    json_schema: Annotated[
+        Path | None, Option(help="A file with the JSON schema that the answer must fit.")
+    ] = None,
     max_context: MaxContext = None,
     weight_format: FormatOption = "auto",
     device: Device = None,
@@ -65,6 +69,7 @@ def generate(
         min_p=min_p,
         seed=seed,
         stop=stop or (),
+        json_schema=decoded(json_schema.read_bytes(), str(json_schema)) if json_schema else None,
     )
     if prompt == "-":
         prompt = decoded(sys.stdin.buffer.read(), "standard input")

@@ -116,6 +116,11 @@ def serve(
         address = listener.getsockname()[0]
         server = Server(engine, replace(settings, host=host, address=address, log=log))
         engine.generate([0], max_tokens=1)  # a model that cannot run fails here, not on a client
+        # The first constraint indexes the vocabulary, which would stall every stream for seconds.
+        try:
+            engine.generate([0], max_tokens=1, choices=["a"])
+        except ValueError as error:
+            note(f"Requests with constraints will be refused: {error}")
         gc.freeze()  # a full collection over PyTorch's objects would stall every stream
         # Once it has shut down, uvicorn passes the signal on to the handler from before.
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -25,7 +25,9 @@ from .scheduler.request import Command, Event, Request, Ticket
 from .scheduler.worker import Worker, closed_error
 from .text.answers import ChatOptions, Splitter, chat_of
 from .text.chats import ChatPrompt, Chats
+from .text.constraints import constraints_of
 from .text.detokenizer import TextStream
+from .text.grammars import Compiler, Matcher, plain_grammar
 from .text.prompts import ContextError, FieldError, Prompt, checked_ids, is_chat, prompt_ids
 from .text.tokenizer import Tokenizer
 from .weights.binding import bind_update
@@ -52,6 +54,10 @@ class Engine:
         self._generation_config = MappingProxyType(dict(generation_config or {}))
         self._name, self._device = executor.name, executor.device
         self._program, self._capacity = executor.program, executor.capacity
+        model = executor.program.model
+        self._compiler = None
+        if tokenizer and model.end_tokens:
+            self._compiler = Compiler(tokenizer, model.vocabulary, model.end_tokens)
         self._worker = Worker(executor, prefix_cache)
         weakref.finalize(self, self._worker.close)
 
@@ -210,8 +216,10 @@ class Engine:
             try:
                 batch.add(prompt, _checked(chosen), templated)
             except (TypeError, ValueError) as error:
-                kind = ValueError if isinstance(error, FieldError) else type(error)
-                raise kind(f"prompt {number}: {error}") from None
+                if isinstance(error, FieldError):  # which keeps its field
+                    error.args = (f"prompt {number}: {error}",)
+                    raise
+                raise type(error)(f"prompt {number}: {error}") from None
         return batch.start()
 
     def stats(self) -> Stats:
@@ -221,6 +229,7 @@ class Engine:
             running=sum(not request.is_over for request in list(policy.running)),
             waiting=sum(not request.is_over for request in list(policy.waiting)),
             preemptions=policy.preemptions,
+            late_masks=executor.late_masks if (executor := worker.executor) else 0,
             free_pages=sum(len(pool.free) for pool in pools),
             cached_pages=sum(len(pool.idle) for pool in pools),
             used_pages=sum(pool.size - pool.available for pool in pools),
@@ -318,12 +327,14 @@ class _Batch:
         self._chat_prompt: ChatPrompt | None = None
         self._biases: Mapping[int, float] = {}  # the latest that were checked
         self._spellings: dict[tuple[str, ...], dict[int, str]] = {}
+        self._matchers: dict[str, Matcher] = {}  # by grammar, at the start of an answer
 
     def add(self, prompt: Prompt, sampling: Sampling, templated: bool) -> None:
         if prompt is not self._prompt:
             self._prompt, self._chat_prompt = prompt, (chat := self._as_chat(prompt))
             self._ids = self._engine.encode(chat.ids if chat else prompt)
         request, chat = self._request(self._ids, sampling), self._chat_prompt
+        request.matcher = self._matcher(chat, sampling)
         text = self._text_stream(sampling, after=() if templated or chat else self._ids)
         splitter = self._splitter(chat, sampling) if chat else None
         self._answers.append(Answer(len(self._answers), request, text, splitter))
@@ -341,6 +352,18 @@ class _Batch:
         if chat.tools or chat.constraints or chat.variables:
             raise ValueError("tools and chat_template_kwargs need a chat and a tokenizer")
         return None
+
+    def _matcher(self, chat: ChatPrompt | None, sampling: Sampling) -> Matcher | None:
+        engine, write = self._engine, chat.grammar if chat else plain_grammar
+        if (grammar := write(constraints_of(sampling))) is None:
+            return None
+        if sampling.ignore_eos:
+            raise ValueError(f"ignore_eos cannot be used together with {grammar.field}")
+        if engine._compiler is None:
+            raise FieldError(grammar.field, "needs a model with a tokenizer and an end token")
+        if grammar not in self._matchers:
+            self._matchers[grammar] = engine._compiler.compile(grammar)
+        return self._matchers[grammar].copy()
 
     def _splitter(self, chat: ChatPrompt, sampling: Sampling) -> Splitter:
         if (shown := sampling.show_special_tokens) is True or not chat.markers:

@@ -10,6 +10,7 @@ import torch
 from .capacity import Capacity, Room
 from .options import Sampling
 from .program import Program
+from .text.grammars import Matcher
 from .weights.binding import Parts
 
 SCORED_ROWS = 256  # the most logits that an executor holds at once for scoring
@@ -26,6 +27,7 @@ class Setup:
     prompt: Sequence[int]
     generated: Sequence[int]  # before it was preempted
     logits: torch.Tensor | None  # if set, it takes those of every position
+    matcher: Matcher | None = None  # of its constraint; it may lag behind `generated`
 
 
 class Work(NamedTuple):
@@ -98,6 +100,10 @@ class Executor(Protocol):
     page_tokens: int
     chunk: int  # the most tokens of one sequence that a run should be given
 
+    @property
+    def late_masks(self) -> int:
+        """Counts the times that a sequence took a step again, because its mask came too late."""
+
     def run(
         self, work: list[Work], should_stop: Callable[[], Stop], plan: Plan
     ) -> Generator[Progress, None, None]:
@@ -115,6 +121,16 @@ class Executor(Protocol):
 
     def update(self, parts: Parts) -> None:
         """Replaces some of the program's tensors, already checked. Nothing may be running."""
+
+
+def no_token_error(setup: Setup) -> Exception:
+    """Says why a row had no finite logit to choose."""
+    if setup.matcher and setup.matcher.error:
+        return setup.matcher.error
+    error = not_finite_error()
+    if setup.matcher:
+        error.add_note("Or else the constraint allows only tokens that the model suppresses.")
+    return error
 
 
 def not_finite_error() -> RuntimeError:

@@ -5,9 +5,10 @@ import numbers
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from ..runtime.checks import integer
+from .forms import FORMS
 
 WeightFormat = Literal["auto", "bf16", "packed", "fp8", "nf4"]
 
@@ -89,6 +90,8 @@ class Sampling:
 
     The bias and the penalties change the logits first. Temperature 0 is then greedy. Otherwise
     temperature, top-k, top-p and min-p apply in that order. Log-probs come before all of these.
+
+    One of `json_schema`, `regex`, `choices` and `grammar` may hold the answer to a form.
     """
 
     max_tokens: int = 256
@@ -109,6 +112,10 @@ class Sampling:
     top_logprobs: int = 0
     prompt_logprobs: bool = False
     cache_salt: str | None = None
+    json_schema: Mapping[str, Any] | type | str | None = None  # it is kept as JSON text
+    regex: str | None = None
+    choices: Sequence[str] | None = None
+    grammar: str | None = None
 
     def __post_init__(self) -> None:
         checked = {
@@ -131,6 +138,10 @@ class Sampling:
             "prompt_logprobs": _flag("prompt_logprobs", self.prompt_logprobs),
             "cache_salt": _salt(self.cache_salt),
         }
+        forms = [name for name in FORMS if getattr(self, name) is not None]
+        checked |= {name: FORMS[name](name, getattr(self, name)) for name in forms}
+        if len(clashing := [*forms, *["ignore_eos"] * self.ignore_eos]) > 1:
+            raise ValueError(f"{clashing[1]} cannot be used together with {clashing[0]}")
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 

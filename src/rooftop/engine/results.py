@@ -46,6 +46,7 @@ class Stats:
     running: int  # sequences
     waiting: int
     preemptions: int  # since the engine was made
+    late_masks: int = 0  # steps that a constrained sequence had to take again
     free_pages: int
     cached_pages: int  # which only the prefix cache holds
     used_pages: int

@@ -59,3 +59,6 @@ class _EngineStats(Collector):
         yield CounterMetricFamily(
             "rooftop_preemptions", "Sequences sent back to the queue.", stats.preemptions
         )
+        yield CounterMetricFamily(
+            "rooftop_late_masks", "Steps that a constrained sequence took again.", stats.late_masks
+        )

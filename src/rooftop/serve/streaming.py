@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from ..engine import Engine, Generation, Piece
 from .admission import Admission, Health, Lanes
 from .clients import Client
-from .errors import ApiError, ClientLost
+from .errors import ApiError, ClientLost, blaming
 from .jobs import Heavier, Job, Usage, Writer
 from .metrics import Metrics
 from .settings import MAX_BODY_BYTES
@@ -116,6 +116,7 @@ class Runner:
     ) -> None:
         self._engine, self._admission, self._health = engine, admission, health
         self._metrics, self._lanes = metrics, Lanes()
+        self._compiling = Lanes()  # of its own, so that only constraints wait for constraints
 
     async def serve(self, read: Read, scope: Scope, receive: Receive, send: Send) -> None:
         """Answers one request, of whose body `read` makes a job."""
@@ -140,6 +141,9 @@ class Runner:
         prompts = [job.prompt_of(choice) for choice in range(len(job.samplings))]
         submit = partial(self._engine.submit, prompts, job.samplings, templated=job.is_chat)
         try:
+            if (grammar := job.samplings[0].grammar) is not None:
+                with blaming("grammar"):
+                    return await self._compiling.run(len(grammar), submit)
             if size * job.n <= INLINE_BYTES:
                 return submit()
             return await self._lanes.run(size, submit)

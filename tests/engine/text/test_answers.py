@@ -79,9 +79,9 @@ def test_a_template_still_cuts_the_thinking_out_of_an_earlier_text(engine):
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
     [
-        (HELLO, {"tool_choice": "required"}, "tool_choice: .* a forced tool"),
-        (HELLO, {"tool_choice": "weather"}, "tool_choice must be"),
-        (HELLO, {"tools": [{"name": "f", "strict": True}]}, r"tools\[0\].strict: .* a schema$"),
+        (HELLO, {"tool_choice": "required"}, "tool_choice: needs tools"),
+        (HELLO, {"tool_choice": "weather"}, "tool_choice: must be"),
+        (HELLO, {"tools": [{"name": "a b", "strict": True}]}, r"tools\[0\]: a name must be"),
         (HELLO, {"tools": CHAT_TOOL}, "tools must be a list"),
         (HELLO, {"tools": [print]}, "tool 0 must have a function"),
         (HELLO, {"chat_template_kwargs": {"tokenize": True}}, "tokenize is not .* variable$"),

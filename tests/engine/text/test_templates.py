@@ -139,8 +139,8 @@ def test_a_result_or_a_tool_cannot_forge_a_marker(name):
     assert special_tokens(forged) == special_tokens("Fine.")
 
 
-@pytest.mark.parametrize("name", ["smollm2", "gemma3", "deepseek_r1_distill", "llama3", "phi4"])
-def test_a_template_that_shows_no_tools_gets_none(name):
+@pytest.mark.parametrize("name", ["glm4moe", "lfm2"])
+def test_a_template_whose_calls_have_an_unknown_format_gets_no_tools(name):
     with pytest.raises(FieldError, match=r"^tools: "):
         prompt_of(name, tools=TOOLS)
 

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from anthropic.types import ErrorResponse
 
-from rooftop.engine.text import chats
 from rooftop.serve import admission, log
 from rooftop.serve.server import serving
 from rooftop.serve.settings import MAX_BODY_BYTES, Settings
@@ -18,12 +17,9 @@ from ...engine.text.test_replies import NICE, tagged
 from ..servers import CHAT, TEXT, connect, response_on, served
 from ..test_stalls import is_cut, posting, small_buffers  # noqa: F401
 from .protocols import (
-    CHAT_TOOL,
     COUNT,
     MESSAGES,
-    MESSAGES_TOOL,
     RESPONSES,
-    RESPONSES_TOOL,
     asking,
     offering,
     qwen_engine,
@@ -93,32 +89,6 @@ def test_a_chat_is_counted_beyond_the_context_but_not_without_bound(server):
     assert "too long" in refusal(server, COUNT, 400, asking(COUNT, "q" * 2**18))
     assert server.refusal("/tokenize") == "prompt"
     assert server.refusal("/tokenize", **asking(CHAT, prompt="a")) == "prompt"
-
-
-STRICT_CHAT_TOOL = {"type": "function", "function": CHAT_TOOL["function"] | {"strict": True}}
-CONSTRAINED = [
-    (CHAT, {"tools": [STRICT_CHAT_TOOL]}, "tools[0].function.strict"),
-    (CHAT, {"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
-    (RESPONSES, {"tools": [RESPONSES_TOOL | {"strict": True}]}, "tools[0].strict"),
-    (RESPONSES, {"tool_choice": "required"}, "tool_choice"),
-    (RESPONSES, {"text": {"format": {"type": "json_object"}}}, "text.format"),
-    (MESSAGES, {"tools": [MESSAGES_TOOL | {"strict": True}]}, "tools[0].strict"),
-    (MESSAGES, {"tool_choice": {"type": "any"}}, "tool_choice"),
-    (MESSAGES, {"output_config": {"format": {"type": "json_schema"}}}, "output_config.format"),
-    *((path, {"guided_regex": "a+"}, "guided_regex") for path in GENERATING),
-]
-
-
-def test_every_constraint_is_refused_by_name_in_one_place(server, monkeypatch):
-    for path, fields, named in CONSTRAINED:
-        assert refusal(server, path, 400, offering(path) | fields).startswith(f"{named}: ")
-    with served(qwen_engine("smollm2")) as toolless:
-        for path in ROUTES:
-            assert refusal(toolless, path, 400, offering(path)).startswith("tools: ")
-    monkeypatch.setattr(chats, "enforce", lambda constraints: None)
-    for path, fields, _ in CONSTRAINED:
-        server.post(path, **offering(path) | fields)
 
 
 @pytest.mark.parametrize("path", GENERATING)

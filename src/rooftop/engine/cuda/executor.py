@@ -22,6 +22,7 @@ from .mailbox import Mailbox
 from .memory import Memory
 from .prefill.launches import pass_sources
 from .prefill.runner import Passes, body_rows
+from .sampler.masks import Masks
 from .turns import Turn
 
 DEFAULT_STEPS = 1024
@@ -44,10 +45,15 @@ class KernelExecutor:
         with card.current():  # so that PyTorch reuses what we free only after our kernels
             self.memory = Memory(program, formats, capacity, card.device)
         self._flight, self._turn = Flight(card), Turn(card.device)
+        self._masks = Masks(card, capacity.sequences)
         self._fill(weights.parts)
         self.configure(launch)
         with card.current():
             self._passes.prepare(range(self.narrow_rows + 1, capacity.sequences + 1))
+
+    @property
+    def late_masks(self) -> int:
+        return self._masks.misses
 
     def configure(self, launch: Launch) -> None:
         """Changes the launch, on which no matrix and no kernel depends."""
@@ -63,7 +69,7 @@ class KernelExecutor:
         memory, mailbox, card = self.memory, self._mailbox, self._card
         with card.current():
             memory.bind()
-            self._slots = slots.Slots(self.program.model, memory, card)
+            self._slots = slots.Slots(self.program.model, memory, self._masks, card)
             self.kernel.bind(memory, mailbox, self._launch)
             blocks = self.kernel.blocks
             self._passes = Passes(self.program, self.capacity, memory, mailbox, card, blocks)
@@ -97,6 +103,7 @@ class KernelExecutor:
                 self._turn.end_passes()
                 self._mailbox.stop.fill(1)
                 self._card.synchronize()
+                self._masks.rest()
 
     def _take(
         self, work: list[Work], should_stop: Callable[[], Stop]
@@ -108,12 +115,13 @@ class KernelExecutor:
         has_pass = is_wide or self._prompts_need_pass(work)
         if not has_pass and any(each.tokens[0] == PROMISED for each in work):
             return False  # only a pass can take a token from the card
-        if failures := list(self._slots.open(work)):
+        if failures := list(self._masks.overdue(work)) or list(self._slots.open(work)):
             yield from failures
             return False
         self._slots.update_pages(work)
         records = self._slots.records(work)
         flight.runs.append(run := mailbox.post(work, records, has_pass))
+        run.count_misses = self._masks.serve(work)
         if has_pass:
             self._turn.begin_passes()
             yield from self._passes.start(work, records["pages"], self._slots.stages(work))
@@ -122,7 +130,7 @@ class KernelExecutor:
         goes_on = run.steps > 1 and all(each.samples for each in work)
         if has_pass and (is_wide or not goes_on):
             yield from self._step_widely(run, should_stop if goes_on else lambda: Stop.SOON)
-            return True
+            return run.count_misses is None  # a late mask would break a promise
         yield from self._step_narrowly(run, should_stop)
         mailbox.read_back()
         yield from flight.land()

@@ -6,9 +6,10 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 import numpy as np
+import numpy.typing as npt
 
 from ...runtime.card import Card, Mark
-from ..executor import Progress, Promises, Samples, Work, not_finite_error
+from ..executor import Progress, Promises, Samples, Work, no_token_error
 from ..reference.sampling import NOT_FINITE
 from .sampler.journal import Array, Journal
 
@@ -32,6 +33,7 @@ class Run:
         self._is_fresh = ends == np.array([len(each.setup.prompt) for each in work])
         self.sampled = np.zeros_like(lengths)
         self.queued = self.done = 0  # passes
+        self.count_misses: Callable[[], Array] | None = None  # if some sequences have masks
 
     @property
     def has_landed(self) -> bool:
@@ -40,7 +42,13 @@ class Run:
     @property
     def live(self) -> int:
         """Counts the sequences that another pass would serve. An end shows one pass late."""
-        return int(np.count_nonzero((self._lengths > self.queued) & (self.sampled >= self.done)))
+        return int(np.count_nonzero((self._lengths > self.queued) & self._keeps_up))
+
+    @property
+    def _keeps_up(self) -> npt.NDArray[np.bool_]:
+        """Each pass has given these a token, or has missed their masks."""
+        steps = self.sampled + self.count_misses() if self.count_misses else self.sampled
+        return steps >= self.done
 
     def news(self, only_urgent: bool = False) -> Array:
         """Lists the lines with tokens to hand over."""
@@ -49,7 +57,7 @@ class Run:
         if only_urgent:
             is_first = self._is_fresh & (taken == 0)
             is_last = (sampled == self._lengths) & (self.steps > 1)
-            is_new &= is_first | is_last | (sampled < self.done)
+            is_new &= is_first | is_last | ~self._keeps_up
         return is_new.nonzero()[0]
 
     def deliver(self, lines: Array) -> Iterator[Progress]:
@@ -57,7 +65,7 @@ class Run:
             work, position = self.work[line], self._ends[line] + count - 1
             if samples.tokens[-1] == NOT_FINITE:
                 sound = Samples(samples.tokens[:-1], samples.logprobs[:-1], samples.rankings[:-1])
-                yield Progress(work, position, sound, (), not_finite_error())
+                yield Progress(work, position, sound, (), no_token_error(work.setup))
             else:
                 yield Progress(work, position, samples)
 
@@ -67,6 +75,9 @@ class Run:
         if self.queued:
             for line in (self._lengths == 0).nonzero()[0].tolist():
                 yield Progress(self.work[line], self._ends[line])
+        if self.queued and self.count_misses:
+            for line in ((self.sampled == 0) & (self.count_misses() > 0)).nonzero()[0].tolist():
+                yield Progress(self.work[line], self._ends[line] - 1)
 
     def promises(self) -> Promises:
         further = np.maximum(np.minimum(self._lengths, self.queued) - 1, 0)

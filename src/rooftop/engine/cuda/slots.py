@@ -20,6 +20,7 @@ from .config import source
 from .memory import Memory
 from .prefill.steps import stages_of
 from .sampler import adjust
+from .sampler.masks import Masks
 from .sampler.structs import Sequence
 
 THREADS = 256
@@ -36,8 +37,8 @@ class Slot:
 
 
 class Slots:
-    def __init__(self, model: Model, memory: Memory, card: Card) -> None:
-        self._model, self._memory, self._card = model, memory, card
+    def __init__(self, model: Model, memory: Memory, masks: Masks, card: Card) -> None:
+        self._model, self._memory, self._masks, self._card = model, memory, masks, card
         self._kernel = card.kernel(SOURCE, "change_pages")
         self._changes = self._earlier_changes = np.empty(0, CHANGE)  # which the card may yet read
         self._slots: dict[int, Slot] = {}
@@ -94,7 +95,7 @@ class Slots:
         setup, sampling, tables = work.setup, work.setup.sampling, self._memory.page_tables
         table = self._memory.adjustment_table(work.slot, adjust.table_bytes(setup, self._model))
         if table is not None:
-            adjust.fill_table(table, setup, self._model)
+            adjust.fill_table(table, work.slot, setup, self._model, self._masks)
         record = Sequence(
             seed=setup.seed,
             logits=address(setup.logits),
@@ -109,7 +110,7 @@ class Slots:
             wants_logprobs=sampling.logprobs,
         )
         self._records[work.slot] = np.frombuffer(bytes(record), RECORD)[0]
-        stages = frozenset(stages_of(sampling, self._model))
+        stages = frozenset(stages_of(setup, self._model))
         return Slot(weakref.ref(setup), [[] for _ in work.pages], stages)
 
 

@@ -14,7 +14,7 @@ from torch.nn import functional
 from ...runtime.card import beside_captures
 from ...runtime.progress import with_progress
 from ..capacity import Capacity, Room
-from ..executor import Plan, Progress, Sampled, Samples, Setup, Stop, Work, not_finite_error
+from ..executor import Plan, Progress, Sampled, Samples, Setup, Stop, Work, no_token_error
 from ..kv import KvMemory, try_resize
 from ..models import Experts
 from ..options import Launch
@@ -69,6 +69,7 @@ class Step:
 
 class TorchExecutor:
     page_tokens = 16
+    late_masks = 0  # it makes each one itself
 
     def __init__(
         self,
@@ -226,7 +227,7 @@ class TorchExecutor:
                 self._synchronize()
             samples = self._sample(work, next(last_logits)) if work.samples else Samples()
             if NOT_FINITE in samples.tokens:
-                yield Progress(work, work.end, Samples(), scores, not_finite_error())
+                yield Progress(work, work.end, Samples(), scores, no_token_error(setup))
             else:
                 yield Progress(work, work.end, samples, scores)
 
@@ -235,7 +236,13 @@ class TorchExecutor:
         owner, generated = self._generated.get(work.slot, (None, []))
         if owner is not setup:
             self._generated[work.slot] = setup, (generated := list(setup.generated))
-        sampled = sample(logits, setup.sampling, setup.seed, setup.prompt, generated, suppressed)
+        allowed = None
+        if setup.matcher:
+            setup.matcher.follow(generated, len(generated))
+            allowed = setup.matcher.allowed(len(logits))
+        sampled = sample(
+            logits, setup.sampling, setup.seed, setup.prompt, generated, suppressed, allowed
+        )
         generated.append(sampled.token)
         rankings = (sampled.top_logprobs,) if sampled.top_logprobs else ()
         return Samples((sampled.token,), (sampled.logprob,), rankings)

@@ -106,12 +106,15 @@ def sample(
     prompt: Sequence[int],
     generated: Sequence[int] = (),
     suppressed: Collection[int] = (),
+    allowed: npt.NDArray[np.bool_] | None = None,
 ) -> Sampled:
     """Chooses the next token. Log-probs are those of `logits` as they are given."""
     scores = logits = logits.cpu()
     if adjusts_logits(sampling, suppressed):
         history = history_of(sampling, prompt, generated, len(logits), suppressed)
         scores = adjust(logits, sampling, history)
+    if allowed is not None and not scores.isnan().any():  # a mask must not hide a NaN
+        scores = scores.masked_fill(torch.from_numpy(~allowed), -math.inf)
     top = scores.max().item()
     if not math.isfinite(top):
         return Sampled(NOT_FINITE)

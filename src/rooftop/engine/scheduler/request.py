@@ -11,6 +11,7 @@ import torch
 from ..executor import PROMISED, Executor, Progress, Sampled, Samples, Setup, Work
 from ..options import Sampling
 from ..results import FinishReason
+from ..text.grammars import Matcher
 from .pages import Table
 
 
@@ -68,6 +69,7 @@ class Request(Ticket):
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
     end_tokens: frozenset[int] = frozenset()
+    matcher: Matcher | None = None
     cache_salt: str | None = None  # only requests with the same one share cached pages
     logits: torch.Tensor | None = None  # if set, it is filled
     scores: list[Sampled] | None = None  # likewise, for each token of the prompt after the first
@@ -124,6 +126,7 @@ class Request(Ticket):
             prompt=self.tokens[: self.prompt_length],
             generated=self.tokens[self.prompt_length :],
             logits=self.logits,
+            matcher=self.matcher,
         )
         if self.cached_tokens is None:
             self.cached_tokens = self.position

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 from .chats import Chat, ChatPrompt
-from .constraints import Constraint
+from .constraints import Constraint, forced
 from .detokenizer import TextStream
 from .messages import clean_tools
 from .replies import Arguments, Call, Reasoning, Text
@@ -35,11 +35,7 @@ def chat_of(options: ChatOptions) -> Chat:
         raise TypeError(f"tools must be a list, not {tools!r:.40}")
     if not isinstance(variables, Mapping | None):
         raise TypeError(f"chat_template_kwargs must be a dict, not {variables!r:.40}")
-    constraints = []
-    if choice == "required" or isinstance(choice, Mapping):
-        constraints.append(Constraint("tool_choice", "forced", choice))
-    elif choice not in (None, "auto", "none"):
-        raise ValueError(f'tool_choice must be "auto" or "none", not {choice!r:.40}')
+    constraints = forced(choice)
     offered = [] if choice == "none" else clean_tools(tools) or []
     for number, tool in enumerate(offered):
         if tool.get("strict") or tool.get("function", tool).get("strict"):

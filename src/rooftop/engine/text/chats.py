@@ -1,17 +1,18 @@
 """Turns a conversation, from Python or any protocol, into a prompt and a parser for its replies."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from .constraints import Constraint, enforce
+from .constraints import Constraint
+from .grammars import ReplyGrammar
 from .messages import Message, clean_messages, clean_tools
 from .prompts import FieldError
 from .replies import ReplyParser
-from .replies.formats import PHI_LIST, CallFormat, ends_with
+from .replies.formats import ends_with
 from .replies.signatures import signature_of
+from .teaching import with_calls
 from .tokenizer import Tokenizer
 from .trials import LEVELS, learn_traits
 
@@ -24,6 +25,7 @@ class Chat:
 
     messages: Sequence[Mapping[str, Any]]
     tools: Sequence[Mapping[str, Any]] = ()
+    tool_paths: Sequence[str] = ()  # of their fields, if those are not tools[0], tools[1] and so on
     is_parallel: bool = True  # else only a reply's first call is kept
     constraints: Sequence[Constraint] = ()
     variables: Mapping[str, Any] = field(default_factory=dict)
@@ -38,6 +40,7 @@ class ChatPrompt:
     ids: list[int]
     markers: list[str]  # the special tokens that must show in a reply's text, for its parser
     new_parser: Callable[..., ReplyParser]  # it takes `previews`
+    grammar: ReplyGrammar
 
 
 class Chats:
@@ -59,8 +62,9 @@ class Chats:
 
     def prompt(self, chat: Chat, context: int) -> ChatPrompt:
         format, tools = self.format, clean_tools(chat.tools) or []
-        untaught = [Constraint("tools", "untaught", tools)] if tools and not format.calls else []
-        enforce([*chat.constraints, *untaught])
+        if tools and not format.calls:
+            raise FieldError("tools", unsupported="tools with this model's chat template")
+        taught = [Constraint("tools", "taught")] if tools and self._tokenizer.lacks_tools else []
         ids = self._tokenizer.encode_chat(
             self._history(chat),
             tools,
@@ -73,12 +77,21 @@ class Chats:
         if chat.reasoning_effort == "none" and is_thinking:
             raise _always_thinks()
         needs_types = format.calls and format.calls.needs_types
-        functions = (tool.get("function", tool) for tool in tools)
+        functions = [tool.get("function", tool) for tool in tools]
         signatures = {f["name"]: signature_of(f) if needs_types else {} for f in functions}
+        paths = chat.tool_paths or [f"tools[{number}]" for number in range(len(tools))]
         return ChatPrompt(
             self._with_special_tokens(ids) if chat.add_special_tokens else ids,
             self._markers[bool(tools)],
             partial(ReplyParser, format, ending, signatures, is_parallel=chat.is_parallel),
+            ReplyGrammar(
+                tokenizer=self._tokenizer,
+                format=format,
+                ending=ending,
+                functions=dict(zip(paths, functions, strict=True)),
+                is_parallel=chat.is_parallel,
+                constraints=[*chat.constraints, *taught],
+            ),
         )
 
     def _ending(self, ids: list[int]) -> str:
@@ -133,8 +146,7 @@ class Chats:
             # Unless it is given some reasoning, a template cuts it out of the content.
             answer = answer | {"reasoning_content": answer.get("reasoning_content") or "\n"}
         if calls and format and not self._traits.prints_calls:
-            lines = filter(None, [content, _spelt(format, calls)])
-            return answer | {"content": "\n".join(lines), "tool_calls": []}
+            return answer | {"content": with_calls(content, format, calls), "tool_calls": []}
         return answer
 
     def _with_special_tokens(self, ids: list[int]) -> list[int]:
@@ -146,15 +158,6 @@ class Chats:
 
 def _always_thinks() -> FieldError:
     return FieldError("reasoning_effort", unsupported="turning this model's thinking off")
-
-
-def _spelt(format: CallFormat, calls: list[Message]) -> str:
-    """Writes calls as the model would, for a template that leaves that to the content."""
-    dumps = partial(json.dumps, ensure_ascii=False)
-    functions = [{key: call["function"][key] for key in ("name", "arguments")} for call in calls]
-    if format == PHI_LIST:
-        return format.open + dumps(functions) + format.close
-    return "\n".join(f"{format.open}\n{dumps(each)}\n{format.close}" for each in functions)
 
 
 def _call_by_call(messages: list[Message]) -> Iterator[Message]:

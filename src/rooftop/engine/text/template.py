@@ -9,7 +9,8 @@ from typing import Any
 
 from .controls import secret_digits
 from .messages import Message
-from .replies.formats import PHI_LIST
+from .replies.formats import PHI_LIST, TAGGED_JSON
+from .teaching import taught
 
 Tools = Sequence[Mapping[str, Any]] | None
 Render = Callable[[list[Message], Tools], str]
@@ -56,6 +57,7 @@ class Habits:
         self._wants_short_ids = self._wants_thinking_key = False
         self._with_text = {"content", "reasoning_content"}  # if that is parted from the calls
         self._wants_whole_tools = self._wants_tools_in_system = False
+        self.lacks_tools = self._refuses_system = False
 
         def prompt_of(chat: list[Message], tools: Tools = tools) -> str | None:
             with contextlib.suppress(ValueError):
@@ -104,9 +106,19 @@ class Habits:
             if not shows(TOOL, [QUESTION]) and shows(TOOL, in_system):
                 self._wants_tools_in_system = True
                 self.markup += PHI_LIST.open + PHI_LIST.close
+        self._refuses_system = prompt_of(_TRIALS["system"]) is None
+        offers = (
+            prompt_of(c, TOOLS) for c in ([QUESTION], with_tools_in_system([QUESTION], TOOLS))
+        )
+        if prompt_of([QUESTION]) and not any(TOOL in (offer or "") for offer in offers):
+            self.lacks_tools = True
+            self.markup += TAGGED_JSON.open + TAGGED_JSON.close
 
     def fitted(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
         """Recasts whatever the template would pass over into a form that it shows."""
+        if self.lacks_tools and (tools or any("tool_calls" in message for message in messages)):
+            messages, tools = taught(messages, tools), None
+            messages = _without_system(messages) if self._refuses_system else messages
         if tools and self._wants_whole_tools:
             tools = list(map(_whole_tool, tools))
         if tools and self._wants_tools_in_system:

@@ -55,8 +55,18 @@ class Tokenizer:
         return bool(self._backend.chat_template)
 
     @property
+    def lacks_tools(self) -> bool:
+        """Says whether the template shows no tools, so that a chat's are described in words."""
+        return self._habits[True].lacks_tools
+
+    @property
     def named_tokens(self) -> dict[str, str | None]:
         return {name: getattr(self._backend, name) for name in NAMED_TOKENS}
+
+    @property
+    def size(self) -> int:
+        """Counts its tokens, which need not be as many as the model has rows."""
+        return int(self._core.get_vocab_size())
 
     @property
     def eos_token_id(self) -> int | None:
@@ -154,6 +164,16 @@ class Tokenizer:
         ids = (token for text in texts for token in self.encode(text, special_tokens=False))
         return [self.decode([t], special_tokens=True) for t in ids if not self.decode([t])]
 
+    def split_at_added_tokens(self, text: str) -> list[int | str]:
+        """Gives the ids of the added tokens that a short text spells, and the text between them."""
+        added = {word: token for word, token in self._added_tokens.items() if word in text}
+        pattern = "|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)"
+        return [added.get(part, part) for part in re.split(f"({pattern})", text) if part]
+
+    def serialised(self) -> str:
+        """Gives the text of its tokenizer.json."""
+        return str(self._core.to_str())
+
     def token_bytes(self, token: int) -> bytes:
         """A token may stand for part of a character, and an unknown id stands for nothing."""
         if (found := self._bytes.get(token)) is None:
@@ -174,6 +194,11 @@ class Tokenizer:
     def _templates(self) -> dict[str, str]:
         templates = self._backend.chat_template or {}
         return {"default": templates} if isinstance(templates, str) else templates
+
+    @functools.cached_property
+    def _added_tokens(self) -> dict[str, int]:
+        added = self._core.get_added_tokens_decoder().items()
+        return {token.content: number for number, token in added if token.content.strip()}
 
     @functools.cached_property
     def _longest_token(self) -> int:

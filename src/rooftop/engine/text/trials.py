@@ -43,7 +43,7 @@ HARMONY_LEVELS = (
 
 @dataclass(frozen=True)
 class TemplateTraits:
-    format: ReplyFormat  # its `calls` is None unless the model both sees tools and can call them
+    format: ReplyFormat  # its `calls` is None if the template writes them in an unknown way
     prints_calls: bool  # of earlier messages
     prints_parallel_calls: bool
     takes_empty_answers: bool
@@ -68,8 +68,8 @@ def learn_traits(tokenizer: Tokenizer) -> TemplateTraits:
         efforts = list(taken) if len(set(taken.values())) > 1 else []
     return TemplateTraits(
         format=format,
-        prints_calls=TOOL in _added(prompt, one),
-        prints_parallel_calls=two.count(ARGUMENTS["city"]) == 2,
+        prints_calls=tokenizer.lacks_tools or TOOL in _added(prompt, one),
+        prints_parallel_calls=tokenizer.lacks_tools or two.count(ARGUMENTS["city"]) == 2,
         takes_empty_answers=bool(
             _render(tokenizer, [QUESTION, ANSWER | {"content": ""}, QUESTION])
         ),
@@ -98,6 +98,8 @@ def _added(prompt: str, whole: str) -> str:
 
 def _call_format(tokenizer: Tokenizer, prompt: str, called: str) -> CallFormat | None:
     """`prompt` offers a tool, and `called` adds an answer that calls it."""
+    if tokenizer.lacks_tools:
+        return TAGGED_JSON
     if TOOL not in prompt:
         in_system = _render(tokenizer, with_tools_in_system([QUESTION], TOOLS))
         return PHI_LIST if TOOL in in_system else None

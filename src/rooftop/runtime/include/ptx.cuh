@@ -120,6 +120,13 @@ __device__ inline u32 load_from_host(const u32* word) {
   return value;
 }
 
+// Later loads see what the host wrote before this word.
+__device__ inline u64 acquire_from_host(const u64* word) {
+  u64 value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+
 __device__ inline void store_to_host(u64* word, u64 value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }

@@ -1,6 +1,7 @@
 """The body of POST /v1/messages, and of its /count_tokens."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -13,7 +14,8 @@ from ..errors import BadField, Unsupported, blaming
 from ..jobs import Job, ServedModel
 from ..protocol.chats import Conversation, earlier_call, function_tool, turn_of
 from ..protocol.fields import MAX_ITEMS, Limited, Objects, Positive, text_of, text_part
-from ..protocol.refused import BEYOND_CHATS, Refusals, constraints_in, each, refuse
+from ..protocol.forms import constraints_in, of_format
+from ..protocol.refused import BEYOND_CHATS, Refusals, each, refuse
 from ..wire import Body, Json, to_json
 from .reply import MessageWriter
 
@@ -95,10 +97,12 @@ class CountedBody(Conversation):
             raise Unsupported(f"messages[{len(self.messages) - 1}]", "continuing an answer")
         choice, config = self.tool_choice or ToolChoice(type="auto"), self.output_config
         constraints, tools = constraints_in(self.model_extra), []
-        if config and config.format:
-            constraints.append(Constraint("output_config.format", "format", config.format))
+        constraints += of_format("output_config.format", config and config.format)
+        if choice.type == "tool" and choice.name is None:
+            raise BadField("tool_choice.name", "is required")
         if choice.type in ("any", "tool"):
-            constraints.append(Constraint("tool_choice", "forced", choice.name))
+            name = choice.name if choice.type == "tool" else None
+            constraints.append(Constraint("tool_choice", "forced", name))
         for number, given in enumerate(() if choice.type == "none" else self.tools or ()):
             tool = _tool(path := f"tools[{number}]", given)
             tools.append(function_tool(tool.name, tool.description, tool.input_schema))
@@ -143,6 +147,14 @@ class CountedBody(Conversation):
 class MessagesBody(CountedBody):
     max_tokens: Positive
     stop_sequences: Annotated[list[str], Limited] | None = None
+
+    def chat(self, model: ServedModel) -> Chat:
+        chat, thinking = super().chat(model), self.thinking
+        budget = thinking.budget_tokens if thinking and thinking.type == "enabled" else None
+        if budget is None or budget >= min(self.max_tokens, model.engine.max_context):
+            return chat
+        bound = Constraint("thinking.budget_tokens", "budget", budget)
+        return replace(chat, constraints=[*chat.constraints, bound])
 
 
 def read_message(model: ServedModel, content: bytes) -> Job:

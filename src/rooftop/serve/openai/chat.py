@@ -15,7 +15,8 @@ from ..errors import BadField, Unsupported
 from ..jobs import Job, ServedModel
 from ..protocol.chats import Conversation, Effort, arguments_of, earlier_call
 from ..protocol.fields import Limited, Objects, Positive, text_of
-from ..protocol.refused import IN_CHATS, IN_FUNCTIONS, IN_MESSAGES, constraints_in, refuse
+from ..protocol.forms import constraints_in
+from ..protocol.refused import IN_CHATS, IN_FUNCTIONS, IN_MESSAGES, refuse
 from ..settings import DEFAULT_LOGPROB_TOKENS
 from ..wire import Body, Json
 from .common import ChoicesWriter, Generating, TopCount, reply_head

@@ -4,11 +4,12 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from ...engine.text.constraints import enforce
+from ...engine.text.grammars import plain_grammar
 from ...engine.text.replies import ReplyEvent, Text
 from ..errors import BadField, blaming
 from ..jobs import Job, ServedModel
-from ..protocol.refused import IN_COMPLETIONS, constraints_in, refuse
+from ..protocol.forms import constraints_in
+from ..protocol.refused import IN_COMPLETIONS, refuse
 from ..settings import MAX_CHOICES
 from ..wire import Json, Whole, whole
 from .common import ChoicesWriter, Generating, TopCount, reply_head
@@ -29,7 +30,7 @@ def read_completion(model: ServedModel, content: bytes) -> Job:
     model.check_name(body.model)
     refuse(body.model_extra, IN_COMPLETIONS)
     with blaming("prompt"):
-        enforce(constraints_in(body.model_extra))
+        grammar = plain_grammar(constraints_in(body.model_extra))
     max_tokens, n = body.max_completion_tokens or body.max_tokens, body.n or 1
     if max_tokens is None:
         max_tokens = model.default_max_tokens or DEFAULT_MAX_TOKENS
@@ -40,6 +41,7 @@ def read_completion(model: ServedModel, content: bytes) -> Job:
         model,
         prompt_logprobs=body.echo and (scores or max_tokens == 0),
         max_tokens=max_tokens,
+        grammar=grammar,
         logprobs=scores or None,
         top_logprobs=body.logprobs,
     )

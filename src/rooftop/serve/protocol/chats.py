@@ -41,10 +41,13 @@ class Conversation(Sampled):
     ) -> Job:
         """The writer is given the prompt and its sampling. `more` are fields of `Sampling`."""
         prompt = self.prompt(model, model.engine.max_context)
+        with blaming("tools"):
+            grammar = prompt.grammar()
         sampling = self.sampling(
             model,
             max_tokens=max_tokens or model.default_max_tokens or model.engine.max_context,
             show_special_tokens=prompt.markers or None,
+            grammar=grammar,
             **more,
         )
         with blaming("messages", self.PATHS):

@@ -40,6 +40,8 @@ class Sampled(Body):
             "seed": None if self.seed is None else self.seed % 2**64,
             "logit_bias": self._biases(model.engine.vocab_size),
         }
+        if self.ignore_eos and (grammar := more.get("grammar")) is not None:
+            raise BadField("ignore_eos", f"cannot be used together with {grammar.field}")
         if self.top_k == -1:  # vLLM's clients mean all
             fields["top_k"] = 0
         return model.sampling(**more | fields)

@@ -7,7 +7,6 @@ is one that changes no answer, such as `user`, `metadata`, `store`, `priority` o
 from collections.abc import Mapping
 from typing import Any
 
-from ...engine.text.constraints import Constraint, Kind
 from ..errors import Unsupported
 
 # What a field asks for, and the values besides null with which it asks for nothing.
@@ -18,17 +17,9 @@ def each(what: str, **harmless: object) -> Refusals:
     return {name: (what, v if isinstance(v, tuple) else (v,)) for name, v in harmless.items()}
 
 
-# The fields that ask for a constraint, likewise.
-CONSTRAINING: Mapping[str, tuple[Kind, tuple[object, ...]]] = {
-    "response_format": ("format", ({"type": "text"}, {})),
-    "tool_choice": ("forced", ("auto", "none")),
-    "structured_outputs": ("grammar", ({},)),
-    **dict.fromkeys(("guided_json", "json_schema"), ("format", ())),
-    **dict.fromkeys(("guided_regex", "guided_choice", "guided_grammar"), ("grammar", ())),
-    "structural_tag": ("grammar", ()),
-    **dict.fromkeys(("regex", "ebnf", "grammar"), ("grammar", ("",))),
-}
 EVERYWHERE: Refusals = {
+    **each("this kind of grammar; give Lark in grammar", ebnf="", structural_tag=()),
+    **each("a pattern for JSON's blank space", guided_whitespace_pattern=()),
     **each("lists of tokens or words; use logit_bias", allowed_token_ids=(), bad_words=[]),
     **each("the older form of tools", functions=[], function_call=("none", "auto")),
     **each("output other than text", modalities=["text"], audio=()),
@@ -119,6 +110,7 @@ IN_COMPLETIONS: Refusals = {
         messages=[],
         system=("", []),
         tools=[],
+        tool_choice=("auto", "none"),
         chat_template_kwargs={},
         reasoning_effort="none",
         add_generation_prompt=False,
@@ -150,14 +142,6 @@ IN_MESSAGES: Refusals = {
     **each("this name of a field; use reasoning_content", thinking=""),
 }
 IN_FUNCTIONS = each("loading a tool later", defer_loading=False)
-
-
-def constraints_in(fields: Mapping[str, Any] | None) -> list[Constraint]:
-    return [
-        Constraint(name, kind, value)
-        for name, (kind, harmless) in CONSTRAINING.items()
-        if (value := (fields or {}).get(name)) not in (None, *harmless)
-    ]
 
 
 def refuse(fields: Mapping[str, Any] | None, refusals: Refusals, path: str = "") -> None:

@@ -9,16 +9,15 @@ from ....runtime.compiler import Source
 from ....runtime.graph import Call
 from ....runtime.integers import ceil_div
 from ....runtime.structs import read_struct
-from ...executor import PROMISED
+from ...executor import PROMISED, Setup
 from ...models import Model
-from ...options import Sampling
 from ...program import Program, Sample, Stage
-from ...reference.sampling import adjusts_logits
 from ..config import Op, constants_of, source
+from ..sampler.adjust import table_bytes
 from ..sampler.structs import CONSTANTS, DIGITS, EndTokens, end_tokens_of
 
 THREADS = DIGITS
-SHARED_BYTES = 4 * (2 * DIGITS + 2)
+SHARED_BYTES = 4 * (2 * DIGITS + 3)
 BLOCKS_A_MULTIPROCESSOR = 8
 NARROWEST_SLICE = 2048  # of a row's logits, below which the atomics would outweigh the work
 
@@ -31,9 +30,10 @@ def steps_source(vocabulary: int) -> Source:
     return SOURCE.where(**CONSTANTS, **constants_of(Op), VOCABULARY=vocabulary, PROMISED=PROMISED)
 
 
-def stages_of(sampling: Sampling, model: Model) -> Iterator[Stage]:
+def stages_of(setup: Setup, model: Model) -> Iterator[Stage]:
     """Yields the stages that a sequence needs. The kernels skip it in any other."""
-    if is_adjusted := sampling.top_logprobs or adjusts_logits(sampling, model.suppressed_tokens):
+    sampling = setup.sampling
+    if is_adjusted := table_bytes(setup, model):
         yield Stage.ADJUST
     if sampling.temperature and sampling.top_k:
         yield Stage.TOP_K

@@ -1,16 +1,17 @@
-// What only some rows ask of sampling: a bias and penalties, and their likeliest tokens.
+// What only some rows ask of sampling: a bias, penalties and a mask, and their likeliest tokens.
 // Each logit is adjusted by itself, and the ranking is of integers, so no order of work changes a bit.
 #pragma once
 #include "common/arithmetic.cuh"
 #include "common/ordered.cuh"
-#include "sampler/slice.cuh"
+#include "sampler/mask.cuh"
 
 static_assert(MAX_TOP_LOGPROBS <= PEAKS && PEAKS == 32);
 
 __device__ inline bool adjusts(const Sequence& sequence) { return sequence.adjustments && sequence.adjustments->adjusted; }
 
 // Stores the logits that the filters and the draw will read. Log-probs stay raw, so their mass is summed here.
-__device__ inline void adjust(const LogitSlice& slice, float top) {
+template <class Sync>
+__device__ inline void adjust(const LogitSlice& slice, float top, SamplingScratch& scratch, Sync sync) {
   Adjustments& adjustments = *slice.sequence.adjustments;
   const Penalties penalties = adjustments.penalties;
   const float *const raw = slice.logits, *const bias = adjustments.bias;
@@ -19,14 +20,18 @@ __device__ inline void adjust(const LogitSlice& slice, float top) {
 
   struct Token { float logit, bias; u32 uses; };
   u64 favourite = 0, mass = 0;
-  slice.for_each([=](int id) { return Token{__ldcg(raw + id), __ldcg(bias + id), __ldcg(uses + id)}; }, [&](int id, Token token) {
-    mass += mass_of(token.logit - top);
-    float logit = token.logit + token.bias;
-    if (token.uses) logit *= logit > 0 ? penalties.inverse_repetition : penalties.repetition;
-    if (const u32 count = token.uses / USE_AS_OUTPUT) logit -= float(count) * penalties.frequency + penalties.presence;
-    adjusted[id] = logit;
-    favourite = max(favourite, argmax_key(logit, id));
-  }, [] {});
+  const auto load = [=](int id) { return Token{__ldcg(raw + id), bias ? __ldcg(bias + id) : 0, bias ? __ldcg(uses + id) : 0}; };
+  for_each_masked_part(slice, scratch, sync, [&](const LogitSlice& part, auto allows) {
+    part.for_each(load, [&](int id, Token token) {
+      mass += mass_of(token.logit - top);
+      float logit = token.logit + token.bias;
+      if (token.uses) logit *= logit > 0 ? penalties.inverse_repetition : penalties.repetition;
+      if (const u32 count = token.uses / USE_AS_OUTPUT) logit -= float(count) * penalties.frequency + penalties.presence;
+      if (!allows(id)) logit = minus_infinity();
+      adjusted[id] = logit;
+      favourite = max(favourite, argmax_key(logit, id));
+    }, [] {});
+  });
   favourite = lanes_max(favourite), mass = lanes_sum(mass);
   if (lane_id() == 0) atomicMax(&adjustments.favourite, favourite), atomicAdd(&slice.totals.mass, mass);
 }
@@ -58,19 +63,24 @@ __device__ inline void rank_tokens(const LogitSlice& slice) {
 
 __device__ inline u64 journal_entry(int token, float logprob) { return u64(__float_as_uint(logprob)) << 32 | u32(token); }
 
-// Once `token` is chosen: counts it, reports the ranking, and clears the adjustments for the next step. One thread.
+__device__ inline void clear_keys(Adjustments& adjustments) {
+  adjustments.favourite = 0;
+  if (!adjustments.top_count) return;
+#pragma unroll 1
+  for (int i = 0; i < PEAKS; ++i) adjustments.peaks[i] = adjustments.ranked[i % MAX_TOP_LOGPROBS] = 0;
+}
+
+// Once `token` is chosen: counts it, reports the ranking, and readies the adjustments for the next step. One thread.
 __device__ inline void close_adjustments(const Sequence& sequence, int token, float top, float log_mass) {
   Adjustments& adjustments = *sequence.adjustments;
-  if (adjustments.adjusted) atomicAdd(adjustments.uses + token, u32(USE_AS_OUTPUT)), adjustments.favourite = 0;
+  if (adjustments.mask) ask_for_mask(adjustments, token);
+  if (adjustments.uses) atomicAdd(adjustments.uses + token, u32(USE_AS_OUTPUT));
   const int count = adjustments.top_count;
-  if (!count) return;
   u64* const entries = sequence.rankings + sequence.sampled * MAX_TOP_LOGPROBS;
 #pragma unroll 1
   for (int place = 0; place < count; ++place) {
     const u64 key = __ldcg(&adjustments.ranked[place]);
     ptx::store_to_host(entries + place, journal_entry(token_of(key), (value_of(key) - top) - log_mass));
-    adjustments.ranked[place] = 0;
   }
-#pragma unroll 1
-  for (int set = 0; set < PEAKS; ++set) adjustments.peaks[set] = 0;
+  clear_keys(adjustments);
 }

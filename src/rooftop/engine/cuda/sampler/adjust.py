@@ -1,4 +1,4 @@
-"""The host's side of adjust.cuh: a sequence's bias and penalties, as a table for the card."""
+"""The host's side of adjust.cuh: a sequence's bias, penalties and mask, as a table for the card."""
 
 import ctypes
 
@@ -8,6 +8,7 @@ import torch
 from ...executor import Setup
 from ...models import Model
 from ...reference.sampling import adjusts_logits, history_of
+from .masks import Masks
 from .structs import USE_AS_OUTPUT, Adjustments, Penalties
 
 HEAD_BYTES = ctypes.sizeof(Adjustments)
@@ -21,17 +22,23 @@ def full_table_bytes(model: Model) -> int:
 def table_bytes(setup: Setup, model: Model) -> int:
     if adjusts_logits(setup.sampling, model.suppressed_tokens):
         return full_table_bytes(model)
+    if setup.matcher:
+        return HEAD_BYTES + 4 * model.vocabulary
     return HEAD_BYTES if setup.sampling.top_logprobs else 0
 
 
-def fill_table(table: torch.Tensor, setup: Setup, model: Model) -> None:
+def fill_table(table: torch.Tensor, slot: int, setup: Setup, model: Model, masks: Masks) -> None:
     """Writes a sequence's table, which the kernels then keep up to date."""
     sampling, size, rows = setup.sampling, model.vocabulary, []
     head = Adjustments(top_count=min(sampling.top_logprobs, size))
     if len(table) > HEAD_BYTES:
+        head.adjusted = table[-4 * size :].data_ptr()
+    if setup.matcher:
+        masks.open(slot, setup, head)
+    if len(table) == full_table_bytes(model):
         history = history_of(sampling, setup.prompt, setup.generated, size, model.suppressed_tokens)
         rows = [history.bias, history.generated * USE_AS_OUTPUT + history.prompted]
-        head.bias, head.uses, head.adjusted = (r.data_ptr() for r in table[HEAD_BYTES:].view(3, -1))
+        head.bias, head.uses, _ = (row.data_ptr() for row in table[HEAD_BYTES:].view(3, -1))
         head.penalties = Penalties(
             repetition=sampling.repetition_penalty,
             inverse_repetition=1 / sampling.repetition_penalty,

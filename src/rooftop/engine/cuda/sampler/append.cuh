@@ -5,8 +5,14 @@
 constexpr int ENDED = -1;
 
 // A sequence that ends or reaches its limit keeps its length, and so stops being live.
+// One that has missed its mask steps back instead, so that its newest token is read again, to the same bits.
 // Returns the token with which a later run may go on, or ENDED.
 __device__ inline int append_token(Sequence& sequence, const RowTotals& totals, const float* logits, EndTokens end_tokens) {
+  if (missed_mask(sequence)) {
+    report_miss(*sequence.adjustments), clear_keys(*sequence.adjustments);
+    --sequence.position;
+    return sequence.newest;
+  }
   const u64 best = __ldcg(&totals.best), drawn = __ldcg(&totals.drawn), mass = __ldcg(&totals.mass);
   const float top = value_of(best);
   int token = NOT_FINITE;

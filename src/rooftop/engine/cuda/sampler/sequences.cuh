@@ -7,13 +7,25 @@ struct Penalties {
   float repetition, inverse_repetition, presence, frequency;
 };
 
-// Only for a sequence with a bias, penalties or top log-probs. See adjust.cuh.
+// Host memory, through which a slot asks for its masks. See mask.cuh.
+struct MaskLine {
+  u64 question;  // ticket << TOKEN_BITS | the token that the mask must follow
+  u64 misses;    // steps that had no mask in time
+  u64 answer;    // from the host: the ticket whose mask is ready
+  u32 patience_ns;
+};
+
+// Only for a sequence with a bias, penalties, a constraint or top log-probs. See adjust.cuh.
 struct Adjustments {
-  const float* bias;  // [VOCABULARY]; this and the next two are null if no logit is to change
+  const float* bias;  // [VOCABULARY]; this and the next are null without a bias and penalties
   u32* uses;          // USE_AS_OUTPUT for each time that a token was generated, plus 1 if it is in the prompt
-  float* adjusted;    // this step's logits, after the bias and the penalties
+  float* adjusted;    // this step's logits, after the bias, the penalties and the mask; null if none is to change
+  const u32* mask;    // host memory, a bit for each allowed token; this and the next are null without a constraint
+  MaskLine* line;
+  u64 ticket, misses;
   Penalties penalties;
   int top_count;
+  u32 is_late;        // some block has missed this step's mask
   // Argmax keys, which are zero between steps.
   u64 favourite;      // of the adjusted logits
   u64 peaks[PEAKS];

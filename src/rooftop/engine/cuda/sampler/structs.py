@@ -6,10 +6,11 @@ from ....runtime.structs import Struct, read_struct
 from ...options import MAX_TOP_LOGPROBS
 from ...program import FILTER_ROUNDS
 from ...reference.sampling import NOT_FINITE
-from ..config import ROOT
+from ..config import MAX_VOCABULARY, ROOT
 
 DIGITS = 256  # of one round of a filter's radix selection
 USE_AS_OUTPUT = 2
+TOKEN_BITS = MAX_VOCABULARY.bit_length()
 CONSTANTS = {
     "ROUNDS": FILTER_ROUNDS,
     "DIGITS": DIGITS,
@@ -17,10 +18,12 @@ CONSTANTS = {
     "MAX_TOP_LOGPROBS": MAX_TOP_LOGPROBS,
     "PEAKS": 32,
     "USE_AS_OUTPUT": USE_AS_OUTPUT,
+    "TOKEN_BITS": TOKEN_BITS,
 }
 
 HEADER = ROOT / "sampler/sequences.cuh"
 Penalties = read_struct(HEADER, "Penalties")
+MaskLine = read_struct(HEADER, "MaskLine")
 Adjustments = read_struct(HEADER, "Adjustments", Penalties, **CONSTANTS)
 Sequence = read_struct(HEADER, "Sequence")
 EndTokens = read_struct(HEADER, "EndTokens")

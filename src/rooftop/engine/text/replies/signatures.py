@@ -20,7 +20,7 @@ JSON_TYPES: dict[str, tuple[type, ...]] = {
 
 def signature_of(function: Mapping[str, Any]) -> Signature:
     root = function.get("parameters")
-    properties = _at(root, "#/properties")
+    properties = schema_at(root, "#/properties")
     if not isinstance(properties, Mapping):
         return {}
     return {key: types for key, schema in properties.items() if (types := _types(schema, root))}
@@ -39,7 +39,7 @@ def _types(schema: object, root: object) -> Types:
         elif parts := _listed(branch.get("anyOf") or branch.get("oneOf") or branch.get("allOf")):
             branches += parts
         else:
-            branches.append(_at(root, branch.get("$ref")))
+            branches.append(schema_at(root, branch.get("$ref")))
     return frozenset(found)
 
 
@@ -47,7 +47,7 @@ def _listed(value: object) -> list[object]:
     return [] if value is None else value[: MAX_BRANCHES + 1] if type(value) is list else [value]
 
 
-def _at(schema: object, pointer: object) -> object:
+def schema_at(schema: object, pointer: object) -> object:
     if not (isinstance(pointer, str) and pointer.startswith("#")):
         return None
     for key in pointer.split("/", MAX_BRANCHES)[1:]:

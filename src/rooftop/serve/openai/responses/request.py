@@ -13,7 +13,8 @@ from ...errors import ApiError, BadField, Unsupported
 from ...jobs import Heavier, Job, ServedModel
 from ...protocol.chats import Conversation, Effort, function_tool
 from ...protocol.fields import MAX_ITEMS, Limited, Objects, Positive
-from ...protocol.refused import BEYOND_CHATS, Refusals, constraints_in, each, refuse
+from ...protocol.forms import constraints_in, of_format
+from ...protocol.refused import BEYOND_CHATS, Refusals, each, refuse
 from ...settings import MAX_BODY_BYTES
 from ...wire import Body, Json, from_json, to_utf8
 from .items import messages_of
@@ -107,8 +108,7 @@ class ResponsesBody(Conversation):
             raise Unsupported("include", "log-probs here; use /v1/chat/completions")
         functions = [] if self.tool_choice == "none" else list(self.functions())
         constraints = constraints_in({**(self.model_extra or {}), "tool_choice": self.tool_choice})
-        if self.text and self.text.format not in (None, {"type": "text"}):
-            constraints.append(Constraint("text.format", "format", self.text.format))
+        constraints += of_format("text.format", self.text and self.text.format)
         constraints += (
             Constraint(f"{at}.strict", "strict", f.name) for at, f in functions if f.strict
         )
@@ -116,6 +116,7 @@ class ResponsesBody(Conversation):
         return Chat(
             messages=messages_of(self.instructions, ((f"input[{n}]", i) for n, i in numbered)),
             tools=[function_tool(f.name, f.description, f.parameters) for _, f in functions],
+            tool_paths=[at for at, _ in functions],
             is_parallel=self.parallel_tool_calls is not False,
             constraints=constraints,
             variables=self.chat_template_kwargs or {},
@@ -138,7 +139,7 @@ class ResponsesBody(Conversation):
             "tool_choice": self.tool_choice or "auto",
             "parallel_tool_calls": self.parallel_tool_calls is not False,
             "reasoning": {"effort": self.reasoning and self.reasoning.effort, "summary": None},
-            "text": {"format": {"type": "text"}},
+            "text": {"format": (self.text and self.text.format) or {"type": "text"}},
             "truncation": "disabled",
             "metadata": self.metadata or {},
         }
