@@ -6,7 +6,7 @@ UNLESS_ALL := and not slow
 # The install compiles no bytecode, so the first import must be free to keep it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint sanitize
+.PHONY: demo test test-all test-integration lint sanitize
 
 demo: $(VENV)/.installed
 	$(BIN)/rooftop generate "Why is the sky blue?" --model HuggingFaceTB/SmolLM2-135M-Instruct \
@@ -17,6 +17,9 @@ test test-all: $(VENV)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not gpu and not large $(UNLESS_ALL)" -n auto --maxprocesses 4 --dist worksteal
 	$(BIN)/python -m pytest -m "gpu or large"
 
+test-integration: $(VENV)/.integration
+	$(BIN)/python -m pytest tests/integration
+
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -25,6 +28,10 @@ lint: $(VENV)/.installed
 
 sanitize: $(VENV)/.installed
 	PYTHON=$(BIN)/python tests/sanitize.sh
+
+$(VENV)/.integration: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev,integration]"
+	touch $@
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -5,7 +5,9 @@ import pytest
 from rooftop import Engine
 from rooftop.bench import serve
 
+from ..checkpoints import CASES, random_model
 from ..engine.executors import Ledger
+from ..engine.test_masks import engine_on
 
 
 def ledger_engine(prefix_cache=True):
@@ -35,6 +37,14 @@ def test_a_crowd_of_clients_gets_the_answers_of_the_process():
         case = serve.measure_crowd(engine, "ledger", clients=256, new_tokens=4)
     assert (case.name, list(case.baselines)) == ("token, 256 clients", ["in process"])
     assert "of the rate in process" in case.note
+
+
+def test_a_schema_is_timed_beside_no_schema():
+    model = random_model(CASES["llama"] | {"vocab_size": 2000, "eos_token_id": serve.END_TOKEN})
+    with engine_on("float32", model, serve.word_tokenizer(2000)) as engine:
+        case = serve.measure_schema(engine, "tiny", clients=1, new_tokens=30, samples=1)
+    assert (case.name, list(case.baselines)) == ("token, 1 client, JSON schema", ["no schema"])
+    assert case.note.endswith("late masks wasted 0.00% of the steps")
 
 
 def test_an_answer_that_only_the_server_gets_wrong_fails_it(engine, monkeypatch):

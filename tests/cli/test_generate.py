@@ -1,4 +1,5 @@
 import io
+import json
 import re
 
 import pytest
@@ -29,6 +30,16 @@ def test_generate_applies_the_template_unless_raw(rooftop, saved_llama, answer):
     )
     assert re.fullmatch(figures, err.splitlines()[-1])
     assert out != rooftop(*command, "--raw")[1] == answer("the fox") + "\n"
+
+
+def test_generate_holds_the_answer_to_a_schema(rooftop, saved_llama, tmp_path):
+    command = "generate", "the fox", "-m", saved_llama, "--json-schema", tmp_path / "schema.json"
+    assert "schema.json" in rooftop(*command)[2]
+    for schema, expected in (('{"const": [1]}', 0), ('{"not": {}}', 1), ("{", 1)):
+        (tmp_path / "schema.json").write_text(schema)
+        status, out, err = rooftop(*command)
+        assert status == expected
+        assert "json_schema" in err if status else json.loads(out) == [1]
 
 
 def test_generate_without_a_template_from_standard_input(rooftop, folder, answer):

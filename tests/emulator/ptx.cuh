@@ -34,6 +34,7 @@ u32 load_acquire(const u32* word);
 inline void await_or_trap(const u32* word) { REQUIRE(load_acquire(word)); }  // blocks run in their order
 u64 load_relaxed(const u64* word);
 u32 load_from_host(const u32* word);
+inline uint4 load_from_host(const uint4* words) { return __ldg(words); }
 inline u64 acquire_from_host(const u64* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
 u32 add_acquire_release(u32* word, u32 value);
 inline void add_release(u32* word, u32 value) { add_acquire_release(word, value); }

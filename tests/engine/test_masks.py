@@ -66,7 +66,7 @@ def until_a_miss(engine, chance):
 def test_every_finished_answer_fits_its_random_schema(where):
     count, depth = {"torch": (24, 2), "emulated": (3, 1), "gpu": (200, 3)}[where]
     schemas = [random_schema(seed, depth) for seed in range(count)]
-    base = Sampling(max_tokens=600, temperature=1)
+    base = Sampling(max_tokens=2000, temperature=1)
     if where == "emulated":  # where every token is dear
         blanks = [tokenizer_with().encode(blank, False)[0] for blank in " \t\r\n"]
         base = replace(base, logit_bias=dict.fromkeys(blanks, -100))

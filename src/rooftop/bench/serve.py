@@ -39,7 +39,8 @@ TEMPLATE = (
     "{% for m in messages %}<|turn|>{{ m.role }}:{{ m.content }}{% endfor %}<|turn|>assistant:"
 )
 END_TOKEN, FIRST_WORD = 0, 257  # with the single bytes between them
-QUOTE_BIAS = 11  # so that a random model closes a string after some five words
+# With these a random model closes a string after a few words, and does not idle in blank space.
+BIASES = {'"': 11, "\t": -100, "\r": -100, "\n": -100}
 RECORD = {
     "name": {"type": "string"},
     "age": {"type": "integer"},
@@ -155,9 +156,9 @@ class Bench:
         """Times such rounds at temperature 1, with the schema and with no constraint."""
         engine, tokens = self._engine, clients * new_tokens
         prompts = [self._chat(self._words(PROMPT_TOKENS)) for _ in range(clients)]
-        (quote,) = engine.encode('"')
+        biases = {engine.encode(letter)[0]: bias for letter, bias in BIASES.items()}
         free: dict[str, Any] = {"ignore_eos": True}
-        held: dict[str, Any] = {"json_schema": SCHEMA, "logit_bias": {quote: QUOTE_BIAS}}
+        held: dict[str, Any] = {"json_schema": SCHEMA, "logit_bias": biases}
         times = []
         for fields in (free, held):
             fields["temperature"] = 1

@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Literal
 
 Form = Literal["json_schema", "regex", "choices", "grammar"]
 
 MAX_CHARACTERS = 1 << 17
+MAX_PATTERN_CHARACTERS = 1 << 15  # of a regex or a grammar, which are denser than a schema
 MAX_DEPTH = 64
 MAX_MEMBERS = 1024  # of one object, since compiling takes the square of this
 
@@ -53,13 +55,13 @@ def _check_shape(name: str, schema: object) -> None:
     raise ValueError(f"{name} may be {MAX_DEPTH} levels deep at most")
 
 
-def _text(name: str, text: object) -> Checked:
+def _text(name: str, text: object, limit: int = MAX_CHARACTERS) -> Checked:
     if isinstance(text, Checked):
         return text
     if not isinstance(text, str):
         raise TypeError(f"{name} must be a string, not {text!r:.40}")
-    if len(text) > MAX_CHARACTERS:
-        raise _too_long(name)
+    if len(text) > limit:
+        raise _too_long(name, limit)
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -76,13 +78,13 @@ def _choices(name: str, choices: object) -> tuple[str, ...]:
     return tuple(choices)
 
 
-def _too_long(name: str) -> ValueError:
-    return ValueError(f"{name} may have {MAX_CHARACTERS} characters at most")
+def _too_long(name: str, limit: int = MAX_CHARACTERS) -> ValueError:
+    return ValueError(f"{name} may have {limit} characters at most")
 
 
 FORMS: Mapping[Form, Callable[[str, object], object]] = {
     "json_schema": checked_schema,
-    "regex": _text,
+    "regex": partial(_text, limit=MAX_PATTERN_CHARACTERS),
     "choices": _choices,
-    "grammar": _text,
+    "grammar": partial(_text, limit=MAX_PATTERN_CHARACTERS),
 }

@@ -14,9 +14,26 @@ from ...checkpoints import byte_tokenizer
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 SMOLLM3_COMMIT = "fcdab600285a1a9288ed2b08a38e2499bb9cca79"
 MARKER = re.compile(r'<\|[\w/"]+\|?>|<\w+\|>|\[/?[A-Z_]{4,}\]|</?(?:think|tool_call)>')
+# It has the habits of Mistral 7B v0.3's and Nemo's, which `trl` lacks.
+OLDER_MISTRAL = """
+{%- set rule = messages[0].content ~ "\\n\\n" if messages[0].role == "system" %}<s>
+{%- set asked = messages | selectattr("role", "eq", "user") | list | last %}
+{%- for m in messages %}
+{%- if m.role == "user" %}
+{%- if tools and m == asked %}[AVAILABLE_TOOLS] {{ tools | tojson }}[/AVAILABLE_TOOLS]{% endif -%}
+[INST] {{ rule if loop.last }}{{ m.content }}[/INST]
+{%- elif m.tool_calls %}[TOOL_CALLS] [
+{%- for c in m.tool_calls %}{{ raise_exception("nine") if c.id | length != 9 }}
+{{- (c.function | tojson)[:-1] }}, "id": "{{ c.id }}"}{{ ", " if not loop.last }}
+{%- endfor %}]</s>
+{%- elif m.role == "assistant" %} {{ m.content }}</s>
+{%- elif m.role == "tool" %}[TOOL_RESULTS] {{ m.content }}[/TOOL_RESULTS]
+{%- endif %}{% endfor %}"""
 
 
 def template_of(name):
+    if name == "older_mistral":
+        return OLDER_MISTRAL
     if name == "smollm3":
         file = hf_hub_download(SMOLLM3, "chat_template.jinja", revision=SMOLLM3_COMMIT)
     else:  # importing trl would take seconds

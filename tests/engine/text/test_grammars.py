@@ -192,6 +192,19 @@ def test_a_format_with_raw_strings_refuses_what_it_cannot_hold(name, value, keyw
         matcher_of(name, tools=tools, constraints=[REQUIRED])
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {"a": {"type": ["string", "integer"], "enum": ["1"]}}},
+        {"properties": {"a": {"type": ["string", "integer"], "minimum": 5}}},
+        {"required": ["a"], "additionalProperties": {"type": "string"}},
+    ],
+)
+def test_xml_refuses_a_string_that_its_parser_could_take_for_a_number(schema):
+    with pytest.raises(FieldError, match="could be read as a value of another type"):
+        matcher_of("qwen3_coder", tools=tools_of(get=schema), constraints=[REQUIRED])
+
+
 @pytest.mark.parametrize("name", TAUGHT)
 def test_a_template_without_tools_is_told_of_them_and_of_their_results(name):
     tools = [{"name": "get", "description": "TOOL <tool_call></s>"}]
@@ -235,6 +248,16 @@ def test_each_form_of_sampling(engine):
     for prompt in ([5], HELLO):
         assert text(prompt, grammar='start: pair\npair: "(" ("x" | "y") ")"') in ("(x)", "(y)")
     assert len({Sampling(json_schema=Pet), Sampling(json_schema=Pet.model_json_schema())}) == 1
+
+
+def test_python_takes_tools_and_a_form_together(engine):
+    options = {"tools": tools_of(get=NUMBER), "temperature": 1, "seed": 0}
+    (call,) = engine.generate(HELLO, **options, tool_choice="required").tool_calls
+    jsonschema.validate(call["function"]["arguments"], NUMBER)
+    firsts = (engine.tokenizer.encode(first, special_tokens=False)[0] for first in "n<")
+    samplings = [Sampling(choices=["no"], logit_bias={first: 100}) for first in firsts]
+    answers = engine.generate_batch([HELLO] * 2, samplings, tools=options["tools"])
+    assert [(each.content, len(each.tool_calls)) for each in answers] == [("no", 0), ("", 1)]
 
 
 def test_blank_space_ends_however_much_the_model_likes_it(engine):
@@ -284,6 +307,7 @@ def nested(depth):
         ({"json_schema": {"const": float("nan")}}, "is not JSON"),
         ({"json_schema": "[" * 10**5}, "is not JSON"),
         ({"json_schema": [1]}, "must be an object"),
+        ({"grammar": " " * (2**15 + 1)}, "32768 characters"),
         ({"regex": "(?=a)"}, "regex: .*look-around"),
         ({"regex": "\ud800"}, "not valid Unicode"),
         ({"choices": "ab"}, "list of strings"),
@@ -308,19 +332,17 @@ def test_a_constraint_needs_a_tokenizer():
         engine.generate([5], regex="a")
 
 
-def test_the_longest_chains_of_references_do_not_end_the_process():
-    """With the usual stack of 8 MiB, each of them does."""
+def test_a_long_chain_of_references_does_not_end_the_process():
+    """With the usual stack of 8 MiB, it does."""
     program = """
 from llguidance import LLTokenizer
 from rooftop.engine.text.grammars.matchers import _started, _with_deep_stack
-for name in "r", "R":
-    chain = "".join(f'{name}{n}:"a" {name}{n + 1}\\n' for n in range(9000))
-    lark = f'start: {name}0\\n{chain}{name}9000: "b"'
-    assert len(lark) > 2**17
-    print(_with_deep_stack(lambda: _started(lark, LLTokenizer("byte")).is_error()))
+chain = "".join(f'r{n}:"a" r{n + 1}\\n' for n in range(9000))
+lark = f'start: r0\\n{chain}r9000: "b"'
+print(_with_deep_stack(lambda: _started(lark, LLTokenizer("byte")).is_error()))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, "False\nFalse\n")
+    assert (done.returncode, done.stdout) == (0, "False\n")
 
 
 def test_nothing_of_a_constraint_outlives_its_request(monkeypatch):

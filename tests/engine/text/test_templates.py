@@ -21,7 +21,7 @@ ENDS = {
     **dict.fromkeys(("qwen2_5", "qwen3", "qwen3_instruct_2507"), "<|im_end|>"),
     **dict.fromkeys(("qwen3_coder", "qwen3_5_think", "qwen3_5_nothink", "qwen3_8"), "<|im_end|>"),
     **dict.fromkeys(("llama3_1", "llama3_2"), "<|eot_id|>"),
-    **dict.fromkeys(("mistral_medium_3_5", "mistral_large_4"), "</s>"),
+    **dict.fromkeys(("mistral_medium_3_5", "mistral_large_4", "older_mistral"), "</s>"),
     **dict.fromkeys(("gemma4", "gemma4_v10"), "<|tool_response>"),
     "gptoss": "<|call|>",
     "phi4_mini": "<|end|>",
@@ -77,7 +77,10 @@ def reply_to(name, prompt, text):
 
 
 def answer(*calls, **fields):
-    made = [{"id": f"call_{n:024}", "name": t, "arguments": a} for n, (t, a) in enumerate(calls)]
+    made = [
+        {"id": f"call_{n:024}", "function": {"name": t, "arguments": a}}
+        for n, (t, a) in enumerate(calls)
+    ]
     return {"role": "assistant", "tool_calls": made, **fields}
 
 
@@ -119,8 +122,11 @@ def test_an_agents_loop_reaches_the_prompt_in_its_order(name):
     words = ["RULE", "WORD1", "WORD2", "WORD3", "RESULT3", "WORD4", "WORD5"]
     if name.startswith(("gptoss", "llama")):  # they take a result for that of the last call
         words.insert(3, "RESULT2")
+    if name == "older_mistral":  # which puts the rule before the user's last words
+        words.insert(-1, words.pop(0))
     assert sorted(words, key=text.index) == words
     text, _ = prompt_of(name, chat[:5], tools=TOOLS)
+    assert text.index("RULE") < text.index("WORD1")
     if name == "qwen3" or name.startswith(("qwen3_5", "qwen3_8", "mistral", "gemma", "gptoss")):
         assert text.count("Hm.") == 1
     assert "WORD1" not in text.partition("RESULT3")[2]

@@ -89,7 +89,7 @@ class Chats:
                 format=format,
                 ending=ending,
                 functions=dict(zip(paths, functions, strict=True)),
-                is_parallel=chat.is_parallel,
+                is_parallel=chat.is_parallel and not taught,  # a small model would never stop
                 constraints=[*chat.constraints, *taught],
             ),
         )

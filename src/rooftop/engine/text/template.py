@@ -57,7 +57,7 @@ class Habits:
         self._wants_short_ids = self._wants_thinking_key = False
         self._with_text = {"content", "reasoning_content"}  # if that is parted from the calls
         self._wants_whole_tools = self._wants_tools_in_system = False
-        self.lacks_tools = self._refuses_system = False
+        self.lacks_tools = self._refuses_system = self._loses_system_in_loops = False
 
         def prompt_of(chat: list[Message], tools: Tools = tools) -> str | None:
             with contextlib.suppress(ValueError):
@@ -99,6 +99,8 @@ class Habits:
         late = [_RULE, QUESTION, ANSWER, _RULE | {"content": "Later rule"}, QUESTION]
         self._wants_one_system = drops_rules(late)
         self._wants_no_system = drops_rules(_TRIALS["system"])
+        # Mistral's older templates show it only within a last message of the user's.
+        self._loses_system_in_loops = drops_rules([_RULE, *_TRIALS["tool"]])
         if tools:
             least = [{"type": "function", "function": {"name": TOOL}}]
             self._wants_whole_tools = prompt_of([QUESTION], least) is None
@@ -128,7 +130,9 @@ class Habits:
         if self._wants_thinking_key:
             messages = list(map(_with_thinking_key, messages))
         messages = [_name_in_text(m) if m["role"] in self._drops_names else m for m in messages]
-        if self._wants_no_system:
+        if self._wants_no_system or (
+            self._loses_system_in_loops and messages[-1]["role"] == "tool"
+        ):
             messages = _without_system(messages)
         elif self._wants_one_system:
             messages = _with_one_system(messages)

@@ -120,6 +120,12 @@ __device__ inline u32 load_from_host(const u32* word) {
   return value;
 }
 
+__device__ inline uint4 load_from_host(const uint4* words) {
+  uint4 v;
+  asm volatile("ld.relaxed.sys.global.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(words) : "memory");
+  return v;
+}
+
 // Later loads see what the host wrote before this word.
 __device__ inline u64 acquire_from_host(const u64* word) {
   u64 value;

@@ -93,6 +93,13 @@ __device__ inline void sample_rows(const Arguments& args, const Phase& phase) {
   for_each_slice(step.drawers, row_of, [&](const LogitSlice& slice) { sample(slice, phase.op, phase.index, shared().sampling, compute_sync); });
 }
 
+// The output layer's blocks do this last, which leaves the host the most time and takes no phase of its own.
+__device__ inline void fetch_masks(const Arguments& args, const Phase& head) {
+  const Step& step = shared().step;
+  if (!(step.ops >> ADJUST & 1)) return;
+  for (int i = blockIdx.x; i < step.drawers; i += head.workers) fetch_mask(args.sequences[step.row[step.drawer[i]].sequence], compute_any);
+}
+
 __device__ inline bool run_phase(const Arguments& args, const Phase& phase, Slot& slot, Deadline deadline) {
   if (phase.is_product())
     return shared().step.rows <= 8 ? linear<1>(args, phase, slot, deadline) : linear<2>(args, phase, slot, deadline);
@@ -116,6 +123,7 @@ __device__ inline void compute(const Arguments& args) {
       const Phase& phase = args.program[p];
       if (rank_in(phase) >= workers_of(phase)) continue;
       if (!run_phase(args, phase, slot, deadline)) break;
+      if (phase.op == HEAD) fetch_masks(args, phase);
       publish_outputs();
     }
   } while (repeats(args));

@@ -17,7 +17,7 @@ from ..sampler.adjust import table_bytes
 from ..sampler.structs import CONSTANTS, DIGITS, EndTokens, end_tokens_of
 
 THREADS = DIGITS
-SHARED_BYTES = 4 * (2 * DIGITS + 3)
+SHARED_BYTES = 4 * (2 * DIGITS + 2)
 BLOCKS_A_MULTIPROCESSOR = 8
 NARROWEST_SLICE = 2048  # of a row's logits, below which the atomics would outweigh the work
 

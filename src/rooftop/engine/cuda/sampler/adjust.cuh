@@ -10,28 +10,25 @@ static_assert(MAX_TOP_LOGPROBS <= PEAKS && PEAKS == 32);
 __device__ inline bool adjusts(const Sequence& sequence) { return sequence.adjustments && sequence.adjustments->adjusted; }
 
 // Stores the logits that the filters and the draw will read. Log-probs stay raw, so their mass is summed here.
-template <class Sync>
-__device__ inline void adjust(const LogitSlice& slice, float top, SamplingScratch& scratch, Sync sync) {
+__device__ inline void adjust(const LogitSlice& slice, float top) {
   Adjustments& adjustments = *slice.sequence.adjustments;
   const Penalties penalties = adjustments.penalties;
   const float *const raw = slice.logits, *const bias = adjustments.bias;
-  const u32* const uses = adjustments.uses;
+  const u32 *const uses = adjustments.uses, *const mask = adjustments.mask;
   float* const adjusted = adjustments.adjusted;
 
-  struct Token { float logit, bias; u32 uses; };
+  struct Token { float logit, bias; u32 uses, allowed; };
+  const auto load = [=](int id) { return Token{__ldcg(raw + id), bias ? __ldcg(bias + id) : 0, bias ? __ldcg(uses + id) : 0, mask ? __ldcg(mask + id / 32) : ~0u}; };
   u64 favourite = 0, mass = 0;
-  const auto load = [=](int id) { return Token{__ldcg(raw + id), bias ? __ldcg(bias + id) : 0, bias ? __ldcg(uses + id) : 0}; };
-  for_each_masked_part(slice, scratch, sync, [&](const LogitSlice& part, auto allows) {
-    part.for_each(load, [&](int id, Token token) {
-      mass += mass_of(token.logit - top);
-      float logit = token.logit + token.bias;
-      if (token.uses) logit *= logit > 0 ? penalties.inverse_repetition : penalties.repetition;
-      if (const u32 count = token.uses / USE_AS_OUTPUT) logit -= float(count) * penalties.frequency + penalties.presence;
-      if (!allows(id)) logit = minus_infinity();
-      adjusted[id] = logit;
-      favourite = max(favourite, argmax_key(logit, id));
-    }, [] {});
-  });
+  slice.for_each(load, [&](int id, Token token) {
+    mass += mass_of(token.logit - top);
+    float logit = token.logit + token.bias;
+    if (token.uses) logit *= logit > 0 ? penalties.inverse_repetition : penalties.repetition;
+    if (const u32 count = token.uses / USE_AS_OUTPUT) logit -= float(count) * penalties.frequency + penalties.presence;
+    if (!(token.allowed >> id % 32 & 1)) logit = minus_infinity();
+    adjusted[id] = logit;
+    favourite = max(favourite, argmax_key(logit, id));
+  }, [] {});
   favourite = lanes_max(favourite), mass = lanes_sum(mass);
   if (lane_id() == 0) atomicMax(&adjustments.favourite, favourite), atomicAdd(&slice.totals.mass, mass);
 }

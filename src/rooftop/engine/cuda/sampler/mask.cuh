@@ -1,48 +1,46 @@
 // A constrained sequence's mask, which the host makes while the step runs. masks.py is the other side.
 //
 // With each token the kernel asks for the next mask, under a new ticket. The host answers with that ticket, once the
-// mask is in its memory. Blocks need not agree on whether it came in time: if any misses it, the row yields
-// nothing, and the sequence takes the same step again.
+// mask is in its memory. If that is too late, the row yields nothing, and the sequence takes the same step again.
 #pragma once
 #include "sampler/slice.cuh"
 
-constexpr int STAGED_TOKENS = 32 * SAMPLING_THREADS;
+constexpr int MASK_VECTORS = ceil_div(VOCABULARY, 128);
 
 __device__ inline bool missed_mask(const Sequence& sequence) { return sequence.adjustments && __ldcg(&sequence.adjustments->is_late); }
 
-// One thread. A short wait is cheaper than a second step, but the host allows none beside sequences without masks.
-__device__ inline bool await_mask(Adjustments& adjustments) {
+// A short wait is cheaper than a second step, but the host allows none beside sequences without masks.
+__device__ inline bool await_mask(const Adjustments& adjustments) {
   const MaskLine& line = *adjustments.line;
   const u64 ticket = __ldcg(&adjustments.ticket), start = ptx::nanoseconds();
 #pragma unroll 1
   while (ptx::acquire_from_host(&line.answer) != ticket)
-    if (ptx::nanoseconds() - start >= ptx::load_from_host(&line.patience_ns)) {
-      atomicMax(&adjustments.is_late, 1u);
-      return false;
-    }
+    if (ptx::nanoseconds() - start >= ptx::load_from_host(&line.patience_ns)) return false;
   return true;
 }
 
-// Calls visit(part, allows) for each part of the slice. Every word of the mask crosses PCIe once, into shared memory.
-template <class Sync, class Visit>
-__device__ inline void for_each_masked_part(const LogitSlice& slice, SamplingScratch& scratch, Sync sync, Visit visit) {
-  Adjustments& adjustments = *slice.sequence.adjustments;
-  const u32* const mask = adjustments.mask;
-  if (mask) {
-    if (threadIdx.x == 0) scratch.has_mask = await_mask(adjustments);
-    sync();
+// Copies the mask to the card, a phase before ADJUST. One block does so, since reads of one host address queue up.
+// `any` joins its SAMPLING_THREADS threads in a vote.
+template <class Any>
+__device__ inline void fetch_mask(const Sequence& sequence, Any any) {
+  if (!sequence.adjustments || !sequence.adjustments->mask) return;
+  Adjustments& adjustments = *sequence.adjustments;
+  const uint4* const source = reinterpret_cast<const uint4*>(adjustments.host_mask);
+  uint4* const target = reinterpret_cast<uint4*>(adjustments.mask);
+  if (any(threadIdx.x == 0 && !await_mask(adjustments))) {
+    if (threadIdx.x == 0) adjustments.is_late = 1;
+    return;
   }
-  const bool is_late = mask && !scratch.has_mask;
+  constexpr int AHEAD = 4;
 #pragma unroll 1
-  for (int start = slice.first / 32 * 32; start < slice.end; start += STAGED_TOKENS) {
-    if (mask) {
-      if (const int word = start / 32 + threadIdx.x; !is_late && word * 32 < slice.end) scratch.low[threadIdx.x] = ptx::load_from_host(mask + word);
-      sync();
-    }
-    LogitSlice part = slice;
-    part.first = max(start, slice.first), part.end = min(start + STAGED_TOKENS, slice.end);
-    if (!is_late) visit(part, [&](int token) { return !mask || scratch.low[(token - start) / 32] >> token % 32 & 1; });
-    if (mask) sync();
+  for (int first = threadIdx.x; first < MASK_VECTORS; first += AHEAD * SAMPLING_THREADS) {
+    uint4 loaded[AHEAD] = {};
+#pragma unroll
+    for (int i = 0; i < AHEAD; ++i)
+      if (const int at = first + i * SAMPLING_THREADS; at < MASK_VECTORS) loaded[i] = ptx::load_from_host(source + at);
+#pragma unroll
+    for (int i = 0; i < AHEAD; ++i)
+      if (const int at = first + i * SAMPLING_THREADS; at < MASK_VECTORS) target[at] = loaded[i];
   }
 }
 

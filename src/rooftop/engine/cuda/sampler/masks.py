@@ -6,7 +6,7 @@ One mask can take 10 ms, so this is not the scheduler's thread.
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from queue import SimpleQueue
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from .journal import Array
 from .structs import TOKEN_BITS, MaskLine
 
 POLL_SECONDS = 20e-6
-PATIENCE_SECONDS = 0.002  # for which a step waits, if all of its sequences have masks
+PATIENCE_SECONDS = 0.01  # for which a step waits, if all of its sequences have masks
 TIMEOUT_SECONDS = 20  # far above any mask, whose work the library bounds
 
 
@@ -47,7 +47,7 @@ class Masks:
             self._desk = Desk(self._card, self._slots, setup.matcher.words)
             weakref.finalize(self, self._desk.close)
         desk, line = self._desk, self._desk.lines[slot : slot + 1]
-        adjustments.line, adjustments.mask = line.ctypes.data, desk.masks[slot].ctypes.data
+        adjustments.line, adjustments.host_mask = line.ctypes.data, desk.masks[slot].ctypes.data
         adjustments.ticket, adjustments.misses = desk.hand_over(slot, setup), int(line["misses"][0])
 
     def overdue(self, work: list[Work]) -> Iterator[Progress]:
@@ -60,20 +60,35 @@ class Masks:
                 Progress(each, each.position, error=TimeoutError(problem)) for each in stuck
             )
 
-    def serve(self, work: list[Work]) -> Callable[[], Array] | None:
-        """Answers until `rest`, if the run needs masks. The function counts each one's misses."""
+    def serve(self, work: list[Work]) -> "RunMasks | None":
+        """Answers until `rest`, if the run needs masks."""
         if (desk := self._desk) is None or not any(w.setup.matcher and w.samples for w in work):
             return None
         is_patient = all(each.setup.matcher for each in work)
         desk.lines["patience_ns"] = round(PATIENCE_SECONDS * 1e9) * is_patient
         desk.wake()
-        slots, misses = np.array([each.slot for each in work]), desk.lines["misses"].view(np.int64)
-        before = misses[slots]
-        return lambda: misses[slots] - before
+        return RunMasks(desk, np.array([each.slot for each in work]))
 
     def rest(self) -> None:
         if self._desk:
             self._desk.is_awake = False
+
+
+class RunMasks:
+    """Shows how the masks of one run's sequences are getting on."""
+
+    def __init__(self, desk: "Desk", slots: Array) -> None:
+        self._desk, self._slots, self._misses = desk, slots, desk.lines["misses"].view(np.int64)
+        self._earlier_misses = self._misses[slots]
+
+    @property
+    def misses(self) -> Array:
+        return self._misses[self._slots] - self._earlier_misses
+
+    @property
+    def are_due(self) -> bool:
+        lines = self._desk.lines
+        return bool(np.count_nonzero(lines["question"] >> np.uint64(TOKEN_BITS) != lines["answer"]))
 
 
 class Desk:

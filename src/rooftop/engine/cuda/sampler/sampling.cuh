@@ -10,6 +10,11 @@
 constexpr int DIGIT_BITS = 32 / ROUNDS;
 static_assert(DIGITS == 1 << DIGIT_BITS && VOCABULARY < 1 << TOKEN_BITS);
 
+struct SamplingScratch {
+  u32 low[DIGITS], high[DIGITS];  // halves of a histogram; shared memory has no native 64-bit add
+  u32 threshold[2];
+};
+
 __device__ inline bool needs_draw(const Sequence& sequence) {
   return sequence.inverse_temperature > 0 || sequence.wants_logprobs || sequence.adjustments;
 }
@@ -105,8 +110,8 @@ __device__ inline void sample(const LogitSlice& slice, int stage, int round, Sam
   float top = value_of(__ldcg(&slice.totals.best));
   if (!is_finite(top)) return;
   if (const Adjustments* adjustments = slice.sequence.adjustments) {
-    if (stage != ADJUST && missed_mask(slice.sequence)) return;
-    if (stage == ADJUST && adjustments->adjusted) adjust(slice, top, scratch, sync);
+    if (missed_mask(slice.sequence)) return;
+    if (stage == ADJUST && adjustments->adjusted) adjust(slice, top);
     if (stage == ADJUST && adjustments->top_count) find_peaks(slice);
     if (stage == DRAW && adjustments->top_count) rank_tokens(slice);
     if (adjustments->adjusted) logits = adjustments->adjusted, top = value_of(__ldcg(&adjustments->favourite));

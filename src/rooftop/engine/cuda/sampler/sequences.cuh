@@ -20,12 +20,13 @@ struct Adjustments {
   const float* bias;  // [VOCABULARY]; this and the next are null without a bias and penalties
   u32* uses;          // USE_AS_OUTPUT for each time that a token was generated, plus 1 if it is in the prompt
   float* adjusted;    // this step's logits, after the bias, the penalties and the mask; null if none is to change
-  const u32* mask;    // host memory, a bit for each allowed token; this and the next are null without a constraint
+  u32* mask;          // a bit for each allowed token; this and the next two are null without a constraint
+  const u32* host_mask;
   MaskLine* line;
   u64 ticket, misses;
   Penalties penalties;
   int top_count;
-  u32 is_late;        // some block has missed this step's mask
+  u32 is_late;        // this step has missed its mask
   // Argmax keys, which are zero between steps.
   u64 favourite;      // of the adjusted logits
   u64 peaks[PEAKS];

@@ -5,12 +5,6 @@
 
 constexpr int SAMPLING_THREADS = DIGITS;
 
-struct SamplingScratch {
-  u32 low[DIGITS], high[DIGITS];  // halves of a histogram; shared memory has no native 64-bit add
-  u32 threshold[2];
-  u32 has_mask;                   // if so, `low` holds a part of it
-};
-
 // A row that needs more of its logits than the largest.
 struct SampledRow {
   const float* logits;

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 import numpy.typing as npt
 
+from ....runtime.integers import ceil_div
 from ..prompts import FieldError
 from ..tokenizer import Tokenizer
 from .rules import Grammar
@@ -94,8 +95,8 @@ class Compiler:
 
     def _compile(self, grammar: Grammar, vocabulary: "LLTokenizer") -> Matcher:
         if not (whole := _started(grammar, vocabulary)).is_error():
-            return Matcher(whole, -(-vocabulary.vocab_size // 32))
-        alone = ((field, _started(part, vocabulary)) for field, part in grammar.parts)
+            return Matcher(whole, vocabulary.vocab_size // 32)
+        alone = ((field, _started(part, vocabulary)) for part, field in grammar.parts.items())
         field, broken = next((p for p in alone if p[1].is_error()), (grammar.field, whole))
         raise FieldError(field, f"cannot be enforced: {_problem(broken)}")
 
@@ -105,8 +106,8 @@ class Compiler:
         tokenizer, size, end_tokens = self._source
         with self._lock:
             if self._vocabulary is None:
-                # No mask allows the rows beyond the tokenizer's tokens.
-                text, size = tokenizer.serialised(), max(size, tokenizer.size)
+                # A mask is whole vectors of 16 bytes, and allows no id beyond the tokenizer's.
+                text, size = tokenizer.serialised(), 128 * ceil_div(max(size, tokenizer.size), 128)
                 try:
                     self._vocabulary = LLTokenizer(text, n_vocab=size, eos_token=end_tokens)
                 except ValueError as error:

@@ -11,13 +11,14 @@ from typing import Any
 
 from ..prompts import FieldError
 from ..replies.calls import PARAMETER, PARAMETER_END
-from ..replies.signatures import schema_at
+from ..replies.signatures import JSON_TYPES, Types, schema_at, signature_of
 from ..replies.values import GEMMA_QUOTE
 from .rules import ANYTHING, Rules, either, literal, without
 
 Schema = Mapping[str, Any]
 
-MAX_BRANCHES = 256  # of one value, whose references may form a cycle
+MAX_BRANCHES = 4096  # of one tool, whose references may form a cycle
+DEFINITIONS = ("$defs", "definitions")
 TYPES = {"string": str, "object": dict, "array": list, "boolean": bool, "null": type(None)}
 ALL_TYPES = [*TYPES, "number"]
 # JSON Schema's keywords that can make a value invalid, by the type to which they apply.
@@ -39,6 +40,8 @@ class _Values:
 
     def __init__(self, rules: Rules, field: str, root: Schema) -> None:
         self._rules, self._field, self._root = rules, field, root
+        self._json_rules: dict[str, str] = {}
+        self._branches_left = MAX_BRANCHES
 
     def all(self) -> str:
         try:
@@ -53,8 +56,9 @@ class _Values:
         """Yields the alternatives of a schema, each with one `type`."""
         branches: list[Any] = [schema]
         for branch in branches:
-            if len(branches) > MAX_BRANCHES:
-                raise self._refusal(f"over {MAX_BRANCHES} alternatives for one value")
+            self._branches_left -= 1
+            if len(branches) > MAX_BRANCHES or self._branches_left < 0:
+                raise self._refusal(f"over {MAX_BRANCHES} values and alternatives")
             if isinstance(branch, bool):
                 branches += [{}] * branch
             elif key := next((k for k in ("$ref", "anyOf", "allOf") if k in branch), None):
@@ -116,11 +120,13 @@ class _Values:
         return f"({head} /{regex_to_lark(body, 'dw')}/ {tail})"
 
     def _json(self, schema: Schema) -> str:
-        shared = {key: self._root[key] for key in ("$defs", "definitions") if key in self._root}
-        text = json.dumps(schema)
-        if re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', text + json.dumps(shared)):
-            raise self._refusal("a $ref to anything but $defs")
-        return self._rules.json(self._field, {**schema, **shared} if '"$ref"' in text else schema)
+        if (text := json.dumps(schema)) not in self._json_rules:
+            if '"$ref"' in text:
+                schema = {**schema, **{k: self._root[k] for k in DEFINITIONS if k in self._root}}
+            if re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', json.dumps(schema)):
+                raise self._refusal("a $ref to anything but $defs")
+            self._json_rules[text] = self._rules.json(self._field, schema)
+        return self._json_rules[text]
 
     def _allow(self, schema: Schema, kind: str, *allowed: str, alone: bool = False) -> None:
         applying = ALL_KEYWORDS if alone else KEYWORDS[kind].split()
@@ -145,22 +151,25 @@ class XmlValues(_Values):
         if (members := self._members(schema)) is None:
             if schema.get("additionalProperties", True) not in (True, {}):
                 raise self._refusal("the keyword additionalProperties here")
-            return rf"(/{PARAMETER}[^>\n]+>\n/ {self._value(True)})*"
+            return rf"(/{PARAMETER}[^>\n]+>\n/ {self._value(True, frozenset())})*"
         tags = (literal(f"{PARAMETER}{key}>\n") for key, _, _ in members)
+        types = signature_of({"parameters": self._root})
         return '"" ' + " ".join(
-            f"({tag} {self._value(value)})" + "?" * (not is_required)
-            for tag, (_, value, is_required) in zip(tags, members, strict=True)
+            f"({tag} {self._value(value, types.get(key, frozenset()))})" + "?" * (not is_required)
+            for tag, (key, value, is_required) in zip(tags, members, strict=True)
         )
 
-    def _value(self, schema: object) -> str:
+    def _value(self, schema: object, parsed: Types) -> str:
+        """The parser takes a text for any of the `parsed` types that it spells."""
         close, branches = literal(f"\n{PARAMETER_END}\n"), list(self._branches(schema))
         strings = [each for each in branches if each["type"] == "string"]
         if not strings:
             return f"{self._one_of(list(map(self._json, branches)))} {close}"
-        # The parser takes a text for any other allowed type that it spells.
         kinds = {each["type"] for each in branches}
-        if kinds - {"string", "null"} and any(map(_is_held, branches)):
-            raise self._refusal("keywords on a value that may be a string or something else")
+        allowed = {each for kind in kinds for each in JSON_TYPES[kind]}
+        is_mixed = kinds - {"string", "null"} and any(map(_is_held, branches))
+        if is_mixed or not (parsed <= allowed if parsed else kinds >= set(ALL_TYPES)):
+            raise self._refusal("a string that could be read as a value of another type")
         texts = [self._text(each, PARAMETER_END) for each in strings] + ['"null"'] * (
             "null" in kinds
         )

@@ -15,10 +15,10 @@ JSON_OPTIONS = {"whitespace_pattern": r"[ \t\r\n]{1,20}", "lenient": False, "coe
 
 
 class Grammar(Checked):
-    """`parts` are the grammars of single fields, which show whose fault an error is."""
+    """`parts` maps smaller grammars to their fields, to show whose fault an error is."""
 
     field: str
-    parts: Sequence[tuple[str, str]]
+    parts: Mapping[str, str]
 
 
 class Rules:
@@ -27,7 +27,7 @@ class Rules:
     def __init__(self) -> None:
         self._names: dict[tuple[str, str], str] = {}
         self._lines: list[str] = []
-        self._parts: list[tuple[str, str]] = []
+        self._parts: dict[str, str] = {}  # the field of each
         self._bytes = 0
 
     def new_name(self) -> str:
@@ -66,7 +66,7 @@ class Rules:
             return self._part(field, f"/{regex_to_lark(value, '')}/")
         if constraint.kind == "choices":
             return self.lexeme(either(map(literal, value)))
-        self._parts.append((field, value))
+        self._parts[value] = field
         return self.rule(f"%lark {{\n{value}\n}}")
 
     def grammar(self, start: str, field: str) -> Grammar:
@@ -75,7 +75,7 @@ class Rules:
         )
 
     def _part(self, field: str, body: str) -> str:
-        self._parts.append((field, f"start: {body}"))
+        self._parts.setdefault(f"start: {body}", field)
         return self.rule(body)
 
 
@@ -86,7 +86,7 @@ def plain_grammar(constraints: Sequence[Constraint]) -> Grammar | None:
     if isinstance(form.value, Grammar):
         return form.value
     if form.kind == "grammar":
-        return _grammar(form.value, form.field, ())
+        return _grammar(form.value, form.field, {})
     rules = Rules()
     return rules.grammar(rules.form(form), form.field)
 
@@ -104,7 +104,7 @@ def without(*markers: str) -> str:
     return f"{ANYTHING} & ~({ANYTHING} {either(map(literal, markers))} {ANYTHING})"
 
 
-def _grammar(lark: str, field: str, parts: Sequence[tuple[str, str]]) -> Grammar:
+def _grammar(lark: str, field: str, parts: Mapping[str, str]) -> Grammar:
     grammar = Grammar(lark)
     grammar.field, grammar.parts = field, parts
     return grammar
