@@ -140,12 +140,14 @@ def test_a_matcher_survives_preemption(where, before_masks):
         assert engine.stats().preemptions
 
 
-@pytest.mark.parametrize("where", QUEUEING)
-def test_a_stuck_thread_holds_up_only_constrained_requests(where, before_masks, monkeypatch):
+@pytest.mark.parametrize(("where", "narrow_rows"), on_kernels([16, 1], QUEUEING))
+def test_a_stuck_thread_holds_up_only_constrained_requests(
+    where, narrow_rows, before_masks, monkeypatch
+):
     released = threading.Event()
     with engine_on(where, launch=Launch(steps=2), max_sequences=2) as engine:
         expected, pages = engine.generate_batch([PROMPT] * 2, [DIGITS, FREE]), free_pages(engine)
-        before_masks.append(released.wait)
+        widened(engine, narrow_rows), before_masks.append(released.wait)
         cancelled = engine.submit([PROMPT], replace(DIGITS, regex="[a-z]{3}"))
         assert engine.generate(PROMPT, FREE) == expected[1]
         cancelled.cancel()

@@ -47,7 +47,7 @@ BAD_FIELDS = [
     (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
     (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
-    (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+    (CHAT, {"tools": [{"type": "function", "function": {"name": "f g"}}]}, "tools[0]"),
     (CHAT, {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs"),
     (CHAT, {"stream_options": {"include_usage": "yes"}}, "stream_options.include_usage"),
     (TEXT, {"prompt": None}, "prompt"),

@@ -25,7 +25,7 @@ HURRIED_TIMEOUT = 2  # seconds, for a stalled client whose room is wanted
 OPEN_BODY_BYTES = 8 * MAX_BODY_BYTES
 MAX_WAITING_BODIES = 512
 OPEN_LOGPROBS = MAX_LOGPROBS * 3 // 2
-KEPT_BYTES = 256 << 20  # of logit biases, of what writers keep, and of the tokenizer's replies
+KEPT_BYTES = 256 << 20  # of biases, grammars, what writers keep, and the tokenizer's replies
 BIAS_BYTES = 100  # of one entry
 LANE_BYTES = (32 << 10, 256 << 10)  # the most of one body, in each lane but the last
 LANE_THREADS = (4, 2, 1)  # tokenising takes over a hundred times the memory of its text
@@ -158,7 +158,9 @@ class Admission:
     async def running(self, client: Client, job: Job) -> AsyncIterator[None]:
         """Takes places in the queue or refuses, and then waits for room for the reply."""
         self.check_room(sequences := len(job.samplings))
-        kept = BIAS_BYTES * len(job.samplings[0].logit_bias) + job.writer.kept_bytes
+        first = job.samplings[0]
+        kept = BIAS_BYTES * len(first.logit_bias) + job.writer.kept_bytes
+        kept += 2 * len(first.grammar or "")  # with its parts
         async with (
             self._queue.holding(client, sequences),
             self.keeping(client, kept),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..forms import FORMS
-from ..forms import Form as Form
+from ..forms import Form as Form  # for the server
 from ..options import Sampling
 from .prompts import FieldError
 

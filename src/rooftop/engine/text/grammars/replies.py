@@ -198,14 +198,12 @@ class _Writer:
 
 def _arguments(field: str, function: Mapping[str, Any]) -> dict[str, Any]:
     """Whatever else a schema allows, a call's arguments are an object."""
+    given = function.get("parameters") or NO_ARGUMENTS
     try:
-        schema = json.loads(
-            checked_schema("its schema", function.get("parameters") or NO_ARGUMENTS)
-        )
+        schema = json.loads(checked_schema("its schema", given))
     except (TypeError, ValueError) as error:
         raise FieldError(field, str(error)) from None
-    if "object" not in (
-        kind if isinstance(kind := schema.get("type", ["object"]), list) else [kind]
-    ):
+    kinds = schema.get("type", "object")
+    if kinds != "object" and not (isinstance(kinds, list) and "object" in kinds):
         raise FieldError(field, "its schema must be that of an object")
     return {**schema, "type": "object"}
