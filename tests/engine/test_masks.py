@@ -1,10 +1,13 @@
 """Masks in the executors: every answer fits its form, and no delay or neighbour changes a bit."""
 
+import asyncio
 import json
 import random
 import re
 import threading
+import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
@@ -20,7 +23,7 @@ from rooftop.engine.text.grammars import Matcher, MatcherPool, plain_grammar
 
 from ..checkpoints import model_of, random_ids
 from ..emulator import GPU, KERNELS, on_kernels
-from ..serve.servers import tokenizer_with
+from ..serve.servers import ledger_engine, tokenizer_with
 from .executors import TARGETS, eventually, executor_of, free_pages, poison
 from .schemas import random_schema
 from .test_overlap import QUEUEING, widened
@@ -161,6 +164,26 @@ def test_a_stuck_thread_holds_up_only_constrained_requests(
         eventually(lambda: engine.stats().late_masks > late)
         released.set()  # now the cancelled request's mask lands in the slot
         assert heir._collect() == expected[:1]
+
+
+@pytest.mark.parametrize("where", QUEUEING)
+def test_an_event_loop_yields_the_gil_only_while_masks_are_due(where, before_masks, monkeypatch):
+    yields, released = [], threading.Event()
+
+    def sleep(seconds):
+        yields.append(seconds) if seconds == masks.YIELD_SECONDS else time.sleep(seconds)
+
+    async def read():
+        return [piece async for piece in other.submit([PROMPT], FREE)]
+
+    monkeypatch.setattr(masks, "time", SimpleNamespace(sleep=sleep, monotonic=time.monotonic))
+    with engine_on(where) as engine, ledger_engine() as other:
+        asyncio.run(read())
+        assert not yields
+        before_masks.append(released.wait)
+        held = engine.submit([PROMPT], DIGITS)
+        eventually(lambda: asyncio.run(read()) and yields)
+        released.set(), held.cancel()
 
 
 @pytest.mark.parametrize("where", ["torch", *KERNELS])

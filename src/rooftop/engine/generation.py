@@ -14,6 +14,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from queue import Empty, SimpleQueue
 from typing import Self
 
+from .cuda.sampler.masks import yield_to_masks
 from .executor import Sampled, Samples, not_finite_error
 from .results import Completion, Piece, join
 from .scheduler.request import Event, Request, Ticket
@@ -259,6 +260,7 @@ class Inbox:
             timer.cancel()
         while not self._endings.empty():
             self._endings.get()
+        yield_to_masks()
         events, tokens = list[Event](), 0
         while tokens < BATCH_TOKENS and not self._events.empty():
             events.append(self._events.get())

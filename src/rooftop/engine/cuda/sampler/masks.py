@@ -22,6 +22,19 @@ from .structs import TOKEN_BITS, MaskLine
 POLL_SECONDS = 20e-6
 PATIENCE_SECONDS = 0.01  # for which a step waits, if all of its sequences have masks
 TIMEOUT_SECONDS = 20  # far above any mask, whose work the library bounds
+YIELD_SECONDS = 50e-6  # in which a waiting thread can wake and take the GIL
+
+_awake: set["Desk"] = set()
+
+
+def yield_to_masks() -> None:
+    """A busy event loop calls this, or it would starve the masks' thread for a whole step.
+
+    The loop lets go of the GIL for each write, but too briefly for another thread to wake.
+    """
+    for desk in _awake.copy():
+        if desk.has_questions:
+            time.sleep(YIELD_SECONDS)
 
 
 class Owner(NamedTuple):
@@ -71,7 +84,7 @@ class Masks:
 
     def rest(self) -> None:
         if self._desk:
-            self._desk.is_awake = False
+            _awake.discard(self._desk)
 
 
 class RunMasks:
@@ -87,8 +100,7 @@ class RunMasks:
 
     @property
     def are_due(self) -> bool:
-        lines = self._desk.lines
-        return bool(np.count_nonzero(lines["question"] >> np.uint64(TOKEN_BITS) != lines["answer"]))
+        return self._desk.has_questions
 
 
 class Desk:
@@ -98,7 +110,6 @@ class Desk:
         line = np.dtype(MaskLine)
         self.lines = card.host_memory(slots * line.itemsize).numpy().view(line)
         self.masks = card.host_memory(4 * slots * words).numpy().view(np.int32).reshape(slots, -1)
-        self.is_awake = False
         self.busy_since: float | None = None
         self._questions, self._answers = self.lines["question"], self.lines["answer"]
         self._owners: list[Owner | None] = [None] * slots
@@ -106,6 +117,14 @@ class Desk:
         self._pool, self._bell = MatcherPool(), SimpleQueue[bool]()
         self._thread = threading.Thread(target=self._work, name="rooftop-masks", daemon=True)
         self._thread.start()
+
+    @property
+    def is_awake(self) -> bool:
+        return self in _awake
+
+    @property
+    def has_questions(self) -> bool:
+        return bool(np.count_nonzero(self._questions >> np.uint64(TOKEN_BITS) != self._answers))
 
     def hand_over(self, slot: int, setup: Setup) -> int:
         """A slot's tickets only rise, so a late answer to its last owner counts for nothing."""
@@ -119,11 +138,11 @@ class Desk:
 
     def wake(self) -> None:
         if not self.is_awake:
-            self.is_awake = True
+            _awake.add(self)
             self._bell.put(True)
 
     def close(self) -> None:
-        self.is_awake = False
+        _awake.discard(self)
         self._bell.put(False)
         if self._thread is not threading.current_thread():
             self._thread.join(1)  # Python must not end while it is inside the library
