@@ -121,7 +121,7 @@ class KernelExecutor:
         self._slots.update_pages(work)
         records = self._slots.records(work)
         flight.runs.append(run := mailbox.post(work, records, has_pass))
-        run.masks = self._masks.serve(work)
+        run.count_misses = self._masks.serve(work)
         if has_pass:
             self._turn.begin_passes()
             yield from self._passes.start(work, records["pages"], self._slots.stages(work))
@@ -130,7 +130,7 @@ class KernelExecutor:
         goes_on = run.steps > 1 and all(each.samples for each in work)
         if has_pass and (is_wide or not goes_on):
             yield from self._step_widely(run, should_stop if goes_on else lambda: Stop.SOON)
-            return run.masks is None  # a late mask would break a promise
+            return run.count_misses is None  # a late mask would break a promise
         yield from self._step_narrowly(run, should_stop)
         mailbox.read_back()
         yield from flight.land()

@@ -12,7 +12,6 @@ from ...runtime.card import Card, Mark
 from ..executor import Progress, Promises, Samples, Work, no_token_error
 from ..reference.sampling import NOT_FINITE
 from .sampler.journal import Array, Journal
-from .sampler.masks import RunMasks
 
 MOST_RUNS = 3  # two on the card, and one whose tokens wait until the card has been given more
 POLL_SECONDS, PASS_POLL_SECONDS = 20e-6, 200e-6
@@ -34,7 +33,7 @@ class Run:
         self._is_fresh = ends == np.array([len(each.setup.prompt) for each in work])
         self.sampled = np.zeros_like(lengths)
         self.queued = self.done = 0  # passes
-        self.masks: RunMasks | None = None
+        self.count_misses: Callable[[], Array] | None = None  # if some sequences have masks
 
     @property
     def has_landed(self) -> bool:
@@ -48,7 +47,7 @@ class Run:
     @property
     def _keeps_up(self) -> npt.NDArray[np.bool_]:
         """Each pass has given these a token, or has missed their masks."""
-        steps = self.sampled + self.masks.misses if self.masks else self.sampled
+        steps = self.sampled + self.count_misses() if self.count_misses else self.sampled
         return steps >= self.done
 
     def news(self, only_urgent: bool = False) -> Array:
@@ -76,8 +75,8 @@ class Run:
         if self.queued:
             for line in (self._lengths == 0).nonzero()[0].tolist():
                 yield Progress(self.work[line], self._ends[line])
-        if self.queued and self.masks:
-            for line in ((self.sampled == 0) & (self.masks.misses > 0)).nonzero()[0].tolist():
+        if self.queued and self.count_misses:
+            for line in ((self.sampled == 0) & (self.count_misses() > 0)).nonzero()[0].tolist():
                 yield Progress(self.work[line], self._ends[line] - 1)
 
     def promises(self) -> Promises:
@@ -140,14 +139,8 @@ class Flight:
         self._marks.clear()
 
     def _wait(self, is_over: Callable[[], bool]) -> Iterator[Progress]:
-        """Tokens wake readers who want the GIL, so most wait until the card has enough to do.
-
-        They also wait for the masks, whose thread needs it too, but for one pass at most.
-        """
-        masks = self.runs[-1].masks
+        """Tokens wake readers who want the GIL, so most wait until the card has enough to do."""
         while not is_over():
-            while masks and masks.are_due and not (is_over() or self._look()):
-                time.sleep(PASS_POLL_SECONDS)
             yield from self.deliver()
             while not (is_over() or self._look()):
                 time.sleep(PASS_POLL_SECONDS)

@@ -6,7 +6,7 @@ One mask can take 10 ms, so this is not the scheduler's thread.
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import NamedTuple
 
@@ -73,34 +73,20 @@ class Masks:
                 Progress(each, each.position, error=TimeoutError(problem)) for each in stuck
             )
 
-    def serve(self, work: list[Work]) -> "RunMasks | None":
-        """Answers until `rest`, if the run needs masks."""
+    def serve(self, work: list[Work]) -> Callable[[], Array] | None:
+        """Answers until `rest`, if the run needs masks. The function counts each one's misses."""
         if (desk := self._desk) is None or not any(w.setup.matcher and w.samples for w in work):
             return None
         is_patient = all(each.setup.matcher for each in work)
         desk.lines["patience_ns"] = round(PATIENCE_SECONDS * 1e9) * is_patient
         desk.wake()
-        return RunMasks(desk, np.array([each.slot for each in work]))
+        slots, misses = np.array([each.slot for each in work]), desk.lines["misses"].view(np.int64)
+        before = misses[slots]
+        return lambda: misses[slots] - before
 
     def rest(self) -> None:
         if self._desk:
             _awake.discard(self._desk)
-
-
-class RunMasks:
-    """Shows how the masks of one run's sequences are getting on."""
-
-    def __init__(self, desk: "Desk", slots: Array) -> None:
-        self._desk, self._slots, self._misses = desk, slots, desk.lines["misses"].view(np.int64)
-        self._earlier_misses = self._misses[slots]
-
-    @property
-    def misses(self) -> Array:
-        return self._misses[self._slots] - self._earlier_misses
-
-    @property
-    def are_due(self) -> bool:
-        return self._desk.has_questions
 
 
 class Desk:
