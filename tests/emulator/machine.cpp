@@ -141,7 +141,7 @@ const T* gather(T value, ForAll work = [](T*) {}) {
 }
 
 char* shared_at(unsigned address, unsigned bytes) {
-  REQUIRE(address % (bytes == 4 ? 4 : 16) == 0 && address + size_t(bytes) <= block().shared.size() * 16);
+  REQUIRE(address % (bytes == 4 || bytes == 8 ? bytes : 16) == 0 && address + size_t(bytes) <= block().shared.size() * 16);
   return reinterpret_cast<char*>(block().shared.data()) + address;
 }
 

@@ -5,7 +5,7 @@ namespace machine {
 namespace {
 
 Copy begin_copy(u32 target, const void* source, u32 bytes) {
-  REQUIRE((size_t(source) | bytes) % (bytes == 4 ? 4 : 16) == 0 && bytes > 0);
+  REQUIRE((size_t(source) | bytes) % (bytes == 4 || bytes == 8 ? bytes : 16) == 0 && bytes > 0);
   std::memset(shared_at(target, bytes), 0xff, bytes);
   return {target, source, bytes};
 }
@@ -133,6 +133,17 @@ void mma_tf32(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
     }
     c[i] = std::abs(float(sum)) > std::abs(sum) ? std::nextafter(float(sum), 0.f) : sum;  // toward zero
   }
+}
+
+void mma_f64(double (&c)[4], const double (&a)[4], const double (&b)[2]) {
+  struct Operands { const double *a, *b; double* c; };
+  gather(Operands{a, b, c}, [](Operands* lanes) {
+    for (int e = 0; e < 32 * 4; ++e) {
+      const int lane = e / 4, i = e % 4;
+      for (int k = 0; k < 8; ++k)
+        lanes[lane].c[i] += lanes[lane / 4 * 4 + k % 4].a[i / 2 + k / 4 * 2] * lanes[(lane % 4 * 2 + i % 2) * 4 + k % 4].b[k / 4];
+    }
+  });
 }
 
 u32 round_tf32(float value) { return std::isfinite(value) ? __float_as_uint(value) + 0x1000 & ~0x1fffu : __float_as_uint(value); }

@@ -81,6 +81,11 @@ inline float exp2(float x) { return std::exp2(x); }
 inline float reciprocal(float x) { return 1 / x; }
 inline float reciprocal_root(float x) { return rsqrtf(x); }
 
+inline double estimate(double exact) { return __longlong_as_double(__double_as_longlong(exact) & ~0xffffffffll); }
+inline double reciprocal(double x) { return estimate(1 / x); }
+inline double reciprocal_root(double x) { return estimate(1 / std::sqrt(x)); }
+void mma_f64(double (&c)[4], const double (&a)[4], const double (&b)[2]);
+
 inline void store_once(uint4* target, uint4 value) { REQUIRE(size_t(target) % 16 == 0); *target = value; }
 
 }  // namespace ptx

@@ -1,5 +1,6 @@
 """The accuracy rule, with LAPACK or cuSOLVER on the same input as the allowance."""
 
+import pytest
 import torch
 
 from rooftop import linalg
@@ -9,10 +10,12 @@ from ..emulator import GPU, KERNELS
 
 EVERYWHERE = ["reference", *KERNELS]
 QUICK = ["reference", GPU]
+DTYPES = [pytest.param(torch.float32, id="float32"), pytest.param(torch.float64, id="float64")]
 
 
-def normal(*shape, device, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device)
+def normal(*shape, device, seed=0, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, generator=generator, dtype=dtype).to(device)
 
 
 def errors_of(a, stored, tau):

@@ -75,10 +75,10 @@ def test_extreme_shapes(shape):
 def test_a_batch_that_is_updated_in_pieces(device, monkeypatch):
     a = normal(3, 100, 90, device=device)
     whole = linalg.qr(a)
-    monkeypatch.setattr(plan, "WORKSPACE_BYTES", 4 * plan.TILE_BYTES)
+    monkeypatch.setattr(plan, "WORKSPACE_BYTES", 16 * plan.TILE_ENTRIES)
     monkeypatch.setattr(plan, "update", plan.update.__wrapped__)
     monkeypatch.setattr(kernels, "qr", kernels.qr.__wrapped__)
-    assert plan.update(3, 100, 26, True, False, 9).matrices == 2
+    assert plan.update(3, 100, 26, 4, True, False, 9).matrices == 2
     for piecewise, expected in zip(linalg.qr(a), whole, strict=True):
         assert_near(piecewise, expected)
 
@@ -90,7 +90,7 @@ def test_padded_columns_give_the_same_bits(shape, device, monkeypatch):
     unpadded = *linalg.geqrf(a), *linalg.qr(a)
     for name in "geqrf", "qr":
         monkeypatch.setattr(kernels, name, getattr(kernels, name).__wrapped__)
-    monkeypatch.setattr(plan, "working_rows", lambda batch, rows, columns: rows + -rows % 4)
+    monkeypatch.setattr(plan, "working_rows", lambda batch, rows, *_: rows + -rows % 4)
     assert all(map(torch.equal, (*linalg.geqrf(a), *linalg.qr(a)), unpadded))
 
 

@@ -51,7 +51,6 @@ def test_errors_name_the_argument(call, error, message):
     [
         ("cpu", torch.float32),
         ("cpu", torch.complex64),
-        pytest.param("cuda", torch.float64, marks=GPU.marks),
         pytest.param("cuda", torch.complex64, marks=GPU.marks),
     ],
 )

@@ -65,7 +65,8 @@ def test_work_beyond_shared_memory(m, n, solutions, where, device):
     k = min(m, n)
     ranks = [k, k - 2 if where == "gpu" else 3, 4]
     a = torch.stack([of_rank(m, n, rank) for rank in ranks])
-    assert not plan.substitute(k, solutions, 232448) or plan.settle(k, n, 2, 232448).scratch_entries
+    is_large = not plan.substitute(k, solutions, 4, 232448)
+    assert is_large or plan.settle(k, n, 2, 4, 232448).scratch_entries
     assert assert_as_lapack(a, normal(3, m, solutions, device="cpu"), device) == ranks
 
 

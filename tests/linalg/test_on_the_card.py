@@ -6,7 +6,7 @@ import torch
 from rooftop import linalg
 from rooftop.bench.matrices import errors
 
-from .judge import assert_near, normal
+from .judge import DTYPES, assert_near, normal
 
 pytestmark = pytest.mark.gpu
 SHAPES = [(50, 16, 8), (40, 177, 177), (70, 1100, 130), (1, 2048, 2048), (1, 200_000, 20)]
@@ -20,8 +20,9 @@ def everything(a):
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_the_same_bits_on_every_run_under_load_and_in_spoilt_memory(shape):
-    a, load = normal(*shape, device="cuda"), torch.randn(2048, 2048, device="cuda")
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_same_bits_on_every_run_under_load_and_in_spoilt_memory(shape, dtype):
+    a, load = normal(*shape, device="cuda", dtype=dtype), torch.randn(2048, 2048, device="cuda")
     first, side = everything(a), torch.cuda.Stream()
     for _ in range(20):
         torch.cuda.empty_cache()
@@ -33,9 +34,10 @@ def test_the_same_bits_on_every_run_under_load_and_in_spoilt_memory(shape):
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_a_graph_replays_on_new_data(shape):
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_graph_replays_on_new_data(shape, dtype):
     """A capture also fails if a call waits for the GPU, or leaves the current stream."""
-    a, graph = normal(*shape, device="cuda"), torch.cuda.CUDAGraph()
+    a, graph = normal(*shape, device="cuda", dtype=dtype), torch.cuda.CUDAGraph()
     everything(a)
     with torch.cuda.graph(graph):
         results = everything(a)

@@ -12,14 +12,19 @@ FAMILIES = ("dense", *HARD_FAMILIES, "upper", "diagonal", "mixed")
 
 
 def matrices(
-    family: str, shape: tuple[int, int, int], cond: float, seed: int, device: torch.device | str
+    family: str,
+    shape: tuple[int, int, int],
+    cond: float,
+    seed: int,
+    device: torch.device | str,
+    dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """Row-major float32. `cond` is the decades over which the columns or rows are scaled."""
+    """Returns row-major matrices. `cond` is the decades over which the columns or rows are scaled."""
     batch, m, n = shape
     generator = torch.Generator(device).manual_seed(seed)
 
     def normal(*size: int) -> Tensor:
-        return torch.randn(size, generator=generator, device=device)
+        return torch.randn(size, generator=generator, device=device, dtype=dtype)
 
     def ramp(start: float, end: float, count: int) -> Tensor:
         return torch.linspace(start, end, count, device=device)
@@ -56,7 +61,8 @@ def matrices(
                 draws[0], draws[1] = 6, draws[1] % 6
             for number, other in enumerate(("dense",) * 6 + HARD_FAMILIES):
                 chosen = draws == (number + 6) % 12
-                a[chosen] = matrices(other, (int(chosen.sum()), m, n), cond, seed + number, device)
+                part = int(chosen.sum()), m, n
+                a[chosen] = matrices(other, part, cond, seed + number, device, dtype)
             return a
         case "dense":
             pass
@@ -66,7 +72,7 @@ def matrices(
 
 
 class Errors(NamedTuple):
-    """For each matrix, by sums of absolute values, in units of eps times its longer side."""
+    """For each matrix, by sums of absolute values, in units of its eps times its longer side."""
 
     columns: Tensor  # the worst column of R - Q'A, beside that column of A
     factor: Tensor  # R - Q'A beside A
@@ -74,13 +80,14 @@ class Errors(NamedTuple):
 
 
 def errors(a: Tensor, q: Tensor, r: Tensor) -> Errors:
+    unit = torch.finfo(a.dtype).eps * max(a.shape[-2:])
     a, q, r = a.double(), q.double(), r.double()
     residuals, sizes = (r - q.mT @ a).abs().sum(-2), a.abs().sum(-2)
     if q.shape[-1] < q.shape[-2]:  # a reduced Q must also span A
         residuals = torch.maximum(residuals, (q @ r - a).abs().sum(-2))
     gram = q.mT @ q
     gram.diagonal(dim1=-2, dim2=-1).sub_(1)
-    unit, sizes = EPS * max(a.shape[-2:]), sizes.clamp(min=1e-300)
+    sizes = sizes.clamp(min=1e-300)
     return Errors(
         (residuals / sizes).amax(-1) / unit,
         residuals.amax(-1) / sizes.amax(-1) / unit,

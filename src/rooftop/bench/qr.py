@@ -17,7 +17,7 @@ from .matrices import errors, matrices
 
 Shape = tuple[int, int, int]
 
-GROUPS = ("geqrf", "qr", "cliffs", "sweep", "lstsq")
+GROUPS = ("geqrf", "qr", "cliffs", "sweep", "lstsq", "float64")
 SQUARES = ((20, 32), (40, 176), (40, 352), (640, 512), (60, 1024), (8, 2048), (2, 4096))
 SEVEN: list[Shape] = [(batch, n, n) for batch, n in SQUARES]
 OTHERS: list[Shape] = [(16384, 16, 8), (4096, 64, 64), (32, 4096, 128)]
@@ -52,6 +52,11 @@ def run(group: str, device: torch.device, baselines: bool) -> Iterator[Case]:
     elif group == "lstsq":
         for shape in SYSTEMS:
             yield from (_lstsq(device, shape, rank) for rank in (shape[2], shape[2] // 2))
+    elif group == "float64":
+        for function in PEERS:
+            seven = [case(function, shape, baselines, dtype=torch.float64) for shape in SEVEN]
+            yield from seven
+            yield _geometric_mean(seven, f"the seven, {function}")
     else:
         seven, quick = list[Case](), list[Case]()
         for shape in SEVEN:
@@ -73,10 +78,11 @@ def _case(
     baseline: bool = False,
     family: str = "dense",
     precision: str = "fp32",
+    dtype: torch.dtype = torch.float32,
 ) -> Case:
     batch, m, n = shape
-    count = min(max(INPUT_BYTES // (4 * math.prod(shape)), 1), MOST_INPUTS)
-    inputs = [matrices(family, shape, 2, 42 * i, device) for i in range(count)]
+    count = min(max(INPUT_BYTES // (dtype.itemsize * math.prod(shape)), 1), MOST_INPUTS)
+    inputs = [matrices(family, shape, 2, 42 * i, device, dtype) for i in range(count)]
     ours = partial(getattr(linalg, function), precision=precision)
     seconds, spread, results = _time(ours, inputs)
     for a, result in zip(inputs, results, strict=False):
@@ -94,7 +100,7 @@ def _case(
         seconds=seconds,
         spread=spread,
         baselines={"PyTorch": _time(PEERS[function], inputs)[0]} if baseline else {},
-        share_of_roof=floor / seconds,
+        share_of_roof=floor / seconds if dtype == torch.float32 else None,  # no probe has its roof
     )
 
 

@@ -47,7 +47,7 @@ def is_tf32(precision: str) -> bool:
 
 def is_ours(a: Tensor) -> bool:
     """Tells whether our kernels take the tensor. Otherwise PyTorch computes the result."""
-    return a.is_cuda and (a.dtype == torch.float32 or a.dtype in HALVES)
+    return a.is_cuda and not a.is_complex()
 
 
 def widened(tensor: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The public functions. Their arguments have the names that PyTorch gives them.
 
 precision: "fp32" has the accuracy of float32 LAPACK. "tf32" rounds the operands of the large
-matrix products to 11 bits. It has no effect on what PyTorch computes.
+matrix products to 11 bits. It has no effect on float64, or on what PyTorch computes.
 """
 
 from typing import Any, Literal

@@ -1,6 +1,6 @@
 """The blocked algorithm of `reference.py`, as scripts of launches.
 
-Tensors here are float32, one stride steps through their batch, and no size is zero. Results are
+Tensors here are float32 or float64, one stride steps through their batch, and no size is zero. Results are
 fresh and column-major. Nothing waits for the GPU.
 """
 
@@ -14,8 +14,7 @@ from . import plan
 from .replay import NOWHERE, SCRATCH, Launch, Layout, Script, View
 
 LARGEST_COUNT = 1 << 30  # of matrices, rows or columns, which the kernels count in 32 bits
-TRANSPOSE_SHARED = 64 * 65 * 4
-RANK_ENTRIES = 2  # an int64, in the floats that views count
+TRANSPOSE_ENTRIES = 64 * 65
 IDENTITY = View(NOWHERE)
 
 remembered = functools.lru_cache(maxsize=256)
@@ -25,7 +24,7 @@ remembered = functools.lru_cache(maxsize=256)
 def geqrf(card: Card, a: Layout, tf32: bool) -> Script:
     """Writes the script that factors the tensors (a, factored, tau). `a` may be `factored`."""
     writer, (m, n) = _Writer(card, a), a[0][-2:]
-    factored, rows = View.dense(1, m, n), plan.working_rows(writer.batch, m, n)
+    factored, rows = View.dense(1, m, n), plan.working_rows(writer.batch, m, n, writer.itemsize)
     work = factored if rows == m else writer.scratch(rows, n)
     writer.factor(View.of(0, a), work, View.dense(2, min(m, n)), m, n, tf32)
     if work != factored:
@@ -41,7 +40,7 @@ def qr(card: Card, a: Layout, columns: int, rows: int, tf32: bool) -> Script:
     """
     writer, (m, n) = _Writer(card, a), a[0][-2:]
     q, r, k = View.dense(1, m, columns), View.dense(2, rows, n), min(m, n)
-    working_rows = plan.working_rows(writer.batch, m, n)
+    working_rows = plan.working_rows(writer.batch, m, n, writer.itemsize)
     if working_rows == rows:
         work, tau = r, writer.scratch(k, 1)
     else:  # r is written last, so it can hold tau until then
@@ -74,8 +73,8 @@ def multiply(
 def substitute(card: Card, r: Layout, c: Layout, rcond: float, block: plan.Block) -> Script:
     """Writes the script for the tensors (r, c, x, ranks)."""
     writer, (n, columns) = _Writer(card, r), c[0][-2:]
-    views = View.of(0, r), View.of(1, c), View.dense(2, n, columns), View.dense(3, RANK_ENTRIES)
-    integers = n, columns, plan.substitute_pitch(n, columns), _bits(rcond)
+    views = View.of(0, r), View.of(1, c), View.dense(2, n, columns), writer.ranks(3)
+    integers = *_words(rcond), n, columns, plan.substitute_pitch(n, columns, writer.itemsize)
     writer.by_matrix(block, "substitute", views, integers)
     return writer.script()
 
@@ -84,10 +83,11 @@ def substitute(card: Card, r: Layout, c: Layout, rcond: float, block: plan.Block
 def settle(card: Card, a: Layout, b: Layout, x: Layout, rcond: float, only_upper: bool) -> Script:
     """Writes the script for the tensors (a, b, x, ranks)."""
     sizes = a[0][-2], a[0][-1], b[0][-1]
-    writer, block = _Writer(card, a, b[0][-1]), plan.settle(*sizes, card.shared_bytes)
-    views = View.of(0, a), View.of(1, b), View.of(2, x), View.dense(3, RANK_ENTRIES)
+    writer = _Writer(card, a, b[0][-1])
+    block = plan.settle(*sizes, writer.itemsize, card.shared_bytes)
+    views = View.of(0, a), View.of(1, b), View.of(2, x), writer.ranks(3)
     scratch = writer.scratch(block.scratch_entries, 1)
-    writer.by_matrix(block, "settle", (*views, scratch), (*sizes, only_upper, _bits(rcond)))
+    writer.by_matrix(block, "settle", (*views, scratch), (*_words(rcond), *sizes, only_upper))
     return writer.script()
 
 
@@ -96,7 +96,7 @@ class _Writer:
 
     def __init__(self, card: Card, layout: Layout, columns: int = 0) -> None:
         *batch, m, n = layout[0]
-        self.batch = math.prod(batch)
+        self.batch, self.itemsize = math.prod(batch), layout[3]
         if max(self.batch, m, n, columns) > LARGEST_COUNT:
             sizes = f"{self.batch} x {m} x {max(n, columns)}"
             raise ValueError(f"each size may be at most 2**30, and they are {sizes}")
@@ -105,7 +105,11 @@ class _Writer:
         self._tile_entries = 0  # after those, for one update at a time
 
     def script(self) -> Script:
-        return Script(self._launches, self._entries + self._tile_entries)
+        return Script(self._launches, self._entries + self._tile_entries, self.itemsize)
+
+    def ranks(self, tensor: int) -> View:
+        """Describes an int64 for each matrix, in the entries that views count."""
+        return View.dense(tensor, 8 // self.itemsize)
 
     def scratch(self, rows: int, columns: int, batch: int | None = None) -> View:
         assert not self._tile_entries
@@ -115,14 +119,16 @@ class _Writer:
 
     def factor(self, a: View, work: View, tau: View, m: int, n: int, tf32: bool) -> None:
         """`work` is dense. If its columns are longer than m, their ends are kept at zero."""
-        width, padding = plan.panel_width(m, self._card.multiprocessors), work.column_stride - m
-        starts = range(0, min(m, n), width)
+        width = plan.panel_width(m, self.itemsize, self._card.multiprocessors)
+        starts, padding = range(0, min(m, n), width), work.column_stride - m
         panels = [
-            plan.panel(self.batch, m - j, min(width, n - j), self._card.multiprocessors)
+            plan.panel(
+                self.batch, m - j, min(width, n - j), self.itemsize, self._card.multiprocessors
+            )
             for j in starts
         ]
         mailboxes, exchanges = View(NOWHERE), 0
-        if entries := 2 * max(panel.mailbox_words for panel in panels):
+        if entries := 2 * max(panel.letters for panel in panels):
             mailboxes = self.scratch(entries, 1, batch=1)
             self.pack(IDENTITY, mailboxes, entries, 1, source_rows=0, batch=1)
         if n > width:
@@ -137,7 +143,7 @@ class _Writer:
                 self._card.kernel(panel.source, "panel"),
                 (source, corner, tau.at(j), mailboxes),
             )
-            is_teamed = panel.mailbox_words > 0
+            is_teamed = panel.letters > 0
             self._launches.append(
                 Launch(
                     kernel, panel.blocks, panel.threads, views, integers, panel.shared, is_teamed
@@ -146,7 +152,7 @@ class _Writer:
             exchanges += panel.exchanges * is_teamed
             if (later := n - j - width) > 0:
                 sizes, c = (rows, min(width, rows), later), work.at(j, j + width)
-                self._update(corner, tau.at(j), c, sizes, True, _rounds(m, tf32), padding)
+                self._update(corner, tau.at(j), c, sizes, True, self._rounds(m, tf32), padding)
 
     def multiply(
         self,
@@ -167,7 +173,9 @@ class _Writer:
         for j in starts if transpose else reversed(starts):
             left = j if c == IDENTITY else 0  # its earlier columns are zero from row j down
             block = m - j, min(plan.BLOCK, k - j), n - left
-            self._update(v.at(j, j), tau.at(j), out.at(j, left), block, transpose, _rounds(m, tf32))
+            self._update(
+                v.at(j, j), tau.at(j), out.at(j, left), block, transpose, self._rounds(m, tf32)
+            )
 
     def pack(
         self,
@@ -183,7 +191,7 @@ class _Writer:
         """Fills a dense target. Rows past `source_rows` become zero."""
         batch, kept = batch or self.batch, rows if source_rows is None else source_rows
         kernel, blocks = (
-            self._card.kernel(plan.COPY, "pack"),
+            self._card.kernel(plan.copy(self.itemsize), "pack"),
             ceil_div(batch * rows * columns, 2048),
         )
         integers = batch, rows, columns, kept, only_upper
@@ -202,20 +210,22 @@ class _Writer:
         if source.column_stride >= source.row_stride or min(m, n) < 16:
             self.pack(source, target, rows, n, source_rows=m)
             return
-        kernel = self._card.kernel(plan.COPY, "transpose")
+        kernel = self._card.kernel(plan.copy(self.itemsize), "transpose")
         blocks, integers = (
             self.batch * ceil_div(rows, 64) * ceil_div(n, 64),
             (self.batch, rows, n, m, False),
         )
         self._launches.append(
-            Launch(kernel, blocks, 256, (source, target), integers, TRANSPOSE_SHARED)
+            Launch(
+                kernel, blocks, 256, (source, target), integers, TRANSPOSE_ENTRIES * self.itemsize
+            )
         )
 
     def _direct(
         self, v: View, tau: View, c: View, out: View, sizes: tuple[int, int, int], forward: bool
     ) -> bool:
         """Adds the direct kernel, or returns False if the work is large enough for tiles."""
-        if shape := plan.direct(self.batch, *sizes):
+        if shape := plan.direct(self.batch, *sizes, self.itemsize):
             kernel, integers = (
                 self._card.kernel(shape.source, "direct"),
                 (self.batch, *sizes, forward),
@@ -239,8 +249,8 @@ class _Writer:
         m, _, n = sizes
         aligned = v.is_aligned(m + padding) and c.is_aligned(m + padding)
         slots = plan.update_slots(self._card.multiprocessors, self._card.shared_bytes)
-        shape = plan.update(self.batch, m, n, aligned, tf32, slots)
-        self._tile_entries = max(self._tile_entries, shape.workspace_bytes // 4)
+        shape = plan.update(self.batch, m, n, self.itemsize, aligned, tf32, slots)
+        self._tile_entries = max(self._tile_entries, shape.workspace_entries)
         integers = (
             *sizes,
             shape.strips,
@@ -249,9 +259,10 @@ class _Writer:
             shape.ranges,
             shape.range_rows,
         )
+        weigh = "weigh_forward" if forward else "weigh_backward"
         steps = (
             ("project", (1 + shape.strips) * shape.parts, 128, plan.PROJECT_SHARED),
-            ("weigh_forward" if forward else "weigh_backward", shape.strips, 256, plan.TILE_BYTES),
+            (weigh, shape.strips, 256, plan.TILE_ENTRIES * self.itemsize),
             ("subtract", shape.strips * shape.ranges, 128, plan.SUBTRACT_SHARED),
         )
         for first in range(0, self.batch, shape.matrices):
@@ -263,12 +274,10 @@ class _Writer:
                     Launch(kernel, count * blocks, threads, views, integers, shared)
                 )
 
-
-def _bits(value: float) -> int:
-    """Passes a float among a launch's integers."""
-    (bits,) = struct.unpack("i", struct.pack("f", min(value, 1e38)))
-    return int(bits)
+    def _rounds(self, rows: int, tf32: bool) -> bool:
+        return tf32 and self.itemsize == 4 and rows >= plan.FEWEST_TF32_ROWS
 
 
-def _rounds(rows: int, tf32: bool) -> bool:
-    return tf32 and rows >= plan.FEWEST_TF32_ROWS
+def _words(value: float) -> tuple[int, ...]:
+    """Passes a double first among a launch's integers."""
+    return struct.unpack("2i", struct.pack("d", min(value, 1e38)))

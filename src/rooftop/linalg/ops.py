@@ -120,7 +120,7 @@ def gelsy_on(card: Card, a: Tensor, b: Tensor, rcond: float | None) -> tuple[Ten
 
 def _substitute_on(card: Card, r: Tensor, c: Tensor, rcond: float) -> tuple[Tensor, Tensor]:
     x, rank = _empty_gelsy(r, c, rcond)
-    if not (block := plan.substitute(*c.shape[-2:], card.shared_bytes)):
+    if not (block := plan.substitute(*c.shape[-2:], c.itemsize, card.shared_bytes)):
         with full_precision(r):
             solved, found = least_norm.substitute(r, c, rcond)
         return x.copy_(solved), rank.copy_(found)
@@ -183,8 +183,8 @@ def _on_gpu(function: Function) -> Function:
     return call
 
 
-def _by_dtype(in_pytorch: Function, in_float32: Function) -> Function:
-    return lambda a, *rest: (in_float32 if a.dtype == torch.float32 else in_pytorch)(a, *rest)
+def _by_dtype(in_pytorch: Function, on_kernels: Function) -> Function:
+    return lambda a, *rest: (in_pytorch if a.is_complex() else on_kernels)(a, *rest)
 
 
 def _define(schema: str, empty: Function, on_cpu: Function, on_gpu: Function) -> Any:

@@ -9,11 +9,10 @@ from ..runtime.compiler import Source
 from ..runtime.integers import ceil_div
 
 CUDA = Path(__file__).with_name("cuda")
-COPY = Source(CUDA / "copy.cu")
 
 BLOCK = 64  # reflectors applied at once, and the side of the update's tiles
 NARROW_BLOCK = 16  # for panels too tall for the card's registers at the full width
-TILE_BYTES = 4 * BLOCK * BLOCK
+TILE_ENTRIES = BLOCK * BLOCK
 WORKSPACE_BYTES = 48 << 20  # a batch that needs more is updated in pieces
 PADDING_BYTES = 8 << 20  # with the workspace, under 64 MB
 # Below this TF32 saves next to nothing, and its error is largest beside n eps.
@@ -30,20 +29,28 @@ def _power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
-def _most_runs(groups: int) -> int:
-    """A thread keeps at most 128 entries of a tile, and 32 of the pivot column."""
-    return min(32 // groups, 8)
+def _source(name: str, itemsize: int, **constants: int) -> Source:
+    return Source(CUDA / f"{name}.cu").where(ITEMSIZE=itemsize, **constants)
 
 
-def panel_width(rows: int, multiprocessors: int) -> int:
-    in_registers = multiprocessors * 128 * _most_runs(BLOCK // 8)
+def copy(itemsize: int) -> Source:
+    return _source("copy", itemsize)
+
+
+def _most_runs(groups: int, itemsize: int) -> int:
+    """A thread has 128 registers for its part of a tile, and 32 for the pivot column."""
+    return min(32 // groups, 8) * 4 // itemsize
+
+
+def panel_width(rows: int, itemsize: int, multiprocessors: int) -> int:
+    in_registers = multiprocessors * 128 * _most_runs(BLOCK // 8, itemsize)
     return BLOCK if rows <= in_registers else NARROW_BLOCK
 
 
-def working_rows(batch: int, rows: int, columns: int) -> int:
+def working_rows(batch: int, rows: int, columns: int, itemsize: int) -> int:
     """Columns of whole 16-byte runs are updated faster, by more than one more copy costs."""
     padding = -rows % 4
-    fits = columns < 1 << 17 and 4 * batch * padding * columns <= PADDING_BYTES
+    fits = columns < 1 << 17 and itemsize * batch * padding * columns <= PADDING_BYTES
     return rows + padding if fits and min(rows, columns) > 6 * BLOCK else rows
 
 
@@ -54,18 +61,19 @@ class Panel:
     threads: int
     shared: int
     team_size: int
-    mailbox_words: int  # none unless blocks form teams
+    letters: int  # in the mailboxes: none unless blocks form teams
     exchanges: int  # at most, in any team
 
 
 @remembered
-def panel(batch: int, rows: int, columns: int, multiprocessors: int) -> Panel:
+def panel(batch: int, rows: int, columns: int, itemsize: int, multiprocessors: int) -> Panel:
     groups = _power_of_two(ceil_div(columns, 8))
     warps = min(_power_of_two(max(ceil_div(rows, 32), ceil_div(groups, 4))), 8)
-    runs, most = ceil_div(rows, 16 * warps), _most_runs(groups)
-    teamed = runs > max(most, 5)  # a block on its own has the registers for a fifth run
+    runs, most = ceil_div(rows, 16 * warps), _most_runs(groups, itemsize)
+    alone = 5 * 4 // itemsize  # a block on its own has the registers for a fifth run of floats
+    teamed = runs > max(most, alone)
     if not teamed:
-        runs, tiles = runs if runs <= 5 else most, 1
+        runs, tiles = runs if runs <= alone else most, 1
     else:
         # Smaller tiles shorten each step, while there are multiprocessors to spare.
         spare = ceil_div(rows, 64 * most) <= min(multiprocessors // batch, 16)
@@ -73,21 +81,23 @@ def panel(batch: int, rows: int, columns: int, multiprocessors: int) -> Panel:
         tiles = ceil_div(rows, 128 * runs)
     team_size = min(tiles, multiprocessors)
     teams = min(batch, multiprocessors // team_size) if teamed else batch
-    source = Source(CUDA / "panel.cu").where(
+    source = _source(
+        "panel",
+        itemsize,
         WARPS=warps,
         RUNS=runs,
         GROUPS=groups,
         TEAMED=teamed,
         STREAMED=tiles > team_size,
-        BLOCKS_AT_ONCE=1 if teamed or runs * (groups + 1) > 20 else 16 // warps,
+        BLOCKS_AT_ONCE=1 if teamed or runs * (groups + 1) * itemsize > 80 else 16 // warps,
     )
     return Panel(
         source,
         blocks=teams * team_size,
         threads=32 * warps,
-        shared=4 * 8 * groups * ((4 * warps | 4) + 6),
+        shared=itemsize * 8 * groups * ((4 * warps | 16 // itemsize) + 6),
         team_size=team_size,
-        mailbox_words=teams * 2 * (team_size + 1) * 8 * groups if teamed else 0,
+        letters=teams * 2 * (team_size + 1) * 8 * groups if teamed else 0,
         exchanges=ceil_div(batch, teams) * (1 + 2 * columns),
     )
 
@@ -99,15 +109,21 @@ class Direct:
 
 
 @remembered
-def direct(batch: int, rows: int, reflectors: int, columns: int) -> Direct | None:
+def direct(batch: int, rows: int, reflectors: int, columns: int, itemsize: int) -> Direct | None:
     """Plans the direct kernel, or returns None if the work is large enough for tiles."""
     if rows > 512 or (rows > BLOCK and reflectors * columns > 1024):
         return None
     lanes = 8 if rows <= BLOCK else 32
     # Columns side by side share each load of a reflector, once there are threads to spare.
-    side_by_side = 4 if columns >= 4 and batch * columns * lanes > ENOUGH_THREADS else 1
-    source = Source(CUDA / "direct.cu").where(
-        LANES=lanes, ROWS=_power_of_two(ceil_div(rows, lanes)), COLUMNS=side_by_side
+    side_by_side = (
+        16 // itemsize if columns >= 4 and batch * columns * lanes > ENOUGH_THREADS else 1
+    )
+    source = _source(
+        "direct",
+        itemsize,
+        LANES=lanes,
+        ROWS=_power_of_two(ceil_div(rows, lanes)),
+        COLUMNS=side_by_side,
     )
     return Direct(source, ceil_div(batch * ceil_div(columns, side_by_side) * lanes, 128))
 
@@ -123,8 +139,8 @@ class Update:
     range_rows: int
 
     @property
-    def workspace_bytes(self) -> int:
-        return self.matrices * (1 + self.strips) * self.parts * TILE_BYTES
+    def workspace_entries(self) -> int:
+        return self.matrices * (1 + self.strips) * self.parts * TILE_ENTRIES
 
 
 def update_slots(multiprocessors: int, shared_limit: int) -> int:
@@ -134,9 +150,11 @@ def update_slots(multiprocessors: int, shared_limit: int) -> int:
 
 
 @remembered
-def update(batch: int, rows: int, columns: int, aligned: bool, tf32: bool, slots: int) -> Update:
+def update(
+    batch: int, rows: int, columns: int, itemsize: int, aligned: bool, tf32: bool, slots: int
+) -> Update:
     strips, steps = ceil_div(columns, BLOCK), ceil_div(rows, BLOCK)
-    pieces = ceil_div(batch, max(WORKSPACE_BYTES // ((1 + strips) * TILE_BYTES), 1))
+    pieces = ceil_div(batch, max(WORKSPACE_BYTES // ((1 + strips) * TILE_ENTRIES * itemsize), 1))
     matrices = ceil_div(batch, pieces)
 
     # One block adds up a strip's parts, so too many of them cost more than they save.
@@ -144,7 +162,7 @@ def update(batch: int, rows: int, columns: int, aligned: bool, tf32: bool, slots
     part_steps = _steps_a_block(steps, matrices * (1 + strips), slots, most_parts)
     range_steps = _steps_a_block(steps, matrices * strips, slots, slots)
     return Update(
-        Source(CUDA / "update.cu").where(VECTOR=4 if aligned else 1, TF32=tf32),
+        _source("update", itemsize, VECTOR=16 // itemsize if aligned else 1, TF32=tf32),
         matrices,
         strips,
         parts=ceil_div(steps, part_steps),
@@ -164,28 +182,30 @@ class Block:
     scratch_entries: int = 0  # of each matrix
 
 
-def substitute_pitch(size: int, solutions: int) -> int:
+def substitute_pitch(size: int, solutions: int, itemsize: int) -> int:
     """An odd count of 16-byte runs keeps neighbouring lines in different banks."""
-    return 4 * (ceil_div(8 + size + solutions, 4) | 1)
+    pack = 16 // itemsize
+    return pack * (ceil_div(8 + size + solutions, pack) | 1)
 
 
 @remembered
-def substitute(size: int, solutions: int, shared_limit: int) -> Block | None:
+def substitute(size: int, solutions: int, itemsize: int, shared_limit: int) -> Block | None:
     """Plans the kernel, or returns None if the triangle and its solutions do not fit a block."""
     warps = ceil_div(size + solutions, 32)
-    shared = 4 * ceil_div(size, 8) * 8 * substitute_pitch(size, solutions) + 8 * warps
-    fits = warps <= 32 and shared <= shared_limit
-    return Block(Source(CUDA / "substitute.cu"), 32 * warps, shared) if fits else None
+    lines = ceil_div(size, 8) * 8 * substitute_pitch(size, solutions, itemsize)
+    shared = itemsize * (lines + 2 * warps)
+    fits = warps <= 128 // itemsize and shared <= shared_limit
+    return Block(_source("substitute", itemsize), 32 * warps, shared) if fits else None
 
 
-def settle(rows: int, columns: int, solutions: int, shared_limit: int) -> Block:
+def settle(rows: int, columns: int, solutions: int, itemsize: int, shared_limit: int) -> Block:
     """Plans the work in shared memory if it fits. `Work` in settle.cu lays it out."""
     entries = columns * (3 + (rows | 1) + solutions) + 8 * rows + 1
-    lanes, in_shared = 8 if rows <= 2 * BLOCK else 32, 4 * entries <= shared_limit
+    lanes, in_shared = 8 if rows <= 2 * BLOCK else 32, itemsize * entries <= shared_limit
     threads = 64 if columns + solutions <= 16 else 512
-    source = Source(CUDA / "settle.cu").where(LANES=lanes, THREADS=threads, IN_SHARED=in_shared)
+    source = _source("settle", itemsize, LANES=lanes, THREADS=threads, IN_SHARED=in_shared)
     if in_shared:
-        return Block(source, threads, 4 * entries)
+        return Block(source, threads, itemsize * entries)
     return Block(source, threads, 0, entries + entries % 2)
 
 

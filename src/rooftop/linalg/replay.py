@@ -15,11 +15,12 @@ from ..runtime.kernel import Kernel
 # A view lies in one of these, or in the call's n-th tensor, counted from FIRST_TENSOR.
 NOWHERE, SCRATCH, FIRST_TENSOR = range(3)
 
-Layout = tuple[tuple[int, ...], tuple[int, ...], int]  # sizes, strides, bytes past a multiple of 16
+# Sizes, strides, bytes past a multiple of 16, and the bytes of an entry.
+Layout = tuple[tuple[int, ...], tuple[int, ...], int, int]
 
 
 def layout_of(tensor: Tensor) -> Layout:
-    return tensor.shape, tensor.stride(), tensor.data_ptr() % 16
+    return tensor.shape, tensor.stride(), tensor.data_ptr() % 16, tensor.itemsize
 
 
 def batch_stride(sizes: tuple[int, ...], strides: tuple[int, ...]) -> int | None:
@@ -31,7 +32,7 @@ def batch_stride(sizes: tuple[int, ...], strides: tuple[int, ...]) -> int | None
 
 
 class View(NamedTuple):
-    """Describes float32 matrices as the kernels' `Matrices` does."""
+    """Describes matrices as the kernels' `Matrices` does."""
 
     place: int
     offset: int = 0  # from a multiple of 16 bytes
@@ -41,10 +42,10 @@ class View(NamedTuple):
 
     @classmethod
     def of(cls, tensor: int, layout: Layout, dimensions: int = 2) -> "View":
-        sizes, strides, misalignment = layout
+        sizes, strides, misalignment, itemsize = layout
         stride = batch_stride(sizes[:-dimensions], strides[:-dimensions])
         assert stride is not None
-        return cls(FIRST_TENSOR + tensor, misalignment // 4, stride, *strides[-dimensions:])
+        return cls(FIRST_TENSOR + tensor, misalignment // itemsize, stride, *strides[-dimensions:])
 
     @classmethod
     def dense(cls, tensor: int, rows: int, columns: int = 1) -> "View":
@@ -56,7 +57,7 @@ class View(NamedTuple):
         return self._replace(offset=self.offset + step)
 
     def is_aligned(self, rows: int) -> bool:
-        """Tells whether every column is made of whole 16-byte runs."""
+        """Tells whether every column is made of aligned runs of four entries."""
         steps = self.offset | self.matrix_stride | self.column_stride | rows
         return self.row_stride == 1 and steps % 4 == 0
 
@@ -72,14 +73,14 @@ class Launch(NamedTuple):
 
 
 class Script:
-    def __init__(self, launches: list[Launch], scratch_entries: int) -> None:
+    def __init__(self, launches: list[Launch], scratch_entries: int, itemsize: int) -> None:
         self._scratch_entries = scratch_entries
         self._launches = []
         arguments, places = bytearray(), []
         for kernel, blocks, threads, views, integers, shared, cooperative in launches:
             start = len(arguments)
             for place, offset, *strides in views:
-                arguments += struct.pack("4q", 4 * offset, *strides)
+                arguments += struct.pack("4q", itemsize * offset, *strides)
                 places += [place, NOWHERE, NOWHERE, NOWHERE]
             arguments += struct.pack(f"{len(integers)}i0q", *integers)
             places += [NOWHERE] * (len(arguments) // 8 - len(places))

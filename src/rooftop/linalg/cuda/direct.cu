@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(128) direct(const __grid_constant__
   const int matrix = exists ? index / strips : 0, first = index % strips * COLUMNS;
   const int lane = threadIdx.x % LANES, rows = exists ? args.rows : 0;
 
-  float c[COLUMNS][ROWS];
+  Real c[COLUMNS][ROWS];
 #pragma unroll
   for (int e = 0; e < COLUMNS * ROWS; ++e) {
     const int column = first + e / ROWS, row = lane + LANES * (e % ROWS);
@@ -29,9 +29,9 @@ extern "C" __global__ void __launch_bounds__(128) direct(const __grid_constant__
 #pragma unroll 2
   for (int step = 0; step < steps; ++step) {
     const int j = args.forward ? step : steps - 1 - step;
-    const float* const stored = args.v.at(matrix, 0, j) + lane;
-    const float tau = __ldg(args.tau.at(matrix, j, 0));
-    float v[ROWS];
+    const Real* const stored = args.v.at(matrix, 0, j) + lane;
+    const Real tau = __ldg(args.tau.at(matrix, j, 0));
+    Real v[ROWS];
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) {
       const int row = lane + LANES * r;
@@ -39,12 +39,12 @@ extern "C" __global__ void __launch_bounds__(128) direct(const __grid_constant__
     }
 #pragma unroll
     for (auto& column : c) {
-      float product = 0;
+      Real product = 0;
 #pragma unroll
-      for (int r = 0; r < ROWS; ++r) product = fmaf(v[r], column[r], product);
-      const float weight = tau * lanes_sum<LANES>(product);
+      for (int r = 0; r < ROWS; ++r) product = fma(v[r], column[r], product);
+      const Real weight = tau * lanes_sum<LANES>(product);
 #pragma unroll
-      for (int r = 0; r < ROWS; ++r) column[r] = fmaf(-weight, v[r], column[r]);
+      for (int r = 0; r < ROWS; ++r) column[r] = fma(-weight, v[r], column[r]);
     }
   }
 

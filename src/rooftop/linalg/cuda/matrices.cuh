@@ -1,13 +1,22 @@
-// A batch of float32 matrices with any strides, seen from some entry of its first matrix.
+// A batch of float32 or float64 matrices with any strides, seen from some entry of its first matrix.
 #pragma once
 #include <constants.cuh>
 #include <warp.cuh>
 
+template <bool FIRST, class A, class B> struct Either { using Type = A; };
+template <class A, class B> struct Either<false, A, B> { using Type = B; };
+
+constexpr bool DOUBLE = ITEMSIZE == 8;
+using Real = Either<DOUBLE, double, float>::Type;
+constexpr int PACK = 16 / ITEMSIZE;  // the entries that one instruction can move
+
+__device__ inline Real not_a_number() { return __uint_as_float(0x7fc00000); }
+
 struct Matrices {
-  float* data;
+  Real* data;
   i64 matrix_stride, row_stride, column_stride;
 
-  __device__ float* at(int matrix, int row, int column) const {
+  __device__ Real* at(int matrix, int row, int column) const {
     return data + matrix * matrix_stride + row * row_stride + column * column_stride;
   }
 };
@@ -25,13 +34,13 @@ struct Ranks {
 };
 
 template <int COUNT>
-struct alignas(4 * COUNT) Floats {
-  float at[COUNT];
+struct alignas(COUNT < PACK ? ITEMSIZE * COUNT : 16) Reals {
+  Real at[COUNT];
 };
 
 template <int COUNT>
-__device__ inline Floats<COUNT>& floats_at(float* address) {
-  return *reinterpret_cast<Floats<COUNT>*>(address);
+__device__ inline Reals<COUNT>& reals_at(Real* address) {
+  return *reinterpret_cast<Reals<COUNT>*>(address);
 }
 
 template <class Layout>

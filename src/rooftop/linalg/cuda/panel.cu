@@ -24,7 +24,8 @@ struct Arguments {
 
 struct Shared {
   Exchange exchange;
-  float scale[COLUMNS], beta[COLUMNS], to_v[COLUMNS];
+  Real beta[COLUMNS], to_v[COLUMNS];
+  int shift[COLUMNS];
 };
 
 enum Effect { READS, CHANGES };
@@ -63,21 +64,21 @@ struct Panel {
   }
 
   __device__ __forceinline__ void tame() {
-    float sizes[GROUPS] = {};
+    Real sizes[GROUPS] = {};
     pass<0, READS>([&] {
 #pragma unroll
       for (int g = 0; g < GROUPS; ++g) {
 #pragma unroll
-        for (int r = 0; r < ROWS; ++r) sizes[g] += fabsf(tile.at[g][r]);
+        for (int r = 0; r < ROWS; ++r) sizes[g] += fabs(tile.at[g][r]);
       }
     }, true);
     team.add_up<0>(shared.exchange, sizes);
-    if (threadIdx.x < COLUMNS) shared.scale[threadIdx.x] = taming_scale(shared.exchange.totals[threadIdx.x].sum);
+    if (threadIdx.x < COLUMNS) shared.shift[threadIdx.x] = taming_shift(shared.exchange.totals[threadIdx.x].sum);
     __syncthreads();
     pass<0, CHANGES>([&] {
 #pragma unroll
       for (int g = 0; g < GROUPS; ++g) {
-        const float scale = shared.scale[column_in(g)];
+        const Real scale = power_of_two(shared.shift[column_in(g)]);
 #pragma unroll
         for (int r = 0; r < ROWS; ++r) tile.at[g][r] *= scale;
       }
@@ -104,11 +105,11 @@ struct Panel {
   template <int G, int PIVOT_RUN>
   __device__ __forceinline__ bool step(int j, bool lifted) {
     const auto is_below = [&](int r) { return r >= PIVOT_RUN + 4 || tile.row(r) > j; };
-    float x[ROWS];
+    Real x[ROWS];
     const auto share_column = [&] {
 #pragma unroll
       for (int r = PIVOT_RUN; r < ROWS; ++r) {
-        const float entry = __shfl_sync(ALL_LANES, tile.at[G][r], j % 8 * 4 + lane_id() % 4);
+        const Real entry = __shfl_sync(ALL_LANES, tile.at[G][r], j % 8 * 4 + lane_id() % 4);
         x[r] = is_below(r) ? entry : 0;
       }
     };
@@ -125,14 +126,14 @@ struct Panel {
       }
     };
 
-    float products[GROUPS] = {};
+    Real products[GROUPS] = {};
     pass<G, READS>([&] {
       share_column();
-      in_pivot_row([&](int g, float& entry) { shared.exchange.pivot_row[column_in(g)] = entry; });
+      in_pivot_row([&](int g, Real& entry) { shared.exchange.pivot_row[column_in(g)] = entry; });
 #pragma unroll
       for (int r = PIVOT_RUN; r < ROWS; ++r) {
 #pragma unroll
-        for (int g = G; g < GROUPS; ++g) products[g] = fmaf(x[r], tile.at[g][r], products[g]);
+        for (int g = G; g < GROUPS; ++g) products[g] = fma(x[r], tile.at[g][r], products[g]);
       }
     });
     team.add_up<G>(shared.exchange, products);
@@ -152,21 +153,21 @@ struct Panel {
       return false;
     }
 
-    float weights[GROUPS];  // each column loses v times its weight
+    Real weights[GROUPS];  // each column loses v times its weight
 #pragma unroll
     for (int g = G; g < GROUPS; ++g) {
-      const float weight = reflector.tau * fmaf(totals[g].sum, reflector.to_v, totals[g].pivot);
+      const Real weight = reflector.tau * fma(totals[g].sum, reflector.to_v, totals[g].pivot);
       weights[g] = g > G || column_in(G) > j ? weight : 0;
     }
     pass<G, CHANGES>([&] {
       if constexpr (STREAMED) share_column();
 #pragma unroll
       for (int g = G; g < GROUPS; ++g) {
-        const float multiple = weights[g] * reflector.to_v;
+        const Real multiple = weights[g] * reflector.to_v;
 #pragma unroll
-        for (int r = PIVOT_RUN; r < ROWS; ++r) tile.at[g][r] = fmaf(-multiple, x[r], tile.at[g][r]);
+        for (int r = PIVOT_RUN; r < ROWS; ++r) tile.at[g][r] = fma(-multiple, x[r], tile.at[g][r]);
       }
-      in_pivot_row([&](int g, float& entry) { entry -= weights[g]; });
+      in_pivot_row([&](int g, Real& entry) { entry -= weights[g]; });
     });
     if (threadIdx.x == THREADS - 1) {
       shared.beta[j] = reflector.beta, shared.to_v[j] = reflector.to_v;
@@ -182,10 +183,10 @@ struct Panel {
 #pragma unroll
       for (int g = 0; g < GROUPS; ++g) {
         const int column = column_in(g);
-        const float unscale = ptx::reciprocal(shared.scale[column]), beta = shared.beta[column], to_v = shared.to_v[column];
+        const Real unscale = power_of_two(-shared.shift[column]), beta = shared.beta[column], to_v = shared.to_v[column];
 #pragma unroll
         for (int r = 0; r < ROWS; ++r) {
-          float& entry = tile.at[g][r];
+          Real& entry = tile.at[g][r];
           const bool is_below = r / 4 * RUN_STRIDE >= 8 * g + 8 || tile.row(r) > column;
           entry = is_below ? entry * to_v : (tile.row(r) == column ? beta : entry) * unscale;
         }
@@ -205,7 +206,7 @@ struct Panel {
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_AT_ONCE) panel(const __grid_constant__ Arguments args) {
   const int size = TEAMED ? args.team_size : 1, index = blockIdx.x / size;
-  u64* const mailbox = reinterpret_cast<u64*>(args.mailboxes.data) + index * 2 * (size + 1) * COLUMNS;
+  Letter* const mailbox = reinterpret_cast<Letter*>(args.mailboxes.data) + index * 2 * (size + 1) * COLUMNS;
   Panel panel = {args, shared_as<Shared>(), {mailbox, size, int(blockIdx.x % size), args.first_number, false}, index};
   do {
     panel.factor();

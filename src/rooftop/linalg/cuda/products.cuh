@@ -1,13 +1,13 @@
-// Float32 products on tensor cores.
+// Products on tensor cores, 16 x 8 x 8 at a time.
 //
-// An operand is the sum of two TF32 numbers, and three of their four products matter. The low one is kept
-// 2^12 times too large, so that it loses no bits near underflow. With TF32 set, only the high one is used.
+// They take float64 as it is. A float32 is the sum of two TF32 numbers, and three of their four products matter. The
+// low one is kept 2^12 times too large, so that it loses no bits near underflow. With TF32 set, only the high one is used.
 #pragma once
 #include "matrices.cuh"
 
 constexpr float LOW_SCALE = 0x1p12f;
 
-template <int COUNT>
+template <int COUNT, class Entry = Real>
 struct Operand {
   u32 high[COUNT], low[COUNT];
 
@@ -21,16 +21,43 @@ struct Operand {
   }
 };
 
-// A lane's four entries of a 16 x 8 product. Tensor cores round their sums toward zero, and that bias
-// grows with every step. So the small terms are summed apart, and `high` is taken out every few steps.
-struct Product {
-  float high[4], low[4];
+template <int COUNT>
+struct Operand<COUNT, double> {
+  double at[COUNT];
 
-  __device__ void add(const Operand<4>& a, const Operand<2>& b) {
+  __device__ void set(int i, double value) { at[i] = value; }
+};
+
+// A lane's four entries of a 16 x 8 product. Tensor cores round their float32 sums toward zero, and that bias
+// grows with every step. So the small terms are summed apart, and `high` is banked every few steps.
+struct SplitProduct {
+  float high[4], low[4], banked[4];
+
+  __device__ void add(const Operand<4, float>& a, const Operand<2, float>& b) {
     if constexpr (!TF32) ptx::mma_tf32(low, a.low, b.high);
     ptx::mma_tf32(high, a.high, b.high);
     if constexpr (!TF32) ptx::mma_tf32(low, a.high, b.low);
   }
 
-  __device__ float plus_low(int i, float sum) const { return TF32 ? sum : fmaf(low[i], 1 / LOW_SCALE, sum); }
+  __device__ void bank() {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) banked[i] += high[i], high[i] = 0;
+  }
+
+  template <bool IS_BANKED>
+  __device__ float entry(int i) const {
+    const float sum = IS_BANKED ? banked[i] : high[i];
+    return TF32 ? sum : fmaf(low[i], 1 / LOW_SCALE, sum);
+  }
 };
+
+struct DoubleProduct {
+  double sums[4];
+
+  __device__ void add(const Operand<4, double>& a, const Operand<2, double>& b) { ptx::mma_f64(sums, a.at, b.at); }
+  __device__ void bank() {}
+  template <bool>
+  __device__ double entry(int i) const { return sums[i]; }
+};
+
+using Product = Either<DOUBLE, DoubleProduct, SplitProduct>::Type;

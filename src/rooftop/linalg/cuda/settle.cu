@@ -2,26 +2,27 @@
 //
 // A QR with column pivoting goes on while the triangle's estimated condition is within 1 / rcond. Reflectors from
 // the right then fold the other columns into the triangle, which makes the solution the one of least norm.
-// Squares are summed in double, where those of floats neither overflow nor underflow.
+// Squares are summed in double, where those of floats neither overflow nor underflow. Doubles are scaled first.
 #include "reflector.cuh"
 
 constexpr int GROUPS = THREADS / LANES;  // each takes one vector at a time
-constexpr double NOT_FINITE = 1e300, LEAST_SQUARES = 0x1p-252;  // of a pivot, whose reciprocal must be a float
+constexpr double NOT_FINITE = 1e300;
+constexpr double LEAST_SQUARES = DOUBLE ? 0x1p-1000 : 0x1p-252;  // of a pivot, so that they and its reciprocal are normal
 
 struct Arguments {
   Matrices a, b, x;
   Ranks ranks;
   Vectors scratch;  // none if the work fits shared memory
+  double rcond;
   int rows, columns, solutions;
   int only_upper;
-  float rcond;
 };
 
 struct Vector {
-  float* data;
+  Real* data;
   i64 stride;
 
-  __device__ float& operator[](int i) const { return data[i * stride]; }
+  __device__ Real& operator[](int i) const { return data[i * stride]; }
 };
 
 // Its size is that of `plan.settle`.
@@ -30,14 +31,14 @@ struct Work {
   double* squares;                  // of what is left of each column, and later of each row's part past the rank
   int* order;                       // of the columns
   Reflector *pivots, *folds;        // of each row, with the triangle's diagonal before and after folding
-  float *least, *largest, *a, *y;   // two unit vectors; the matrix; b, which becomes the solutions
+  Real *least, *largest, *a, *y;   // two unit vectors; the matrix; b, which becomes the solutions
   int* rank;
 
-  __device__ Work(float* memory, int rows, int columns) : rows(rows), columns(columns), pitch(rows | 1) {
+  __device__ Work(Real* memory, int rows, int columns) : rows(rows), columns(columns), pitch(rows | 1) {
     squares = reinterpret_cast<double*>(memory), order = reinterpret_cast<int*>(squares + columns);
-    pivots = reinterpret_cast<Reflector*>(order + columns), folds = pivots + rows;
+    pivots = reinterpret_cast<Reflector*>(memory + 3 * columns), folds = pivots + rows;
     rank = reinterpret_cast<int*>(folds + rows);
-    least = reinterpret_cast<float*>(rank + 1), largest = least + rows, a = largest + rows, y = a + i64(pitch) * columns;
+    least = reinterpret_cast<Real*>(rank) + 1, largest = least + rows, a = largest + rows, y = a + i64(pitch) * columns;
   }
 
   // Those of y follow the matrix's.
@@ -63,21 +64,21 @@ __device__ inline double squares_of(Vector v, int length, bool exists) {
 // Takes (alpha, x) to (beta, 0), given the squares of both together.
 __device__ inline Reflector reflector_of(double alpha, double squares) {
   const double beta = alpha >= 0 ? -sqrt(squares) : sqrt(squares);
-  return {float(beta), float(1 - alpha / beta), float(1 / (alpha - beta))};
+  return {Real(beta), Real(1 - alpha / beta), Real(1 / (alpha - beta))};
 }
 
 // Applies the reflector of x to (head, tail), and returns the new tail's squares.
-__device__ inline double reflect(Reflector reflector, Vector x, float& head, Vector tail, int length, bool exists) {
+__device__ inline double reflect(Reflector reflector, Vector x, Real& head, Vector tail, int length, bool exists) {
   const int lane = threadIdx.x % LANES, end = exists ? length : 0;
-  float product = exists && lane == 0 ? head : 0;
+  Real product = exists && lane == 0 ? head : 0;
 #pragma unroll 4
-  for (int i = lane; i < end; i += LANES) product = fmaf(x[i] * reflector.to_v, tail[i], product);
-  const float weight = reflector.tau * lanes_sum<LANES>(product);
+  for (int i = lane; i < end; i += LANES) product = fma(x[i] * reflector.to_v, tail[i], product);
+  const Real weight = reflector.tau * lanes_sum<LANES>(product);
   if (exists && lane == 0) head -= weight;
   double squares = 0;
 #pragma unroll 4
   for (int i = lane; i < end; i += LANES) {
-    const float entry = tail[i] = fmaf(-weight, x[i] * reflector.to_v, tail[i]);
+    const Real entry = tail[i] = fma(-weight, x[i] * reflector.to_v, tail[i]);
     squares += double(entry) * entry;
   }
   return min(NOT_FINITE, lanes_sum<LANES>(squares));
@@ -85,21 +86,37 @@ __device__ inline double reflect(Reflector reflector, Vector x, float& head, Vec
 
 // A warp extends an estimate of the triangle's least or largest singular value to column j, as xLAIC1 does.
 // The estimate is the norm of u'R. The new u mixes the old with the new axis, by an eigenvector of [[p, q], [q, r]].
-__device__ inline double extend(double estimate, float* u, Vector column, int j, double gamma, bool is_least) {
-  float alpha = 0;
-  for (int i = lane_id(); i < j; i += 32) alpha = fmaf(u[i], column[i], alpha);
+__device__ inline double extend(double estimate, Real* u, Vector column, int j, double gamma, bool is_least) {
+  Real alpha = 0;
+  for (int i = lane_id(); i < j; i += 32) alpha = fma(u[i], column[i], alpha);
   alpha = lanes_sum(alpha);
   const double p = estimate * estimate + double(alpha) * alpha, q = alpha * gamma, r = gamma * gamma;
   const double larger = (p + r) / 2 + sqrt((p - r) * (p - r) / 4 + q * q);
   const double first = p >= r ? larger - r : q, second = p >= r ? q : larger - p, norm = sqrt(first * first + second * second);
-  const float cosine = norm > 0 ? first / norm : 1, sine = norm > 0 ? second / norm : 0;
+  const Real cosine = norm > 0 ? first / norm : 1, sine = norm > 0 ? second / norm : 0;
   for (int i = lane_id(); i < j; i += 32) u[i] *= is_least ? -sine : cosine;
   if (lane_id() == j % 32) u[j] = j == 0 ? 1 : is_least ? cosine : sine;
   return is_least && j > 0 ? estimate * fabs(gamma) / sqrt(larger) : sqrt(larger);
 }
 
+// Scales both sides alike, so that the matrix's largest entry is near 1.
+__device__ inline void normalise(const Work& work, int solutions) {
+  by_groups(0, work.columns, [&](int j, bool exists) {
+    Real largest = 0;
+    for (int i = threadIdx.x % LANES; i < work.rows; i += LANES) largest = max(largest, fabs(work.column(j)[i]));
+    largest = lanes_max<LANES>(largest);
+    if (exists && threadIdx.x % LANES == 0) work.squares[j] = largest;
+  });
+  __syncthreads();
+  double largest = 0;
+  for (int j = lane_id(); j < work.columns; j += 32) largest = max(largest, work.squares[j]);
+  const Real scale = power_of_two(max(-exponent_of(lanes_max(largest)), -1022));
+  for (i64 e = threadIdx.x; e < i64(work.rows) * (work.columns + solutions); e += THREADS) work.column(e / work.rows)[e % work.rows] *= scale;
+  __syncthreads();
+}
+
 // Returns the rank, or IN_DOUBT if the matrix is not finite.
-__device__ inline int factor(const Work& work, int solutions, float rcond) {
+__device__ inline int factor(const Work& work, int solutions, double rcond) {
   double least = 0, largest = 0;
   for (int j = 0; j < work.rows; ++j) {
     double squares = -1;
@@ -114,7 +131,7 @@ __device__ inline int factor(const Work& work, int solutions, float rcond) {
 
     const Vector own = work.column(j), other = work.column(pivot);
     for (int i = threadIdx.x; i < work.rows; i += THREADS) {
-      const float entry = own[i];
+      const Real entry = own[i];
       own[i] = other[i], other[i] = entry;
     }
     if (threadIdx.x == 0) {
@@ -164,7 +181,7 @@ __device__ inline void substitute(const Work& work, const Reflector* diagonal, i
   for (int j = rank - 1; j > 0; --j) {
     for (i64 e = threadIdx.x; e < i64(j) * solutions; e += THREADS) {
       const Vector y = work.column(work.columns + e / j);
-      y[e % j] = fmaf(-work.column(j)[e % j], y[j] / diagonal[j].beta, y[e % j]);
+      y[e % j] = fma(-work.column(j)[e % j], y[j] / diagonal[j].beta, y[e % j]);
     }
     __syncthreads();
   }
@@ -177,7 +194,7 @@ __device__ inline void substitute(const Work& work, const Reflector* diagonal, i
 extern "C" __global__ void __launch_bounds__(THREADS, 1) settle(const __grid_constant__ Arguments args) {
   const int matrix = blockIdx.x, rows = args.rows, columns = args.columns, solutions = args.solutions;
   if (args.ranks.of(matrix) != IN_DOUBT) return;
-  const Work work(IN_SHARED ? &shared_as<float>() : args.scratch.at(matrix, 0, 0), rows, columns);
+  const Work work(IN_SHARED ? &shared_as<Real>() : args.scratch.at(matrix, 0, 0), rows, columns);
 
   for (i64 e = threadIdx.x; e < i64(rows) * (columns + solutions); e += THREADS) {
     const int i = e % rows, j = e / rows;
@@ -185,6 +202,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) settle(const __grid_con
     work.column(j)[i] = j >= columns ? *args.b.at(matrix, i, j - columns) : is_zero ? 0 : *args.a.at(matrix, i, j);
   }
   __syncthreads();
+  if constexpr (DOUBLE) normalise(work, solutions);
   by_groups(0, columns, [&](int j, bool exists) {
     const double squares = squares_of(work.column(j), rows, exists);
     if (exists && threadIdx.x % LANES == 0) work.squares[j] = squares, work.order[j] = j;
@@ -201,9 +219,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) settle(const __grid_con
     __syncthreads();
   }
 
-  const float not_a_number = __uint_as_float(0x7fc00000);
   for (i64 e = threadIdx.x; e < i64(columns) * solutions; e += THREADS) {
-    *args.x.at(matrix, work.order[e % columns], e / columns) = found == IN_DOUBT ? not_a_number : work.y[e];
+    *args.x.at(matrix, work.order[e % columns], e / columns) = found == IN_DOUBT ? not_a_number() : work.y[e];
   }
   if (threadIdx.x == 0) args.ranks.of(matrix) = rank;
 }

@@ -16,7 +16,7 @@ __device__ inline int row_lane() { return 4 * warp_id() + lane_id() % 4; }
 __device__ inline int column_in(int group) { return 8 * group + lane_id() / 4; }
 
 struct Tile {
-  float at[GROUPS][ROWS];
+  Real at[GROUPS][ROWS];
   int top;  // this thread's first row
 
   __device__ void move_to(int tile) { top = tile * TILE_ROWS + 4 * row_lane(); }
@@ -27,12 +27,12 @@ struct Tile {
   __device__ void load(const Matrices& from, bool aligned, int matrix, int rows, int columns) {
 #pragma unroll
     for (int g = FIRST_GROUP; g < GROUPS; ++g) {
-      float* const start = from.at(matrix, top, column_in(g));
+      Real* const start = from.at(matrix, top, column_in(g));
       const int limit = column_in(g) < columns ? rows : 0;
       if (aligned) {
 #pragma unroll
         for (int r = 0; r < ROWS; r += 4) {
-          const Floats<4> run = row(r) < limit ? floats_at<4>(start + (row(r) - top)) : Floats<4>{};
+          const Reals<4> run = row(r) < limit ? reals_at<4>(start + (row(r) - top)) : Reals<4>{};
 #pragma unroll
           for (int i = 0; i < 4; ++i) at[g][r + i] = run.at[i];
         }
@@ -48,12 +48,12 @@ struct Tile {
   __device__ void store(const Matrices& to, bool aligned, int matrix, int rows, int columns) const {
 #pragma unroll
     for (int g = FIRST_GROUP; g < GROUPS; ++g) {
-      float* const start = to.at(matrix, 0, column_in(g));
+      Real* const start = to.at(matrix, 0, column_in(g));
       const int limit = column_in(g) < columns ? rows : 0;
       if (aligned) {
 #pragma unroll
         for (int r = 0; r < ROWS; r += 4) {
-          if (row(r) < limit) floats_at<4>(start + row(r)) = {at[g][r], at[g][r + 1], at[g][r + 2], at[g][r + 3]};
+          if (row(r) < limit) reals_at<4>(start + row(r)) = {at[g][r], at[g][r + 1], at[g][r + 2], at[g][r + 3]};
         }
       } else {
 #pragma unroll
