@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from rooftop.moe import ClampedSwiGLU, experts, gemm, hopper, reference
+from rooftop.moe import ClampedSwiGLU, experts, gemm, hopper
+from rooftop.moe.activations import Activation
 from rooftop.moe.plan import Operand, shared_operand
 from rooftop.runtime.card import shared_card
 from rooftop.runtime.compiler import cubin
@@ -33,7 +34,7 @@ SIZES = [70, 0, 1, 330]  # then five rows of no group
 @pytest.fixture(params=KERNELS)
 def device(request, monkeypatch):
     """Products that miss the kernel fail."""
-    monkeypatch.setattr(gemm, "implementation", lambda tensor: Others(tensor))
+    monkeypatch.setattr(gemm, "implementation", None)
     if request.param == "gpu":
         skip_without_the_kernel()
         return "cuda"
@@ -45,11 +46,6 @@ def skip_without_the_kernel():
     card = shared_card(torch.cuda.current_device())
     if card.is_portable or card.shared_bytes < hopper.SHARED_BYTES:
         pytest.skip(f"needs Hopper's instructions and shared memory, which {card.name} lacks")
-
-
-class Others:
-    def __init__(self, tensor):
-        self.multiply_and_differentiate = reference.multiply_and_differentiate
 
 
 def whole_numbers(device, dtype, *shape):
@@ -114,9 +110,46 @@ def test_the_layer_with_each_activation(device, activation, gated, dtype):
     options = {"activation": activation, "gated": gated}
     if device == "cuda":
         assert_right(case, **options)
-    else:  # the backward takes two more slow builds, and the next test emulates it
+    else:  # the backward takes three more slow builds, and later tests emulate it
         exact = loop(**cast(case, torch.float64), **options)
         assert_as_close(experts(**case, **options), loop(**case, **options), exact)
+
+
+@pytest.mark.parametrize(
+    ("name", "parts", "dtype", "along_k", "shared"),
+    [
+        ("silu", 2, BF16, False, "B"),
+        slow("gelu", 1, FP16, True, "NEITHER"),
+        slow("gelu_tanh", 2, FP16, False, "NEITHER"),
+        slow("relu", 2, BF16, True, "B"),
+        slow("relu2", 1, BF16, False, "B"),
+    ],
+)
+def test_the_activations_backward_against_autograd(
+    device, name, parts, dtype, along_k, shared, monkeypatch
+):
+    monkeypatch.setattr(hopper, "shared_operand", lambda *_, **__: Operand[shared])
+    torch.manual_seed(0)
+    spans, offsets, sources = groups(device, True)
+    dy = whole_numbers(device, dtype, 406, 136)
+    down = whole_numbers(device, dtype, 4, *((264, 136) if along_k else (136, 264)))
+    down, scales = down.mT if along_k else down, torch.rand(406, device=device)
+    pre = torch.randn(406, parts, 264, device=device).to(dtype)
+    outs = [pre.new_full((406, n * 264), torch.nan) for n in (parts, 1)]
+    d_scales = gemm.multiply_and_differentiate(
+        dy, down, offsets, sources, scales, pre, Activation(name), False, *outs
+    )
+
+    pre, scales = (x[:401].double().requires_grad_() for x in (pre, scales))
+    scaled = scales[:, None] * FUNCTIONS[name](pre[:, 0]) * (pre[:, 1] if parts == 2 else 1)
+    d = torch.cat([dy[sources[i:j]].double() @ down[g].double() for g, (i, j) in enumerate(spans)])
+    scaled.backward(d)
+    for out, exact in zip(outs, (pre.grad.flatten(1), scaled), strict=True):
+        torch.testing.assert_close(
+            out[:401].double(), exact, rtol=torch.finfo(dtype).eps, atol=1e-4
+        )
+        assert out[401:].isnan().all()
+    torch.testing.assert_close(d_scales[:401].double(), scales.grad, rtol=1e-5, atol=1e-3)
 
 
 def test_the_layer_with_a_clamped_gate_and_interleaved_rows(device):
@@ -185,6 +218,7 @@ def test_operands_that_start_their_allocations():
         hopper.Variant(
             False, gathered=Operand.A, biased=True, parts=2, activation=2, keeps_pre=True
         ),
+        hopper.Variant(True, gathered=Operand.A, shared=Operand.B, activation=1, pre_parts=2),
     ],
 )
 def test_machine_code(variant):

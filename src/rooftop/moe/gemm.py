@@ -80,7 +80,9 @@ def multiply_and_differentiate(
     dy: [T, H]. down: [G, H, F]. scales: float32 [M]. The rest are contiguous. pre: [M, parts, F].
     d_pre: [M, parts * F], gate then up, or alternating if `interleave`. scaled_hidden: [M, F].
     """
-    d_scales: Tensor = implementation(dy).multiply_and_differentiate(
+    by_rows = [dy, pre, d_pre, scaled_hidden]
+    route = hopper if hopper.takes(len(pre), by_rows, [down]) else implementation(dy)
+    d_scales: Tensor = route.multiply_and_differentiate(
         dy, down, offsets, sources, scales, pre, activation, interleave, d_pre, scaled_hidden
     )
     return d_scales

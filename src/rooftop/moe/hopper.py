@@ -1,4 +1,4 @@
-"""Three of the GEMMs of `gemm`, on Hopper's copy engine and warpgroup products."""
+"""The GEMMs of `gemm`, on Hopper's copy engine and warpgroup products."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +11,7 @@ from torch import Tensor
 from ..runtime import tensor_map
 from ..runtime.card import Card, shared_card
 from ..runtime.compiler import Source
+from ..runtime.integers import ceil_div
 from ..runtime.tensor_map import TensorMap
 from .activations import NAMES, Activation
 from .plan import SOME_ROWS, Operand, shared_operand
@@ -20,10 +21,12 @@ THREADS = 384
 SHARED_BYTES = 227 * 1024
 LOADED_ROWS, STORED_ROWS = 64, 16  # of a box
 MAP_ROWS = 1 << 30
+TILE_WIDTH = 256
 ACTIVATIONS = ("identity", *NAMES, "clamped_swiglu")
 IDENTITY = Activation("identity")
 
-_ARGUMENTS = Struct(f"{tensor_map.SIZE}s" * 6 + "8q3i2f44x")
+_MAPS = 8
+_ARGUMENTS = Struct(f"{tensor_map.SIZE}s" * _MAPS + "11q3i2f20x")
 
 
 class Variant(NamedTuple):
@@ -38,6 +41,8 @@ class Variant(NamedTuple):
     parts: int = 1
     activation: int = 0
     keeps_pre: bool = False
+    pre_parts: int = 0
+    interleaved: bool = False
 
     def source(self) -> Source:
         return KERNEL.where(
@@ -122,6 +127,41 @@ def _project(
     _launch(variant, maps, offsets, sources, a, (a.shape[1], width), bias, activation)
 
 
+def multiply_and_differentiate(
+    dy: Tensor,
+    down: Tensor,
+    offsets: Tensor,
+    sources: Tensor,
+    scales: Tensor,
+    pre: Tensor,
+    activation: Activation,
+    interleave: bool,
+    d_pre: Tensor,
+    scaled_hidden: Tensor,
+) -> Tensor:
+    along_k, (rows, parts, width) = down.stride(1) == 1, pre.shape
+    variant = Variant(
+        dy.dtype == torch.bfloat16,
+        b_along_k=along_k,
+        gathered=Operand.A,
+        shared=shared_operand(Operand.A, rows // len(down), width, is_mean=True),
+        activation=ACTIVATIONS.index(activation.name),
+        pre_parts=parts,
+        interleaved=interleave,
+    )
+    maps = [
+        _rows(dy, LOADED_ROWS),
+        *[_stack(down.mT if along_k else down, LOADED_ROWS)] * 2,
+        _rows(scaled_hidden, STORED_ROWS),
+        *(_rows(pre[:, part], LOADED_ROWS) for part in (0, -1)),
+        *(_rows(part, STORED_ROWS) for part in d_pre.chunk(1 if interleave else parts, 1)),
+    ]
+    terms = scales.new_empty(ceil_div(width, TILE_WIDTH), rows)
+    scaling = scales.data_ptr(), terms.data_ptr(), rows
+    _launch(variant, maps, offsets, sources, dy, (dy.shape[1], width), None, activation, scaling)
+    return terms.sum(0)
+
+
 def multiply_transposed(
     a: Tensor, b: Tensor, offsets: Tensor, sources: Tensor | None, out: Tensor
 ) -> None:
@@ -161,6 +201,7 @@ def _launch(
     widths: tuple[int, int],
     bias: Tensor | None,
     activation: Activation,
+    scaling: tuple[int, int, int] = (0, 0, 0),
 ) -> None:
     card = card_of(gathered)
     assert card
@@ -170,6 +211,7 @@ def _launch(
         gathered.data_ptr(),
         2 * gathered.stride(0),
         *((0, 0, 0, 0) if bias is None else (bias.data_ptr(), *bias.stride())),
+        *scaling,
         len(offsets) - 1,
         *widths,
         activation.alpha,
@@ -177,5 +219,5 @@ def _launch(
     )
     kernel = card.kernel(variant.source(), "grouped")
     with torch.cuda.device_of(gathered):
-        arguments = _ARGUMENTS.pack(*map(card.encode, maps), *[b""] * (6 - len(maps)), *values)
+        arguments = _ARGUMENTS.pack(*map(card.encode, maps), *[b""] * (_MAPS - len(maps)), *values)
         kernel.launch(card.multiprocessors // 2 * 2, THREADS, arguments, shared=SHARED_BYTES)

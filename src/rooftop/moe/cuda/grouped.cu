@@ -6,45 +6,10 @@
 // GATHERED: the operand whose rows are read through `sources`.
 // SHARED: the operand that a cluster of two blocks loads once for both.
 // PARTS: 2 if half of a tile is the gate and half is up. ACTIVATION makes `out`; KEEPS_PRE also stores the sums.
-#include "activations.cuh"
-#include "stages.cuh"
+// PRE_PARTS: if any, this is the activation's backward, which reads so many. INTERLEAVED makes their gradients alternate.
+#include "epilogues.cuh"
 
 constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 224;
-constexpr int PART_SUMS = 128 / PARTS;  // of a thread
-
-// One warp's results leave through two buffers, 16 rows of 64 columns at a time.
-class Writer {
-  const u32 buffers;
-  u32 count = 0;
-
- public:
-  __device__ explicit Writer(int warp) : buffers(shared_base() + sizeof(Shared::stages) + warp * 2 * PIECE_BYTES) {}
-
-  // `value(i)` is the result in the place of sum i.
-  template <class Value>
-  __device__ __forceinline__ void write(const TensorMap& map, const Tile& tile, int top, Value value) {
-    const auto pair = [&](int i) { return BF16 ? ptx::pack_bf16(value(i), value(i + 1)) : ptx::pack_fp16(value(i), value(i + 1)); };
-#pragma unroll
-    for (int piece = 0; piece < TILE_WIDTH / BOX; ++piece) {
-      uint4 matrices[4];
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const int i = 32 * piece + 8 * j;
-        matrices[j] = make_uint4(pair(i), pair(i + 2), pair(i + 4), pair(i + 6));
-      }
-      const u32 buffer = buffers + count++ % 2 * PIECE_BYTES;
-      if (lane_id() == 0) ptx::wait_box_stores<1>();
-      __syncwarp();
-#pragma unroll
-      for (int j = 0; j < 4; ++j) ptx::store_matrices(buffer + swizzled(lane_id() % 16, 2 * j + lane_id() / 16), matrices[j]);
-      ptx::fence_shared_for_async();
-      __syncwarp();
-      const int left = tile.left + BOX * piece;
-      // Under ?: NVRTC 13.0 leaves a member that is not named undefined, so the zero is written out.
-      if (lane_id() == 0) ptx::store_box(map, TRANSPOSED ? ptx::Corner{left, top, tile.group, 0} : clipped(left, top, tile.end), buffer);
-    }
-  }
-};
 
 __device__ inline void start_from_bias(const Arguments& args, const Tile& tile, float (&sums)[128]) {
 #pragma unroll
@@ -60,6 +25,7 @@ __device__ inline void start_from_bias(const Arguments& args, const Tile& tile, 
 // Each stage is released a step late, so that the tensor cores always have the next products queued.
 __device__ inline void multiply(int half, int steps, Stage& stage, float (&sums)[128]) {
   constexpr int A_STEP = TRANSPOSED ? 16 * 128 : 32, B_STEP = B_ALONG_K ? 32 : 16 * 128;
+  const bool is_first = stage.count == 0;
   ptx::pin(sums);
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ++stage.count) {
@@ -73,6 +39,7 @@ __device__ inline void multiply(int half, int steps, Stage& stage, float (&sums)
     ptx::end_products();
     ptx::wait_products<1>();
     if (step > 0) Stage{stage.count - 1}.release();
+    else if (PRE_PARTS && !is_first) release_stored<0>(stage);
   }
   ptx::wait_products<0>();
   ptx::pin(sums);
@@ -85,19 +52,12 @@ __device__ inline void consume(const Arguments& args, int warp) {
   Writer writer(warp);
   float sums[128] = {};
   for (Tile tile; schedule.next(args, tile);) {
-    // Even with no rows. Blocks whose tiles all take the same time stay in step, and so share what the L2 holds.
     if (BIASED || (TRANSPOSED && tile.steps == 0)) start_from_bias(args, tile, sums);
+    const float2 scales = PRE_PARTS ? scales_of(args, tile, warp) : make_float2(0, 0);
+    // Even with no rows. Blocks whose tiles all take the same time stay in step, and so share what the L2 holds.
     multiply(warp / 4, tile.steps, stage, sums);
-
-    const int top = tile.top + 16 * warp;
-    if (top >= tile.bottom) continue;
-#pragma unroll
-    for (int part = 0; part < (KEEPS_PRE ? PARTS : 0); ++part)
-      writer.write(args.pre[part], tile, top, [&](int i) { return sums[part * PART_SUMS + i]; });
-    writer.write(args.out, tile, top, [&](int i) {
-      if constexpr (PARTS == 2) return activate_gated(sums[i], sums[PART_SUMS + i], args.alpha, args.limit);
-      else return ACTIVATION == IDENTITY ? sums[i] : activate(sums[i]);
-    });
+    if constexpr (PRE_PARTS > 0) store_gradients(args, tile, warp, stage, sums, scales);
+    else store_activation(args, tile, warp, writer, sums);
   }
   if (lane_id() == 0) ptx::wait_box_stores<0>();
 }

@@ -68,6 +68,14 @@ __device__ inline void load_boxes(const Arguments& args, const Tile& tile, int s
   }
 }
 
+// The backward's epilogue gets the pre-activation through the ring too, so that it arrives during the last products.
+__device__ inline void load_pre(const Arguments& args, const Tile& tile, int piece, const Stage& stage) {
+  ptx::mbarrier_arrive_and_expect(stage.filled(), 2 * PRE_PARTS * BOX_BYTES);
+#pragma unroll
+  for (int i = 0; i < 2 * PRE_PARTS; ++i)
+    ptx::load_box(stage.box(i), args.pre[i / 2], clipped(tile.left + piece * BOX, tile.top + i % 2 * BOX, tile.end), stage.filled());
+}
+
 // Rows that the copy engine cannot fetch, since they lie anywhere. Eight threads share a row of a box.
 class Gather {
   static constexpr int ROWS = (TRANSPOSED ? BOX : TILE_HEIGHT) / 16;  // of a thread
@@ -117,6 +125,12 @@ __device__ inline void produce(const Arguments& args) {
       stage.wait_until_drained();
       if (threadIdx.x == 0) load_boxes(args, tile, step, stage);
       if constexpr (GATHERED != NEITHER) gather.fetch(step, stage);
+    }
+#pragma unroll 1
+    for (int piece = 0; piece < (PRE_PARTS ? PIECES : 0); ++piece, ++stage.count) {
+      stage.wait_until_drained();
+      if (threadIdx.x == 0) load_pre(args, tile, piece, stage);
+      if constexpr (GATHERED != NEITHER) ptx::mbarrier_arrive(stage.filled(), 1);
     }
   }
   ptx::wait_copies();

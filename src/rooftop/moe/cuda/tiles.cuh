@@ -8,19 +8,22 @@ enum Operand { NEITHER, A, B };
 
 constexpr int BOX = 64;  // every copy moves rows of 64 elements
 constexpr int BLOCKS = SHARED == NEITHER ? 1 : 2;  // of a cluster
-constexpr int TILE_HEIGHT = 2 * BOX, TILE_WIDTH = 4 * BOX / PARTS;
+constexpr int TILE_HEIGHT = 2 * BOX, TILE_WIDTH = 4 * BOX / PARTS, PIECES = TILE_WIDTH / BOX;
 constexpr int CLUSTER_HEIGHT = TILE_HEIGHT * (SHARED == B ? 2 : 1), CLUSTER_WIDTH = TILE_WIDTH * (SHARED == A ? 2 : 1);
 constexpr int BAND = 2048 / CLUSTER_HEIGHT;
 
 struct Arguments {
   TensorMap a, b[2];    // gate and up, or b and nothing
-  TensorMap out, pre[2];
+  TensorMap out, pre[2], d_pre[2];
   const int* offsets;
   const int* sources;
   const char* gathered;  // the operand that has no map
   i64 gathered_stride;   // in bytes
   const u16* bias;
   i64 bias_strides[3];  // of a group, a part and a column
+  const float* scales;
+  float* d_scale_terms;
+  i64 terms_stride;
   int groups;
   int a_width, width;  // the lengths of a's rows and of out's
   float alpha, limit;
