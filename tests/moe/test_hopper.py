@@ -159,6 +159,14 @@ def test_the_layer_with_a_clamped_gate_and_interleaved_rows(device):
     assert_right(case, activation=ClampedSwiGLU(limit=1.5 + 1 / 32), interleaved=True)
 
 
+def test_wide_products_take_their_rows_already_sorted(device, monkeypatch):
+    monkeypatch.setattr(hopper, "WIDE", 8)
+    monkeypatch.setattr(hopper, "shared_operand", lambda *_, **__: Operand.A)
+    case = random_case(device, BF16, T=150, E=3)
+    case["ids"][::7] = -1
+    assert_right(case)
+
+
 def test_a_group_of_several_bands(device):
     a, b = whole_numbers(device, BF16, 3300, 8), whole_numbers(device, BF16, 1, 8, 520)
     out = whole_numbers(device, BF16, 3300, 520)

@@ -14,7 +14,8 @@ from ..runtime.compiler import Source
 from ..runtime.integers import ceil_div
 from ..runtime.tensor_map import TensorMap
 from .activations import NAMES, Activation
-from .plan import SOME_ROWS, Operand, shared_operand
+from .dispatch import implementation
+from .plan import SOME_ROWS, WIDE, Operand, shared_operand
 
 KERNEL = Source(Path(__file__).with_name("cuda") / "grouped.cu")
 THREADS = 384
@@ -111,6 +112,7 @@ def _project(
     outs: list[Tensor],
 ) -> None:
     along_k, (rows, width) = parts[0].stride(1) == 1, outs[0].shape
+    a, sources = _sorted_if_wide(a, sources, len(parts) * width)
     gathered = Operand.NEITHER if sources is None else Operand.A
     variant = Variant(
         a.dtype == torch.bfloat16,
@@ -140,11 +142,13 @@ def multiply_and_differentiate(
     scaled_hidden: Tensor,
 ) -> Tensor:
     along_k, (rows, parts, width) = down.stride(1) == 1, pre.shape
+    dy, tokens = _sorted_if_wide(dy, sources, width)
+    gathered = Operand.NEITHER if tokens is None else Operand.A
     variant = Variant(
         dy.dtype == torch.bfloat16,
         b_along_k=along_k,
-        gathered=Operand.A,
-        shared=shared_operand(Operand.A, rows // len(down), width, is_mean=True),
+        gathered=gathered,
+        shared=shared_operand(gathered, rows // len(down), width, is_mean=True),
         activation=ACTIVATIONS.index(activation.name),
         pre_parts=parts,
         interleaved=interleave,
@@ -158,13 +162,14 @@ def multiply_and_differentiate(
     ]
     terms = scales.new_empty(ceil_div(width, TILE_WIDTH), rows)
     scaling = scales.data_ptr(), terms.data_ptr(), rows
-    _launch(variant, maps, offsets, sources, dy, (dy.shape[1], width), None, activation, scaling)
+    _launch(variant, maps, offsets, tokens, dy, (dy.shape[1], width), None, activation, scaling)
     return terms.sum(0)
 
 
 def multiply_transposed(
     a: Tensor, b: Tensor, offsets: Tensor, sources: Tensor | None, out: Tensor
 ) -> None:
+    b, sources = _sorted_if_wide(b, sources, a.shape[1])
     source, gathered = b, Operand.B
     if out.stride(1) == 1:
         a, b, out, gathered = b, a, out.mT, Operand.A
@@ -173,6 +178,17 @@ def multiply_transposed(
     variant = Variant(a.dtype == torch.bfloat16, transposed=True, gathered=gathered, shared=shared)
     maps = [_rows(a, LOADED_ROWS), *[_rows(b, LOADED_ROWS)] * 2, _stack(out, STORED_ROWS)]
     _launch(variant, maps, offsets, sources, source, (a.shape[1], b.shape[1]), None, IDENTITY)
+
+
+def _sorted_if_wide(
+    rows: Tensor, sources: Tensor | None, width: int
+) -> tuple[Tensor, Tensor | None]:
+    """Gathers the rows beforehand, if the product would fetch each of them for very many tiles."""
+    if sources is None or width < WIDE:
+        return rows, sources
+    out = rows.new_empty(len(sources), rows.shape[1])
+    implementation(rows).combine(rows, sources[:, None], None, out)
+    return out, None
 
 
 def _stack(matrices: Tensor, box_rows: int) -> TensorMap:

@@ -11,6 +11,7 @@ from ..runtime.integers import ceil_div
 
 FEW_ROWS = 12  # a group's mean; then nearly every group fits one tile of 16
 SOME_ROWS = 96
+WIDE = 8192  # columns of a product, from which a copy of its gathered rows pays
 
 
 class Gpu(NamedTuple):

@@ -132,6 +132,6 @@ __device__ __forceinline__ void store_gradients(const Arguments& args, const Til
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const float term = lanes_sum<4>(d_scales[r]);
-    if (lane_id() % 4 == 0 && row + 8 * r < tile.end) terms[row + 8 * r] = term;
+    if (lane_id() % 4 == 0 && row + 8 * r < tile.end && tile.left < args.width) terms[row + 8 * r] = term;
   }
 }
