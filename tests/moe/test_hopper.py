@@ -167,10 +167,11 @@ def test_wide_products_take_their_rows_already_sorted(device, monkeypatch):
     assert_right(case)
 
 
-def test_a_group_of_several_bands(device):
-    a, b = whole_numbers(device, BF16, 3300, 8), whole_numbers(device, BF16, 1, 8, 520)
-    out = whole_numbers(device, BF16, 3300, 520)
-    gemm.multiply(a, b, torch.tensor([0, 3300], dtype=torch.int32, device=device), None, None, out)
+@pytest.mark.parametrize("rows", [3300, 3400], ids=["even rows of tiles", "odd"])
+def test_a_group_of_several_bands(rows, device):
+    a, b = whole_numbers(device, BF16, rows, 8), whole_numbers(device, BF16, 1, 8, 520)
+    out = whole_numbers(device, BF16, rows, 520)
+    gemm.multiply(a, b, torch.tensor([0, rows], dtype=torch.int32, device=device), None, None, out)
     assert torch.equal(out, (a.float() @ b[0].float()).to(BF16))
 
 

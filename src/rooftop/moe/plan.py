@@ -84,8 +84,8 @@ class Operand(enum.IntEnum):
 def shared_operand(gathered: Operand, height: int, width: int, is_mean: bool) -> Operand:
     """Chooses what two blocks of the Hopper kernel load together, given a group's result size.
 
-    They need tiles side by side, or one above the other, and one of them idles where the count is
-    odd, which sharing must make up for. A mean height is odd half the time.
+    They need tiles side by side, or one above the other. Where the count is odd, one of them idles
+    or they share nothing, which the rest must make up for. A mean height is odd half the time.
     """
     down, across = ceil_div(height, 128), ceil_div(width, 256)
     gain = {

@@ -46,8 +46,8 @@ __device__ inline void init_stages() {
 
 // The blocks of a cluster each load half of the operand that they share.
 template <Operand OPERAND>
-__device__ inline void load_box(const Stage& stage, int number, const TensorMap& map, ptx::Corner corner) {
-  if constexpr (OPERAND != SHARED) ptx::load_box(stage.box(number), map, corner, stage.filled());
+__device__ inline void load_box(const Tile& tile, const Stage& stage, int number, const TensorMap& map, ptx::Corner corner) {
+  if (OPERAND != SHARED || tile.is_apart) ptx::load_box(stage.box(number), map, corner, stage.filled());
   else if (number % 2 == cluster_rank()) ptx::load_box_for_pair(stage.box(number), map, corner, stage.filled());
 }
 
@@ -58,13 +58,13 @@ __device__ inline void load_boxes(const Arguments& args, const Tile& tile, int s
 #pragma unroll
   for (int i = 0; i < (GATHERED == A ? 0 : 2); ++i) {
     const int m = tile.top + i * BOX;
-    load_box<A>(stage, i, args.a, TRANSPOSED ? clipped(m, tile.first + k, tile.end) : clipped(k, m, tile.end));
+    load_box<A>(tile, stage, i, args.a, TRANSPOSED ? clipped(m, tile.first + k, tile.end) : clipped(k, m, tile.end));
   }
 #pragma unroll
   for (int i = 0; i < (GATHERED == B ? 0 : 4); ++i) {
     const int n = tile.left + i * BOX % TILE_WIDTH;
     const ptx::Corner in_weights = {B_ALONG_K ? k : n, B_ALONG_K ? n : k, tile.group, 0};
-    load_box<B>(stage, 2 + i, args.b[i * BOX / TILE_WIDTH], TRANSPOSED ? clipped(n, tile.first + k, tile.end) : in_weights);
+    load_box<B>(tile, stage, 2 + i, args.b[i * BOX / TILE_WIDTH], TRANSPOSED ? clipped(n, tile.first + k, tile.end) : in_weights);
   }
 }
 

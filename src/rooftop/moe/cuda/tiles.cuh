@@ -38,11 +38,13 @@ struct Tile {
   int group, first, end;  // and its sorted rows
   int top, bottom, left;  // of the result; `bottom` is its edge, which may lie before or beyond the tile
   int steps;
+  bool is_apart;  // the cluster shares nothing for this tile
 };
 
 __device__ inline int cluster_rank() { return blockIdx.x % BLOCKS; }
 
 // Tiles are dealt to the clusters in turn. They go down a band of rows and then across, so that those in flight share the L2.
+// Blocks that share b lie one above the other. In a last, odd row of tiles, they lie side by side, so that neither idles.
 class Schedule {
   int group = 0, index = blockIdx.x / BLOCKS;  // among that group's tiles
 
@@ -52,20 +54,26 @@ class Schedule {
     for (; group < args.groups; ++group) {
       const int first = __ldg(args.offsets + group), end = __ldg(args.offsets + group + 1);
       const int top = TRANSPOSED ? 0 : first, bottom = TRANSPOSED ? args.a_width : end;
-      const int down = ceil_div(bottom - top, CLUSTER_HEIGHT);
-      if (index >= down * across) {
-        index -= down * across;
+      const int odd = SHARED == B ? ceil_div(bottom - top, TILE_HEIGHT) % 2 : 0;
+      const int down = ceil_div(bottom - top, CLUSTER_HEIGHT) - odd, count = down * across + odd * ceil_div(across, 2);
+      if (index >= count) {
+        index -= count;
         continue;
       }
       // Bands are of even height, since a thin one would read all of b for little work.
-      const int most = ceil_div(down, max((down + BAND / 2) / BAND, 1));
-      const int band = index / (most * across) * most, height = min(most, down - band), within = index - band * across;
+      const int most = max(ceil_div(down, max((down + BAND / 2) / BAND, 1)), 1);
+      const int band = min(index / (most * across), max(down - 1, 0) / most) * most, height = min(most, down - band);
+      // In the last band, the odd row has its turn between each two columns.
+      const int extra = band + height == down ? odd : 0, within = index - band * across;
+      const int turn = within % (2 * height + extra), is_second = turn >= height + extra, is_apart = extra && turn == height;
+      const int row = band + turn - is_second * (height + extra), column = within / (2 * height + extra) * 2 + is_second;
       tile = {
           group, first, end,
-          top + (band + within % height) * CLUSTER_HEIGHT + (SHARED == B) * cluster_rank() * TILE_HEIGHT,
+          top + row * CLUSTER_HEIGHT + (SHARED == B && !is_apart) * cluster_rank() * TILE_HEIGHT,
           bottom,
-          within / height * CLUSTER_WIDTH + (SHARED == A) * cluster_rank() * TILE_WIDTH,
+          column * CLUSTER_WIDTH + (SHARED == A || is_apart) * cluster_rank() * TILE_WIDTH,
           ceil_div(TRANSPOSED ? end - first : args.a_width, BOX),
+          bool(is_apart),
       };
       index += gridDim.x / BLOCKS;
       return true;
