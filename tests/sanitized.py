@@ -1,5 +1,6 @@
 """A short pass over every path of the kernels, for sanitize.sh."""
 
+import itertools
 import sys
 from dataclasses import replace
 
@@ -51,8 +52,8 @@ def engine():
 def linalg():
     """Every kind of panel and of update, on aligned and odd sizes."""
     shapes = (3, 5, 3), (2, 20, 33), (2, 131, 70), (1, 132, 200), (2, 1100, 66), (1, 140_001, 3)
-    for shape in shapes:
-        a = torch.randn(shape, device="cuda")
+    for shape, dtype in itertools.product(shapes, (torch.float32, torch.float64)):
+        a = torch.randn(shape, device="cuda", dtype=dtype)
         a[:, :, 1] = 0
         q, r = rooftop.linalg.qr(a)
         assert (q @ r - a).abs().max() < 1e-2

@@ -65,7 +65,7 @@ class EmulatedKernel:
     def resident_blocks(self, threads, shared=0):
         return 2
 
-    def launch(self, blocks, threads, arguments, shared=0, cooperative=False, early=False):
+    def launch(self, blocks, threads, arguments, shared=0, cooperative=False, **_):
         with ONE_AT_A_TIME:
             self._launch(blocks, cooperative, threads, shared, bytes(arguments))
 
@@ -95,6 +95,9 @@ class EmulatedCard:
                 call.launch()
 
         return SimpleNamespace(launch=launch)
+
+    def forked(self):
+        return contextlib.nullcontext((None, None))
 
     def is_idle(self):
         return True

@@ -129,4 +129,8 @@ void send_word(u32 block, u32 target, u32 word, u32 barrier) {
   as_block(block, [=] { std::memcpy(shared_at(target, 4), &word, 4), arrive_and_expect_words(barrier, -1); });
 }
 
+void send_words(u32 block, u32 target, uint4 words, u32 barrier, bool condition) {
+  if (condition) as_block(block, [=] { std::memcpy(shared_at(target, 16), &words, 16), arrive_and_expect_words(barrier, -4); });
+}
+
 }  // namespace ptx

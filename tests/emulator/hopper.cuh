@@ -25,6 +25,7 @@ inline void fence_shared_for_async() {}
 void mbarrier_arrive_in(u32 block, u32 barrier, bool condition = true);
 void arrive_and_expect_words(u32 barrier, int words);
 void send_word(u32 block, u32 target, u32 word, u32 barrier);
+void send_words(u32 block, u32 target, uint4 words, u32 barrier, bool condition);
 
 void bulk_copy_for_pair(u32 target, const void* source, u32 bytes, u32 barrier);
 void load_box(u32 target, const TensorMap& map, Corner at, u32 barrier);

@@ -53,6 +53,7 @@ inline unsigned long long __double2ull_ru(double value) { return std::ceil(value
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
 using std::fabs, std::fma, std::sqrt;
+inline double rsqrt(double value) { return 1 / std::sqrt(value); }
 inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
 inline float min(float a, float b) { return std::fmin(a, b); }
 inline float max(float a, float b) { return std::fmax(a, b); }

@@ -4,7 +4,7 @@ import pytest
 
 from rooftop.linalg import functions, ops
 
-from ..emulator import EmulatedCard
+from ..emulator import EmulatedCard, SmallEmulatedCard
 
 
 @pytest.fixture
@@ -13,7 +13,8 @@ def device(where, monkeypatch):
     if where == "gpu":
         return "cuda"
     monkeypatch.setattr(functions, "is_ours", lambda a: True)
-    if where == "emulated":
+    if where != "reference":
+        card = SmallEmulatedCard() if where == "small" else EmulatedCard()
         for name in "gelsy", "geqrf", "orgqr", "ormqr", "qr":
-            monkeypatch.setattr(ops, name, partial(getattr(ops, f"{name}_on"), EmulatedCard()))
+            monkeypatch.setattr(ops, name, partial(getattr(ops, f"{name}_on"), card))
     return "cpu"

@@ -8,6 +8,7 @@ from rooftop.linalg import kernels, plan
 from ..emulator import EMULATED, KERNELS, SLOW_KERNELS
 from ..marks import slow
 from .judge import (
+    DTYPES,
     EVERYWHERE,
     QUICK,
     assert_accurate,
@@ -54,11 +55,17 @@ def test_every_family_and_cond(shape):
 @pytest.mark.parametrize("where", KERNELS)
 @pytest.mark.parametrize(
     "shape",
-    [(1, 131, 70), slow((1, 70, 151)), slow((4, 600, 20)), (1, 1100, 66), (1, 3500, 20)],
-    ids=["odd", "wide", "long tiles", "a team", "streamed on a small card"],
+    [(1, 131, 70), slow((1, 70, 151)), slow((4, 600, 20)), (1, 1100, 66), (1, 3500, 16)],
+    ids=["odd", "wide", "long tiles", "a cluster", "streamed on a small card"],
 )
 def test_each_kind_of_panel(shape, device):
     assert_accurate(matrices("rankdef", shape, 4, 0, device))
+
+
+@pytest.mark.parametrize("where", [pytest.param("small", marks=EMULATED.marks)])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_team_without_clusters(dtype, device):
+    assert_accurate(matrices("rankdef", (2, 700, 40), 4, 0, device, dtype))
 
 
 @pytest.mark.gpu
@@ -81,6 +88,18 @@ def test_a_batch_that_is_updated_in_pieces(device, monkeypatch):
     assert plan.update(3, 100, 26, 4, True, False, 9).matrices == 2
     for piecewise, expected in zip(linalg.qr(a), whole, strict=True):
         assert_near(piecewise, expected)
+
+
+@pytest.mark.parametrize("where", KERNELS)
+def test_a_batch_that_runs_in_lanes(device, monkeypatch):
+    a = normal(3, 100, 90, device=device)
+    whole = *linalg.geqrf(a), *linalg.qr(a)
+    monkeypatch.setattr(plan, "LANE_ENTRIES", 0)
+    for name in "geqrf", "qr":
+        monkeypatch.setattr(kernels, name, getattr(kernels, name).__wrapped__)
+    assert plan.lanes(*a.shape) > 1
+    for found, expected in zip((*linalg.geqrf(a), *linalg.qr(a)), whole, strict=True):
+        assert_near(found, expected)
 
 
 @pytest.mark.parametrize("where", KERNELS)

@@ -40,7 +40,7 @@ def test_every_family(shape):
 @pytest.mark.parametrize(
     "shape",
     [slow((1, 131, 70)), slow((1, 70, 151)), (1, 600, 20), slow((1, 3500, 20))],
-    ids=["odd", "wide", "a team", "streamed on a small card"],
+    ids=["odd", "wide", "a cluster", "streamed on a small card"],
 )
 def test_each_kind_of_panel(shape, device):
     assert_accurate(matrices("rankdef", shape, 4, 0, device, DOUBLE))

@@ -9,7 +9,7 @@ from rooftop.bench.matrices import errors
 from .judge import DTYPES, assert_near, normal
 
 pytestmark = pytest.mark.gpu
-SHAPES = [(50, 16, 8), (40, 177, 177), (70, 1100, 130), (1, 2048, 2048), (1, 200_000, 20)]
+SHAPES = [(50, 16, 8), (40, 177, 177), (120, 1100, 130), (1, 2048, 2048), (1, 200_000, 20)]
 
 
 def everything(a):

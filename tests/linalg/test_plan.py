@@ -19,14 +19,17 @@ counts = st.integers(0, 20).flatmap(lambda power: st.integers(1, 2 << power))
 cards, itemsizes = st.sampled_from([3, 58, 108, 132]), st.sampled_from([4, 8])
 
 
-@given(counts, counts, st.integers(1, 64), itemsizes, cards)
-def test_a_panel_covers_its_rows_and_its_teams_are_resident(batch, rows, columns, itemsize, card):
+@given(counts, counts, st.integers(1, 64), itemsizes, cards, st.booleans())
+def test_a_panel_covers_its_rows_and_its_teams_are_resident(
+    batch, rows, columns, itemsize, card, has_clusters
+):
     columns = min(columns, plan.panel_width(rows, itemsize, card))
-    shape = plan.panel(batch, rows, columns, itemsize, card)
+    shape = plan.panel(batch, rows, columns, itemsize, card, has_clusters)
     tile = dict(shape.source.constants)
     assert 8 * tile["GROUPS"] >= columns
     assert tile["STREAMED"] or shape.team_size * 16 * tile["WARPS"] * tile["RUNS"] >= rows
-    assert shape.blocks <= card if tile["TEAMED"] else shape.blocks == batch
+    assert shape.blocks <= card if tile["MAILED"] else shape.blocks == batch * tile["CLUSTER"]
+    assert tile["CLUSTER"] <= (8 if has_clusters else 1)
     assert shape.blocks % shape.team_size == 0
 
 
@@ -63,7 +66,7 @@ def compiled(source, shared, card):
     ids=str,
 )
 def test_a_panel_stays_in_registers(shape, card):
-    panel = plan.panel(*shape, card.multiprocessors)
+    panel = plan.panel(*shape, card.multiprocessors, not card.is_portable)
     compiled(panel.source, panel.shared, card)
 
 

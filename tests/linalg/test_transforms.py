@@ -145,8 +145,12 @@ def test_compiled_results_have_their_names(device):
 def test_opcheck(place):
     a, c = normal(2, 9, 5, device=place), normal(2, 9, 3, device=place)
     stored, tau = ops.geqrf(a, False)
-    calls = {ops.geqrf: [a], ops.orgqr: [stored, tau, 9], ops.ormqr: [stored, tau, c, True]}
-    for op, arguments in (calls | {ops.qr: [a, 5, 5]}).items():
+    calls = {
+        torch.ops.rooftop.geqrf.default: [a],
+        ops.orgqr: [stored, tau, 9],
+        ops.ormqr: [stored, tau, c, True],
+    }
+    for op, arguments in (calls | {torch.ops.rooftop.qr.default: [a, 5, 5]}).items():
         assert set(torch.library.opcheck(op, (*arguments, False)).values()) == {"SUCCESS"}
     for arguments in (a, c, None), (a.mT, c[:, :5], 0.5):
         assert set(torch.library.opcheck(ops.gelsy, arguments).values()) == {"SUCCESS"}

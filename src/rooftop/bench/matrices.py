@@ -19,7 +19,7 @@ def matrices(
     device: torch.device | str,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """Returns row-major matrices. `cond` is the decades over which the columns or rows are scaled."""
+    """Returns row-major matrices, whose columns or rows are scaled over `cond` decades."""
     batch, m, n = shape
     generator = torch.Generator(device).manual_seed(seed)
 

@@ -1,12 +1,14 @@
 """The blocked algorithm of `reference.py`, as scripts of launches.
 
-Tensors here are float32 or float64, one stride steps through their batch, and no size is zero. Results are
-fresh and column-major. Nothing waits for the GPU.
+Tensors here are float32 or float64, one stride steps through their batch, and no size is zero.
+Results are fresh and column-major. Nothing waits for the GPU.
 """
 
 import functools
 import math
 import struct
+from collections.abc import Iterator
+from itertools import pairwise
 
 from ..runtime.card import Card
 from ..runtime.integers import ceil_div
@@ -26,9 +28,10 @@ def geqrf(card: Card, a: Layout, tf32: bool) -> Script:
     writer, (m, n) = _Writer(card, a), a[0][-2:]
     factored, rows = View.dense(1, m, n), plan.working_rows(writer.batch, m, n, writer.itemsize)
     work = factored if rows == m else writer.scratch(rows, n)
-    writer.factor(View.of(0, a), work, View.dense(2, min(m, n)), m, n, tf32)
-    if work != factored:
-        writer.pack(work, factored, m, n)
+    for _ in writer.lanes(m, n):
+        writer.factor(View.of(0, a), work, View.dense(2, min(m, n)), m, n, tf32)
+        if work != factored:
+            writer.pack(work, factored, m, n)
     return writer.script()
 
 
@@ -44,11 +47,12 @@ def qr(card: Card, a: Layout, columns: int, rows: int, tf32: bool) -> Script:
     if working_rows == rows:
         work, tau = r, writer.scratch(k, 1)
     else:  # r is written last, so it can hold tau until then
-        work, tau = writer.scratch(working_rows, n), View.dense(2, k)
-    writer.factor(View.of(0, a), work, tau, m, n, tf32)
-    if columns:  # never in TF32, which would cost Q the orthogonality that it is wanted for
-        writer.multiply(work, tau, IDENTITY, q, (m, k, columns), False, False)
-    writer.pack(work, r, rows, n, only_upper=True)
+        work, tau = writer.scratch(working_rows, n), r
+    for _ in writer.lanes(m, n):
+        writer.factor(View.of(0, a), work, tau, m, n, tf32)
+        if columns:  # never in TF32, which would cost Q the orthogonality that it is wanted for
+            writer.multiply(work, tau, IDENTITY, q, (m, k, columns), False, False)
+        writer.pack(work, r, rows, n, only_upper=True)
     return writer.script()
 
 
@@ -101,11 +105,24 @@ class _Writer:
             sizes = f"{self.batch} x {m} x {max(n, columns)}"
             raise ValueError(f"each size may be at most 2**30, and they are {sizes}")
         self._card, self._launches = card, list[Launch]()
+        self._lanes, self._side_by_side = list[list[Launch]](), 1
         self._entries = 0  # of scratch memory that lasts for the whole call
         self._tile_entries = 0  # after those, for one update at a time
 
     def script(self) -> Script:
-        return Script(self._launches, self._entries + self._tile_entries, self.itemsize)
+        entries = self._entries + self._tile_entries
+        return Script(self._card, self._lanes or [self._launches], entries, self.itemsize)
+
+    def lanes(self, m: int, n: int) -> Iterator[None]:
+        """Makes each turn of the caller's loop write for one part of the batch, in a lane."""
+        whole, is_mailed = self.batch, any(panel.letters for panel in self._panels(m, n).values())
+        # Teams with mailboxes count on having the whole card.
+        self._side_by_side = count = 1 if is_mailed else plan.lanes(whole, m, n)
+        for first, end in pairwise(whole * i // count for i in range(count + 1)):
+            self.batch, self._launches = end - first, []
+            yield
+            self._lanes.append([launch.from_matrix(first) for launch in self._launches])
+            self._entries, self._tile_entries = self._entries + self._tile_entries, 0
 
     def ranks(self, tensor: int) -> View:
         """Describes an int64 for each matrix, in the entries that views count."""
@@ -120,22 +137,16 @@ class _Writer:
     def factor(self, a: View, work: View, tau: View, m: int, n: int, tf32: bool) -> None:
         """`work` is dense. If its columns are longer than m, their ends are kept at zero."""
         width = plan.panel_width(m, self.itemsize, self._card.multiprocessors)
-        starts, padding = range(0, min(m, n), width), work.column_stride - m
-        panels = [
-            plan.panel(
-                self.batch, m - j, min(width, n - j), self.itemsize, self._card.multiprocessors
-            )
-            for j in starts
-        ]
+        panels, padding = self._panels(m, n), work.column_stride - m
         mailboxes, exchanges = View(NOWHERE), 0
-        if entries := 2 * max(panel.letters for panel in panels):
+        if entries := 2 * max(panel.letters for panel in panels.values()):
             mailboxes = self.scratch(entries, 1, batch=1)
             self.pack(IDENTITY, mailboxes, entries, 1, source_rows=0, batch=1)
         if n > width:
             self._copy(a, work, m, n)
             a = work
 
-        for j, panel in zip(starts, panels, strict=True):
+        for j, panel in panels.items():
             source, corner, rows, columns = a.at(j, j), work.at(j, j), m - j, min(width, n - j)
             aligned = source.is_aligned(rows + padding), corner.is_aligned(rows + padding)
             integers = self.batch, rows, columns, panel.team_size, *aligned, exchanges
@@ -143,13 +154,10 @@ class _Writer:
                 self._card.kernel(panel.source, "panel"),
                 (source, corner, tau.at(j), mailboxes),
             )
-            is_teamed = panel.letters > 0
-            self._launches.append(
-                Launch(
-                    kernel, panel.blocks, panel.threads, views, integers, panel.shared, is_teamed
-                )
-            )
-            exchanges += panel.exchanges * is_teamed
+            is_mailed = panel.letters > 0
+            launch = Launch(kernel, panel.blocks, panel.threads, views, integers, panel.shared)
+            self._launches.append(launch._replace(cooperative=is_mailed))
+            exchanges += panel.exchanges * is_mailed
             if (later := n - j - width) > 0:
                 sizes, c = (rows, min(width, rows), later), work.at(j, j + width)
                 self._update(corner, tau.at(j), c, sizes, True, self._rounds(m, tf32), padding)
@@ -169,13 +177,11 @@ class _Writer:
             return
         m, k, n = sizes
         self._copy(c, out, m, n)
-        starts = range(0, k, plan.BLOCK)
+        starts, rounds = range(0, k, plan.BLOCK), self._rounds(m, tf32)
         for j in starts if transpose else reversed(starts):
             left = j if c == IDENTITY else 0  # its earlier columns are zero from row j down
             block = m - j, min(plan.BLOCK, k - j), n - left
-            self._update(
-                v.at(j, j), tau.at(j), out.at(j, left), block, transpose, self._rounds(m, tf32)
-            )
+            self._update(v.at(j, j), tau.at(j), out.at(j, left), block, transpose, rounds)
 
     def pack(
         self,
@@ -204,6 +210,14 @@ class _Writer:
         self._launches.append(
             Launch(kernel, self.batch, block.threads, views, integers, block.shared)
         )
+
+    def _panels(self, m: int, n: int) -> dict[int, plan.Panel]:
+        """Plans each panel, by its first column."""
+        card = self._card
+        width = plan.panel_width(m, self.itemsize, card.multiprocessors)
+        facts = self.itemsize, card.multiprocessors // self._side_by_side, not card.is_portable
+        starts = range(0, min(m, n), width)
+        return {j: plan.panel(self.batch, m - j, min(width, n - j), *facts) for j in starts}
 
     def _copy(self, source: View, target: View, m: int, n: int) -> None:
         rows = target.column_stride
@@ -249,7 +263,9 @@ class _Writer:
         m, _, n = sizes
         aligned = v.is_aligned(m + padding) and c.is_aligned(m + padding)
         slots = plan.update_slots(self._card.multiprocessors, self._card.shared_bytes)
-        shape = plan.update(self.batch, m, n, self.itemsize, aligned, tf32, slots)
+        shape = plan.update(
+            self.batch, m, n, self.itemsize, aligned, tf32, slots, self._side_by_side
+        )
         self._tile_entries = max(self._tile_entries, shape.workspace_entries)
         integers = (
             *sizes,

@@ -4,6 +4,7 @@ They take checked arguments and have no derivatives. On a GPU they run the kerne
 run the reference, so that everything above them can be tested there.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -15,17 +16,33 @@ from ..runtime.operators import LIBRARY, Function, define
 from . import kernels, least_norm, plan, reference
 from .replay import batch_stride, layout_of
 
+Geometry = tuple[tuple[int, ...], tuple[int, ...]]  # sizes and strides
+
+
+# What the dispatcher sees of an ordinary tensor on a GPU, under no mode or transform.
+PLAIN_KEYS = (
+    torch.DispatchKeySet(torch.DispatchKey.AutogradCUDA)
+    .add(torch.DispatchKey.AutocastCUDA)
+    .add(torch.DispatchKey.ADInplaceOrView)
+    .add(torch.DispatchKey.BackendSelect)
+    .add(torch.DispatchKey.CUDA)
+    .raw_repr()
+)
+
 
 def column_major(like: Tensor, rows: int, columns: int) -> Tensor:
     """Allocates column-major matrices.
 
     They are not a transposed view, which autograd would forbid users to change in place.
     """
-    *batch, _, _ = like.shape
+    return like.new_empty_strided(*_column_major(like.shape[:-2], rows, columns))
+
+
+def _column_major(batch: Sequence[int], rows: int, columns: int) -> Geometry:
     strides, size = [1, rows], rows * columns
     for count in reversed(batch):
         strides, size = [size, *strides], size * count
-    return like.new_empty_strided((*batch, rows, columns), strides)
+    return (*batch, rows, columns), tuple(strides)
 
 
 def full_precision(like: Tensor) -> torch.autocast:
@@ -78,9 +95,16 @@ def _reference_ormqr(a: Tensor, tau: Tensor, c: Tensor, transpose: bool, tf32: b
     return column_major(c, *c.shape[-2:]).copy_(reference.ormqr(a, tau, c, transpose))
 
 
+@kernels.remembered
+def _geqrf_results(shape: torch.Size) -> tuple[Geometry, tuple[int, ...]]:
+    """The host bounds a small call, so even this is worked out only once."""
+    *batch, m, n = shape
+    return _column_major(batch, m, n), (*batch, min(m, n))
+
+
 def geqrf_on(card: Card, a: Tensor, tf32: bool) -> tuple[Tensor, Tensor]:
-    *batch, m, n = a.shape
-    factored, tau = column_major(a, m, n), a.new_empty((*batch, min(m, n)))
+    of_factored, of_tau = _geqrf_results(a.shape)
+    factored, tau = a.new_empty_strided(*of_factored), a.new_empty(*of_tau)
     if a.numel():
         a = a if _flattens(a) else factored.copy_(a)
         kernels.geqrf(card, layout_of(a), tf32).run(a, factored, tau)
@@ -201,6 +225,18 @@ def _define(schema: str, empty: Function, on_cpu: Function, on_gpu: Function) ->
     return op
 
 
+def _short_cut(op: Any, on_gpu: Function) -> Function:
+    """Spares an operator of one tensor the dispatcher, where that has nothing to do but call it."""
+
+    def call(a: Tensor, *rest: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return op(a, *rest)
+        keys = torch._C._dispatch_keys(a) | torch._C._dispatch_tls_local_include_set()
+        return (on_gpu if keys.raw_repr() == PLAIN_KEYS else op)(a, *rest)
+
+    return call
+
+
 gelsy = _define(
     "gelsy(Tensor a, Tensor b, float? rcond) -> (Tensor, Tensor)",
     _empty_gelsy,
@@ -231,3 +267,4 @@ qr = _define(
     _in_pytorch(_reference_qr),
     _on_gpu(qr_on),
 )
+geqrf, qr = _short_cut(geqrf, _on_gpu(geqrf_on)), _short_cut(qr, _on_gpu(qr_on))

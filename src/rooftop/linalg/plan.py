@@ -20,6 +20,8 @@ FEWEST_TF32_ROWS = 512
 PROJECT_SHARED = 4 * 2 * 64 * 36 * 4
 SUBTRACT_SHARED = 2 * 2 * 64 * 68 * 4
 UPDATE_BLOCKS_AT_ONCE = 3  # of `project` and `subtract`, that a multiprocessor has registers for
+LARGEST_CLUSTER = 8
+LANE_ENTRIES = 1 << 24  # with fewer, the host could not keep two lanes busy
 ENOUGH_THREADS = 1 << 17  # to hide latency on any card
 
 remembered = functools.lru_cache(maxsize=4096)
@@ -54,6 +56,15 @@ def working_rows(batch: int, rows: int, columns: int, itemsize: int) -> int:
     return rows + padding if fits and min(rows, columns) > 6 * BLOCK else rows
 
 
+def lanes(batch: int, rows: int, columns: int) -> int:
+    """Cuts a large batch into halves that run side by side.
+
+    Each fills the multiprocessors that the other's panels and last waves of blocks leave idle.
+    """
+    is_large = min(rows, columns) > BLOCK and batch * rows * columns >= LANE_ENTRIES
+    return min(batch, 2) if is_large else 1
+
+
 @dataclass(frozen=True)
 class Panel:
     source: Source
@@ -61,45 +72,65 @@ class Panel:
     threads: int
     shared: int
     team_size: int
-    letters: int  # in the mailboxes: none unless blocks form teams
+    letters: int  # in the mailboxes: none unless a team needs them
     exchanges: int  # at most, in any team
 
 
 @remembered
-def panel(batch: int, rows: int, columns: int, itemsize: int, multiprocessors: int) -> Panel:
+def panel(
+    batch: int, rows: int, columns: int, itemsize: int, multiprocessors: int, has_clusters: bool
+) -> Panel:
     groups = _power_of_two(ceil_div(columns, 8))
     warps = min(_power_of_two(max(ceil_div(rows, 32), ceil_div(groups, 4))), 8)
     runs, most = ceil_div(rows, 16 * warps), _most_runs(groups, itemsize)
     alone = 5 * 4 // itemsize  # a block on its own has the registers for a fifth run of floats
-    teamed = runs > max(most, alone)
-    if not teamed:
-        runs, tiles = runs if runs <= alone else most, 1
+    cluster = tiles = 1
+    if runs <= max(most, alone):
+        runs = runs if runs <= alone else most
+    elif has_clusters and groups >= 4 and runs <= LARGEST_CLUSTER * most:
+        cluster = _cluster(batch, runs, most, multiprocessors)
+        runs = ceil_div(runs, cluster)
     else:
         # Smaller tiles shorten each step, while there are multiprocessors to spare.
         spare = ceil_div(rows, 64 * most) <= min(multiprocessors // batch, 16)
         runs = most // 2 if spare else most
         tiles = ceil_div(rows, 128 * runs)
-    team_size = min(tiles, multiprocessors)
-    teams = min(batch, multiprocessors // team_size) if teamed else batch
+    is_mailed, team_size = tiles > 1, max(min(tiles, multiprocessors), cluster)
+    teams = min(batch, multiprocessors // team_size) if is_mailed else batch
+    is_light = team_size == tiles == 1 and runs * (groups + 1) * itemsize <= 80
+    shared = itemsize * 8 * groups * (4 * warps + 2 * cluster + 16) + 32
     source = _source(
-        "panel",
+        "panel_cluster" if cluster > 1 else "panel",
         itemsize,
         WARPS=warps,
         RUNS=runs,
         GROUPS=groups,
-        TEAMED=teamed,
+        CLUSTER=cluster,
+        MAILED=is_mailed,
         STREAMED=tiles > team_size,
-        BLOCKS_AT_ONCE=1 if teamed or runs * (groups + 1) * itemsize > 80 else 16 // warps,
+        BLOCKS_AT_ONCE=16 // warps if is_light else 1,
+        SHARED_BYTES=shared,
     )
     return Panel(
         source,
         blocks=teams * team_size,
         threads=32 * warps,
-        shared=itemsize * 8 * groups * ((4 * warps | 16 // itemsize) + 6),
+        shared=shared,
         team_size=team_size,
-        letters=teams * 2 * (team_size + 1) * 8 * groups if teamed else 0,
+        letters=teams * 2 * (team_size + 1) * 8 * groups if is_mailed else 0,
         exchanges=ceil_div(batch, teams) * (1 + 2 * columns),
     )
+
+
+def _cluster(batch: int, runs: int, most: int, multiprocessors: int) -> int:
+    """Takes the blocks that a panel needs, and more while they all run at once.
+
+    A cluster lies within one GPC, so some multiprocessors are left over. The largest is slower.
+    """
+    size = _power_of_two(ceil_div(runs, most))
+    while size < min(runs, LARGEST_CLUSTER // 2) and 2 * size * batch <= multiprocessors * 7 // 8:
+        size *= 2
+    return size
 
 
 @dataclass(frozen=True)
@@ -151,10 +182,19 @@ def update_slots(multiprocessors: int, shared_limit: int) -> int:
 
 @remembered
 def update(
-    batch: int, rows: int, columns: int, itemsize: int, aligned: bool, tf32: bool, slots: int
+    batch: int,
+    rows: int,
+    columns: int,
+    itemsize: int,
+    aligned: bool,
+    tf32: bool,
+    slots: int,
+    lanes: int = 1,
 ) -> Update:
     strips, steps = ceil_div(columns, BLOCK), ceil_div(rows, BLOCK)
-    pieces = ceil_div(batch, max(WORKSPACE_BYTES // ((1 + strips) * TILE_ENTRIES * itemsize), 1))
+    pieces = ceil_div(
+        batch, max(WORKSPACE_BYTES // lanes // ((1 + strips) * TILE_ENTRIES * itemsize), 1)
+    )
     matrices = ceil_div(batch, pieces)
 
     # One block adds up a strip's parts, so too many of them cost more than they save.
@@ -200,7 +240,7 @@ def substitute(size: int, solutions: int, itemsize: int, shared_limit: int) -> B
 
 def settle(rows: int, columns: int, solutions: int, itemsize: int, shared_limit: int) -> Block:
     """Plans the work in shared memory if it fits. `Work` in settle.cu lays it out."""
-    entries = columns * (3 + (rows | 1) + solutions) + 8 * rows + 1
+    entries = columns * (3 + (rows | 1) + solutions) + 8 * rows + 4
     lanes, in_shared = 8 if rows <= 2 * BLOCK else 32, itemsize * entries <= shared_limit
     threads = 64 if columns + solutions <= 16 else 512
     source = _source("settle", itemsize, LANES=lanes, THREADS=threads, IN_SHARED=in_shared)

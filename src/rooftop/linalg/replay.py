@@ -5,15 +5,17 @@ Planning them takes longer than a small factorisation runs. A script holds no ad
 
 import math
 import struct
+from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
+from ..runtime.card import Card
 from ..runtime.kernel import Kernel
 
 # A view lies in one of these, or in the call's n-th tensor, counted from FIRST_TENSOR.
 NOWHERE, SCRATCH, FIRST_TENSOR = range(3)
+MOST_TENSORS = 4
 
 # Sizes, strides, bytes past a multiple of 16, and the bytes of an entry.
 Layout = tuple[tuple[int, ...], tuple[int, ...], int, int]
@@ -71,28 +73,46 @@ class Launch(NamedTuple):
     shared: int = 0
     cooperative: bool = False
 
+    def from_matrix(self, first: int) -> "Launch":
+        return self._replace(views=tuple(view.at(0, 0, first) for view in self.views))
+
 
 class Script:
-    def __init__(self, launches: list[Launch], scratch_entries: int, itemsize: int) -> None:
-        self._scratch_entries = scratch_entries
+    """A lane is a series of launches. If there are two, each has a stream of its own."""
+
+    def __init__(
+        self, card: Card, lanes: list[list[Launch]], scratch_entries: int, itemsize: int
+    ) -> None:
+        self._card, self._lanes, self._scratch_entries = card, len(lanes), scratch_entries
         self._launches = []
-        arguments, places = bytearray(), []
-        for kernel, blocks, threads, views, integers, shared, cooperative in launches:
+        arguments, places = bytearray(), [0] * (FIRST_TENSOR + MOST_TENSORS)
+        turns = sorted((i, lane) for lane, each in enumerate(lanes) for i in range(len(each)))
+        for i, lane in turns:
+            kernel, blocks, threads, views, integers, shared, cooperative = lanes[lane][i]
             start = len(arguments)
             for place, offset, *strides in views:
+                places[place] |= 1 << 8 * len(arguments)
                 arguments += struct.pack("4q", itemsize * offset, *strides)
-                places += [place, NOWHERE, NOWHERE, NOWHERE]
             arguments += struct.pack(f"{len(integers)}i0q", *integers)
-            places += [NOWHERE] * (len(arguments) // 8 - len(places))
-            span = slice(start, len(arguments))
-            self._launches.append((kernel.launch, blocks, threads, span, shared, cooperative))
-        self._words, self._places = np.frombuffer(arguments, np.int64), np.array(places)
+            launch = partial(kernel.launch, blocks, threads, shared=shared, cooperative=cooperative)
+            self._launches.append((launch, slice(start, len(arguments)), lane))
+        # All the arguments are one long integer, so one product adds an address wherever it is due.
+        self._arguments, self._size = int.from_bytes(arguments, "little"), len(arguments)
+        self._scratch_places, self._tensor_places = places[SCRATCH], places[FIRST_TENSOR:]
 
     def run(self, *tensors: Tensor) -> None:
         """Runs the script on the current stream, for tensors of the layouts it was written for."""
-        scratch = tensors[0].new_empty(self._scratch_entries) if self._scratch_entries else None
-        addresses = [0, 0 if scratch is None else scratch.data_ptr()]
-        addresses += [tensor.data_ptr() & ~15 for tensor in tensors]
-        arguments = (self._words + np.array(addresses)[self._places]).tobytes()
-        for launch, blocks, threads, span, shared, cooperative in self._launches:
-            launch(blocks, threads, arguments[span], shared=shared, cooperative=cooperative)
+        total = self._arguments
+        if self._scratch_entries:
+            scratch = tensors[0].new_empty(self._scratch_entries)
+            total += scratch.data_ptr() * self._scratch_places
+        for tensor, places in zip(tensors, self._tensor_places, strict=False):
+            total += (tensor.data_ptr() & ~15) * places
+        packed = total.to_bytes(self._size, "little")
+        if self._lanes == 1:
+            for launch, span, _ in self._launches:
+                launch(packed[span])
+            return
+        with self._card.forked() as streams:
+            for launch, span, lane in self._launches:
+                launch(packed[span], stream=streams[lane])

@@ -60,6 +60,7 @@ class Card:
             self.name += f" ({', '.join(held)})"  # so that no figure passes for the real card's
         self._cubin = functools.cache(functools.partial(cubin, architecture=self.architecture))
         self._kernels: dict[tuple[Source, str], Kernel] = {}
+        self._branches: dict[int, torch.cuda.Stream] = {}
 
     def attribute(self, name: str) -> int:
         """Returns one of the driver's CU_DEVICE_ATTRIBUTE_ values."""
@@ -79,15 +80,32 @@ class Card:
 
         Ours are reused and never destroyed, since its allocators remember them.
         """
-        if spare := _spare_streams[self.device]:
-            stream = spare.pop()
-        else:
-            driver.call("cuCtxSetCurrent", driver.primary_context(self.device.index))
-            flags = driver.api().CUstream_flags.CU_STREAM_NON_BLOCKING
-            handle = int(driver.call("cuStreamCreate", int(flags)))
-            stream = torch.cuda.ExternalStream(handle, self.device)
+        spare = _spare_streams[self.device]
+        stream = spare.pop() if spare else self._new_stream()
         weakref.finalize(self, spare.append, stream)
         return stream
+
+    def _new_stream(self) -> torch.cuda.Stream:
+        driver.call("cuCtxSetCurrent", driver.primary_context(self.device.index))
+        flags = driver.api().CUstream_flags.CU_STREAM_NON_BLOCKING
+        with beside_captures(self.device):
+            handle = int(driver.call("cuStreamCreate", int(flags)))
+        return torch.cuda.ExternalStream(handle, self.device)
+
+    @contextlib.contextmanager
+    def forked(self) -> Iterator[tuple[int, int]]:
+        """Gives the caller's stream, and a second that branches off it and then rejoins it.
+
+        Each caller's stream has a branch of its own, so that its capture draws in no other's work.
+        """
+        trunk = torch.cuda.current_stream(self.device)
+        if (branch := self._branches.get(trunk.cuda_stream)) is None:
+            branch = self._branches[trunk.cuda_stream] = self._new_stream()
+        branch.wait_stream(trunk)
+        try:
+            yield trunk.cuda_stream, branch.cuda_stream
+        finally:
+            trunk.wait_stream(branch)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:

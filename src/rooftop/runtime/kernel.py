@@ -39,8 +39,9 @@ class Kernel:
         shared: int = 0,
         cooperative: bool = False,
         early: bool = False,
+        stream: int | None = None,
     ) -> None:
-        """Queues the kernel on the current stream of its card, which must be the current card.
+        """Queues the kernel on `stream` or the current one. Its card must be the current card.
 
         An int fills a parameter of any integer type, and a float one of float32. A cooperative
         launch has all its blocks resident at once, or the driver refuses it. An early one
@@ -51,7 +52,8 @@ class Kernel:
             values = ctypes.c_char_p(_as_bytes(arguments[0]))
         else:
             values = (ctypes.c_char_p * len(arguments))(*map(_as_bytes, arguments))
-        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        if stream is None:
+            stream = torch._C._cuda_getCurrentRawStream(self._device)
         common = self._function, blocks, 1, 1, threads, 1, 1, shared, stream
         api = driver.api()  # called directly, since small operators are bound by this function
         api.cuCtxSetCurrent(self._context)

@@ -43,6 +43,16 @@ __device__ inline Reals<COUNT>& reals_at(Real* address) {
   return *reinterpret_cast<Reals<COUNT>*>(address);
 }
 
+template <int COUNT>
+__device__ inline Real sum_of(Reals<COUNT> terms) {
+#pragma unroll
+  for (int half = COUNT / 2; half > 0; half /= 2) {
+#pragma unroll
+    for (int i = 0; i < half; ++i) terms.at[i] += terms.at[i + half];
+  }
+  return terms.at[0];
+}
+
 template <class Layout>
 __device__ inline Layout& shared_as() {
   return *reinterpret_cast<Layout*>(ptx::dynamic_shared());

@@ -117,7 +117,7 @@ __device__ inline void weigh(const Arguments& args) {
   const auto reflector = [&](int e) { return e / 4 * 32 + 4 * lane + e % 4; };
 #pragma unroll
   for (int e = 0; e < 8; ++e) tau[e] = reflector(e) < args.reflectors ? *args.tau.at(matrix, reflector(e), 0) : 0;
-#pragma unroll 4
+#pragma unroll(DOUBLE ? 1 : 4)
   for (int part = 0; part < args.parts; ++part) {
 #pragma unroll
     for (int run = 0; run < 4; ++run) {
@@ -170,8 +170,8 @@ __device__ inline void weigh(const Arguments& args) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(256) weigh_forward(const __grid_constant__ Arguments args) { weigh<true>(args); }
-extern "C" __global__ void __launch_bounds__(256) weigh_backward(const __grid_constant__ Arguments args) { weigh<false>(args); }
+extern "C" __global__ void __launch_bounds__(256, 3 - DOUBLE) weigh_forward(const __grid_constant__ Arguments args) { weigh<true>(args); }
+extern "C" __global__ void __launch_bounds__(256, 3 - DOUBLE) weigh_backward(const __grid_constant__ Arguments args) { weigh<false>(args); }
 
 // A block takes one range of rows of one strip, SUBTRACT_ROWS at a time, and each warp keeps 16 columns of W.
 extern "C" __global__ void __launch_bounds__(128, 3) subtract(const __grid_constant__ Arguments args) {

@@ -178,4 +178,11 @@ __device__ inline void send_word(u32 block, u32 target, u32 word, u32 barrier) {
                ::"r"(block), "r"(target), "r"(word), "r"(barrier) : "memory");
 }
 
+__device__ inline void send_words(u32 block, u32 target, uint4 words, u32 barrier, bool condition) {
+  asm volatile("{.reg .b32 there, its; .reg .pred p; setp.ne.u32 p, %7, 0;"
+               " mapa.shared::cluster.u32 there, %1, %0; mapa.shared::cluster.u32 its, %2, %0;"
+               " @p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [there], {%3, %4, %5, %6}, [its];}"
+               ::"r"(block), "r"(target), "r"(barrier), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(u32(condition)) : "memory");
+}
+
 }  // namespace ptx
