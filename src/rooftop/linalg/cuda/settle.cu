@@ -29,16 +29,15 @@ struct Vector {
 struct Work {
   int rows, columns, pitch;
   double* squares;                  // of what is left of each column, and later of each row's part past the rank
+  double* extremes;                 // the estimates of the least and the largest singular value
   int* order;                       // of the columns
   Reflector *pivots, *folds;        // of each row, with the triangle's diagonal before and after folding
   Real *least, *largest, *a, *y;   // two unit vectors; the matrix; b, which becomes the solutions
-  int* rank;
 
   __device__ Work(Real* memory, int rows, int columns) : rows(rows), columns(columns), pitch(rows | 1) {
-    squares = reinterpret_cast<double*>(memory), order = reinterpret_cast<int*>(squares + columns);
-    pivots = reinterpret_cast<Reflector*>(memory + 3 * columns), folds = pivots + rows;
-    rank = reinterpret_cast<int*>(folds + rows);
-    least = reinterpret_cast<Real*>(rank) + 1, largest = least + rows, a = largest + rows, y = a + i64(pitch) * columns;
+    squares = reinterpret_cast<double*>(memory), extremes = squares + columns, order = reinterpret_cast<int*>(extremes + 2);
+    pivots = reinterpret_cast<Reflector*>(memory + 3 * columns + 4), folds = pivots + rows;
+    least = reinterpret_cast<Real*>(folds + rows), largest = least + rows, a = largest + rows, y = a + i64(pitch) * columns;
   }
 
   // Those of y follow the matrix's.
@@ -63,23 +62,33 @@ __device__ inline double squares_of(Vector v, int length, bool exists) {
 
 // Takes (alpha, x) to (beta, 0), given the squares of both together.
 __device__ inline Reflector reflector_of(double alpha, double squares) {
-  const double beta = alpha >= 0 ? -sqrt(squares) : sqrt(squares);
-  return {Real(beta), Real(1 - alpha / beta), Real(1 / (alpha - beta))};
+  const double inverse = alpha >= 0 ? rsqrt(squares) : -rsqrt(squares);
+  const Real tau = fma(alpha, inverse, 1.0);
+  return {Real(-squares * inverse), tau, Real(inverse) * reciprocal(tau)};
 }
 
 // Applies the reflector of x to (head, tail), and returns the new tail's squares.
 __device__ inline double reflect(Reflector reflector, Vector x, Real& head, Vector tail, int length, bool exists) {
   const int lane = threadIdx.x % LANES, end = exists ? length : 0;
   Real product = exists && lane == 0 ? head : 0;
-#pragma unroll 4
-  for (int i = lane; i < end; i += LANES) product = fma(x[i] * reflector.to_v, tail[i], product);
+#pragma unroll 1
+  for (int first = lane; first < end; first += 8 * LANES) {
+#pragma unroll
+    for (int k = 0, i = first; k < 8; ++k, i += LANES) product = fma(i < end ? x[i] * reflector.to_v : 0, i < end ? tail[i] : 0, product);
+  }
   const Real weight = reflector.tau * lanes_sum<LANES>(product);
   if (exists && lane == 0) head -= weight;
   double squares = 0;
-#pragma unroll 4
-  for (int i = lane; i < end; i += LANES) {
-    const Real entry = tail[i] = fma(-weight, x[i] * reflector.to_v, tail[i]);
-    squares += double(entry) * entry;
+#pragma unroll 1
+  for (int first = lane; first < end; first += 8 * LANES) {
+    Real entries[8];  // all are loaded before any is stored, which the compiler cannot know to be safe
+#pragma unroll
+    for (int k = 0, i = first; k < 8; ++k, i += LANES) entries[k] = i < end ? fma(-weight, x[i] * reflector.to_v, tail[i]) : 0;
+#pragma unroll
+    for (int k = 0, i = first; k < 8; ++k, i += LANES) {
+      if (i < end) tail[i] = entries[k];
+      squares += double(entries[k]) * entries[k];
+    }
   }
   return min(NOT_FINITE, lanes_sum<LANES>(squares));
 }
@@ -92,11 +101,11 @@ __device__ inline double extend(double estimate, Real* u, Vector column, int j, 
   alpha = lanes_sum(alpha);
   const double p = estimate * estimate + double(alpha) * alpha, q = alpha * gamma, r = gamma * gamma;
   const double larger = (p + r) / 2 + sqrt((p - r) * (p - r) / 4 + q * q);
-  const double first = p >= r ? larger - r : q, second = p >= r ? q : larger - p, norm = sqrt(first * first + second * second);
-  const Real cosine = norm > 0 ? first / norm : 1, sine = norm > 0 ? second / norm : 0;
+  const double first = p >= r ? larger - r : q, second = p >= r ? q : larger - p, squares = first * first + second * second;
+  const Real cosine = squares > 0 ? first * rsqrt(squares) : 1, sine = squares > 0 ? second * rsqrt(squares) : 0;
   for (int i = lane_id(); i < j; i += 32) u[i] *= is_least ? -sine : cosine;
   if (lane_id() == j % 32) u[j] = j == 0 ? 1 : is_least ? cosine : sine;
-  return is_least && j > 0 ? estimate * fabs(gamma) / sqrt(larger) : sqrt(larger);
+  return (is_least && j > 0 ? estimate * fabs(gamma) : larger) * rsqrt(larger);
 }
 
 // Scales both sides alike, so that the matrix's largest entry is near 1.
@@ -115,17 +124,24 @@ __device__ inline void normalise(const Work& work, int solutions) {
   __syncthreads();
 }
 
+// Numbers that are not negative have the order of their bits, which one instruction compares across a warp.
+__device__ inline double warps_largest(double value) {
+  const u64 bits = __double_as_longlong(value);
+  const u32 high = __reduce_max_sync(ALL_LANES, u32(bits >> 32)), low = __reduce_max_sync(ALL_LANES, bits >> 32 == high ? u32(bits) : 0);
+  return __longlong_as_double(u64(high) << 32 | low);
+}
+
 // Returns the rank, or IN_DOUBT if the matrix is not finite.
 __device__ inline int factor(const Work& work, int solutions, double rcond) {
-  double least = 0, largest = 0;
+  double estimate = 0;  // the last two warps, which have the fewest columns, keep one each
   for (int j = 0; j < work.rows; ++j) {
-    double squares = -1;
+    double squares = 0;
     int pivot = j;
     for (int c = j + lane_id(); c < work.columns; c += 32) {
       if (work.squares[c] > squares) squares = work.squares[c], pivot = c;
     }
-    const double most = lanes_max(squares);
-    pivot = -lanes_max(squares == most ? -pivot : -work.columns);
+    const double most = warps_largest(squares);
+    pivot = ~__reduce_max_sync(ALL_LANES, squares == most ? ~u32(pivot) : 0);
     if (most == NOT_FINITE) return IN_DOUBT;
     if (most < LEAST_SQUARES) return j;
 
@@ -141,17 +157,17 @@ __device__ inline int factor(const Work& work, int solutions, double rcond) {
     __syncthreads();
 
     const Reflector reflector = reflector_of(own[j], most);
-    if (warp_id() == THREADS / 32 - 1) {  // which has the fewest columns
-      least = extend(least, work.least, own, j, reflector.beta, true);
-      largest = extend(largest, work.largest, own, j, reflector.beta, false);
-      if (lane_id() == 0) work.pivots[j] = reflector, *work.rank = j + (j == 0 || largest * rcond <= least);
+    if (threadIdx.x == 0) work.pivots[j] = reflector;
+    if (const int which = THREADS / 32 - 1 - warp_id(); which < 2) {
+      estimate = extend(estimate, which ? work.largest : work.least, own, j, reflector.beta, which == 0);
+      if (lane_id() == 0) work.extremes[which] = estimate;
     }
     by_groups(j + 1, work.columns + solutions, [&](int c, bool exists) {
       const double left = reflect(reflector, work.column(j, j + 1), work.column(c)[j], work.column(c, j + 1), work.rows - j - 1, exists);
       if (exists && c < work.columns && threadIdx.x % LANES == 0) work.squares[c] = left;
     });
     __syncthreads();
-    if (*work.rank == j) return j;
+    if (j > 0 && !(work.extremes[1] * rcond <= work.extremes[0])) return j;
   }
   return work.rows;
 }
@@ -178,13 +194,15 @@ __device__ inline void fold(const Work& work, int rank) {
 
 // Solves with the triangle, and leaves zeros past the rank.
 __device__ inline void substitute(const Work& work, const Reflector* diagonal, int rank, int solutions) {
-  for (int j = rank - 1; j > 0; --j) {
-    for (i64 e = threadIdx.x; e < i64(j) * solutions; e += THREADS) {
-      const Vector y = work.column(work.columns + e / j);
-      y[e % j] = fma(-work.column(j)[e % j], y[j] / diagonal[j].beta, y[e % j]);
+  by_groups(work.columns, work.columns + solutions, [&](int c, bool exists) {
+    const Vector y = work.column(c);
+    for (int j = rank - 1; j > 0; --j) {
+      const Real solved = exists ? y[j] / diagonal[j].beta : 0;
+      for (int i = threadIdx.x % LANES; exists && i < j; i += LANES) y[i] = fma(-work.column(j)[i], solved, y[i]);
+      __syncwarp();
     }
-    __syncthreads();
-  }
+  });
+  __syncthreads();
   for (i64 e = threadIdx.x; e < i64(work.columns) * solutions; e += THREADS) {
     work.y[e] = e % work.columns < rank ? work.y[e] / diagonal[e % work.columns].beta : 0;
   }
@@ -196,11 +214,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) settle(const __grid_con
   if (args.ranks.of(matrix) != IN_DOUBT) return;
   const Work work(IN_SHARED ? &shared_as<Real>() : args.scratch.at(matrix, 0, 0), rows, columns);
 
-  for (i64 e = threadIdx.x; e < i64(rows) * (columns + solutions); e += THREADS) {
-    const int i = e % rows, j = e / rows;
-    const bool is_zero = args.only_upper && i > j;
-    work.column(j)[i] = j >= columns ? *args.b.at(matrix, i, j - columns) : is_zero ? 0 : *args.a.at(matrix, i, j);
-  }
+  by_groups(0, columns + solutions, [&](int j, bool exists) {
+    const Vector source = j < columns ? Vector{args.a.at(matrix, 0, j), args.a.row_stride} : Vector{args.b.at(matrix, 0, j - columns), args.b.row_stride};
+#pragma unroll 8
+    for (int i = threadIdx.x % LANES; i < (exists ? rows : 0); i += LANES) work.column(j)[i] = args.only_upper && i > j ? 0 : __ldg(&source[i]);
+  });
   __syncthreads();
   if constexpr (DOUBLE) normalise(work, solutions);
   by_groups(0, columns, [&](int j, bool exists) {
