@@ -56,11 +56,14 @@ struct Panel {
     tile.store<FIRST_GROUP>(args.target, args.target_aligned, matrix, args.rows, args.columns);
   }
 
-  // Runs `body` on each of the block's tiles.
+  // Runs `body` on each of the block's tiles. A last, partial round is dealt from the team's end, since the first tile is the slowest.
   template <int FIRST_GROUP, Effect EFFECT, class Body>
   __device__ __forceinline__ void pass(Body body, bool from_source = false) {
     if constexpr (STREAMED) {
-      for (int index = team.member; index < ceil_div(args.rows, TILE_ROWS); index += team.size) {
+      const int tiles = ceil_div(args.rows, TILE_ROWS);
+      for (int first = 0; first < tiles; first += team.size) {
+        const int index = first + (first + team.size <= tiles ? team.member : team.size - 1 - team.member);
+        if (index >= tiles) break;
         tile.move_to(index);
         load<FIRST_GROUP>(from_source);
         body();
