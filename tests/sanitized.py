@@ -3,15 +3,20 @@
 import itertools
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import torch
 
 import rooftop
 from rooftop import Engine, Launch, Sampling
+from rooftop.engine import Tokenizer
 from rooftop.engine.checkpoint import Checkpoint
+from rooftop.engine.cuda.prefill.gemm import Cut, Gemm
 from rooftop.engine.loading import choose_target, load
 from rooftop.engine.models import describe
 from rooftop.engine.program import compile_program
+
+from .checkpoints import byte_tokenizer
 
 SIZES = {"hidden_size": 100, "num_attention_heads": 3, "num_key_value_heads": 1, "vocab_size": 331}
 SIZES |= {"num_hidden_layers": 1, "intermediate_size": 1101}
@@ -27,16 +32,20 @@ MODELS = [
 ]
 
 
+def engine_of(config, format, tokenizer=None):
+    model = describe(SIZES | config, {})
+    weights = {t.name: 0.1 * torch.randn(t.shape) for t in compile_program(model).tensors()}
+    checkpoint = Checkpoint(model, None, {}, None, weights.copy)
+    executor = load(checkpoint, choose_target("cuda"), 144, 2048, Launch(blocks=4), format)
+    return Engine(executor, tokenizer)
+
+
 def engine():
     """Sizes that need padding, two slabs, two spans, every width of step and every filter."""
     for config, format, length in MODELS:
-        model = describe(SIZES | config, {})
-        weights = {t.name: 0.1 * torch.randn(t.shape) for t in compile_program(model).tensors()}
-        checkpoint = Checkpoint(model, None, {}, None, weights.copy)
-        executor = load(checkpoint, choose_target("cuda"), 144, 2048, Launch(blocks=4), format)
         sampling = Sampling(max_tokens=3, temperature=1, top_k=40, top_p=0.9, logprobs=True, seed=0)
         adjusted = replace(sampling, top_logprobs=3, frequency_penalty=0.5)
-        with Engine(executor, None) as running:
+        with engine_of(config, format) as running:
             prompts = [list(range(length)), [330], [1, 2]]
             completions = running.generate_batch(prompts, [sampling, adjusted, sampling])
             assert [len(completion.token_ids) for completion in completions] == [3, 3, 3]
@@ -47,6 +56,28 @@ def engine():
             )
             assert running.logits(list(range(9))).isfinite().all()
             assert len(running.score([1, 2, 3])) == 2
+
+
+def cuts():
+    """Parked sums, relays and shared sums, and then masks in both kinds of step."""
+    config = {"model_type": "llama", "hidden_size": 132, "head_dim": 64, "eos_token_id": 1}
+    prompts, answers = [list(range(110)), list(range(120))], []
+    with engine_of(config, "packed", Tokenizer(byte_tokenizer())) as running:
+        for wanted in Cut(256, relays=True), Cut(128, relays=True), Cut(64, 2):
+
+            def cut(self, product, format, rows, wanted=wanted, **_):
+                possible = self.cuts(format, rows, product.expert_tiles, product.matrix.strips)
+                return wanted if wanted in possible else Cut(wanted.tokens)
+
+            with mock.patch.object(Gemm, "cut", cut):
+                running._worker.join()
+                running._worker.executor.bind()
+                running._worker.cache.forget()
+                answers.append(running.generate_batch(prompts, Sampling(max_tokens=1, seed=0)))
+        assert answers[0] == answers[1] == answers[2]
+        for count in 1, 17:
+            held = running.generate_batch([[5]] * count, Sampling(choices=["no"]))
+            assert {answer.text for answer in held} == {"no"}
 
 
 def linalg():
@@ -83,7 +114,7 @@ def moe():
 
 
 if __name__ == "__main__":
-    passes = {"engine": engine, "linalg": linalg, "attnres": attnres, "moe": moe}
+    passes = {"engine": engine, "cuts": cuts, "linalg": linalg, "attnres": attnres, "moe": moe}
     for name in sys.argv[1:] or passes:
         passes[name]()
         print(name, "ran", flush=True)
