@@ -3,6 +3,8 @@
 import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
+from torch.overrides import BaseTorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from rooftop import linalg
 from rooftop.linalg import ops
@@ -154,3 +156,20 @@ def test_opcheck(place):
         assert set(torch.library.opcheck(op, (*arguments, False)).values()) == {"SUCCESS"}
     for arguments in (a, c, None), (a.mT, c[:, :5], 0.5):
         assert set(torch.library.opcheck(ops.gelsy, arguments).values()) == {"SUCCESS"}
+
+
+def test_only_a_call_that_nothing_watches_skips_the_dispatcher(monkeypatch):
+    class Subclass(torch.Tensor):
+        pass
+
+    a, skips = torch.eye(2), ops._short_cut(lambda _: False, lambda _: True)
+    keys = torch._C._dispatch_keys(a) | torch._C._dispatch_tls_local_include_set()
+    monkeypatch.setattr(ops, "PLAIN_KEYS", keys.raw_repr())
+    assert skips(a)
+    assert skips(torch.nn.Parameter(a))
+    assert not skips(a.as_subclass(Subclass))
+    assert not skips(torch.complex(a, a).conj().imag)  # negated lazily
+    for mode in BaseTorchFunctionMode(), FlopCounterMode(display=False):
+        with mode:
+            assert not skips(a)
+    assert not torch.vmap(lambda row: torch.tensor(skips(row)))(a).any()

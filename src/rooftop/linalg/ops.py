@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
 from ..runtime.card import OLDEST, Card, shared_card
 from ..runtime.operators import LIBRARY, Function, define
@@ -229,7 +230,8 @@ def _short_cut(op: Any, on_gpu: Function) -> Function:
     """Spares an operator of one tensor the dispatcher, where that has nothing to do but call it."""
 
     def call(a: Tensor, *rest: Any) -> Any:
-        if torch.compiler.is_compiling():
+        # `__torch_function__`, of a subclass or a mode, has no dispatch key.
+        if torch.compiler.is_compiling() or has_torch_function_unary(a):
             return op(a, *rest)
         keys = torch._C._dispatch_keys(a) | torch._C._dispatch_tls_local_include_set()
         return (on_gpu if keys.raw_repr() == PLAIN_KEYS else op)(a, *rest)
