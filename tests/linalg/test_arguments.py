@@ -1,7 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from rooftop import linalg
+from rooftop.linalg.arguments import is_ours
 
 from ..emulator import GPU
 from .judge import QUICK, assert_near, normal
@@ -105,3 +108,9 @@ def test_resizing_an_out_warns_as_pytorch_does_unless_it_is_empty(name):
 def test_a_size_past_the_limit_is_refused():
     with pytest.raises(ValueError, match=r"at most 2\*\*30"):
         linalg.geqrf(torch.ones(1, 1, device="cuda").expand(2**30 + 1, 1))
+
+
+@pytest.mark.parametrize(("capability", "expected"), [((7, 0), False), ((8, 0), True)])
+def test_float64_on_a_card_too_old_for_the_kernels_is_pytorchs(capability, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert is_ours(SimpleNamespace(is_cuda=True, dtype=torch.float64, device=0)) is expected

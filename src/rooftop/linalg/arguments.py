@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..runtime.card import OLDEST
 from ..runtime.checks import one_of
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -47,6 +48,8 @@ def is_tf32(precision: str) -> bool:
 
 def is_ours(a: Tensor) -> bool:
     """Tells whether our kernels take the tensor. Otherwise PyTorch computes the result."""
+    if a.is_cuda and a.dtype == torch.float64:
+        return torch.cuda.get_device_capability(a.device) >= OLDEST
     return a.is_cuda and not a.is_complex()
 
 

@@ -15,6 +15,7 @@ from torch.overrides import has_torch_function_unary
 from ..runtime.card import OLDEST, Card, shared_card
 from ..runtime.operators import LIBRARY, Function, define
 from . import kernels, least_norm, plan, reference
+from .arguments import is_ours
 from .replay import batch_stride, layout_of
 
 Geometry = tuple[tuple[int, ...], tuple[int, ...]]  # sizes and strides
@@ -209,7 +210,7 @@ def _on_gpu(function: Function) -> Function:
 
 
 def _by_dtype(in_pytorch: Function, on_kernels: Function) -> Function:
-    return lambda a, *rest: (in_pytorch if a.is_complex() else on_kernels)(a, *rest)
+    return lambda a, *rest: (on_kernels if is_ours(a) else in_pytorch)(a, *rest)
 
 
 def _define(schema: str, empty: Function, on_cpu: Function, on_gpu: Function) -> Any:
