@@ -25,6 +25,7 @@ CALL_ID, ARGS = "[CALL_ID]", "[ARGS]"
 
 NAME = re.compile(r"[^\s<>\[\]{}]*")
 KEY = re.compile(r"[^>\n]*")
+ESCAPE, NESTED = re.compile(r"\\."), re.compile(r"\s*[\[{]")
 BETWEEN_CALLS = re.compile(r"[\s;]*")
 
 
@@ -183,16 +184,30 @@ def _xml_value(source: Source, types: Types, say: Say) -> Reading[None]:
         say('"')
         yield from _raw_value(source, escaping(say))
         return say('"')
-    parts: list[str] = []
-    yield from _raw_value(source, parts.append)
-    raw = "".join(parts)
+    raw = yield from _whole_value(source)
     text = PYTHON_WORDS.get(raw.strip(), raw.strip())
     kind = type(json.loads(text)) if is_json(text, depth=1) else str
     return say(quoted(raw) if kind is str or (str in types and kind not in types) else text)
 
 
-def _raw_value(source: Source, say: Say) -> Reading[None]:
-    """A closing tag ends the value, with one newline before it, only if the call's tags go on."""
+def _whole_value(source: Source) -> Reading[str]:
+    """No tag counts within a string of an object or a list. Such a string holds no newline."""
+    raw, quotes = "", 0
+    while True:
+        parts: list[str] = []
+        ending = yield from _raw_value(source, parts.append)
+        raw += (text := "".join(parts))
+        quotes += ESCAPE.sub("", text).count('"')
+        if not (quotes % 2 and NESTED.match(raw)) or "\n" in ending:
+            return raw
+        raw += ending
+
+
+def _raw_value(source: Source, say: Say) -> Reading[str]:
+    """A closing tag ends the value, with one newline before it, only if the call's tags go on.
+
+    It returns that ending, with the blank space after it.
+    """
     held = ""
 
     def say_but_a_newline(text: str) -> None:
@@ -205,5 +220,5 @@ def _raw_value(source: Source, say: Say) -> Reading[None]:
         yield from say_until(source, PARAMETER_END, say_but_a_newline)
         blank = yield from source.take(BLANK)
         if (yield from source.is_next(PARAMETER)) or (yield from source.is_next(FUNCTION_END)):
-            return
+            return held + PARAMETER_END + blank
         say_but_a_newline(PARAMETER_END + blank)
