@@ -18,6 +18,9 @@ MARKER = re.compile(r'<\|[\w/"]+\|?>|<\w+\|>|\[/?[A-Z_]{4,}\]|</?(?:think|tool_c
 OLDER_MISTRAL = """
 {%- set rule = messages[0].content ~ "\\n\\n" if messages[0].role == "system" %}<s>
 {%- set asked = messages | selectattr("role", "eq", "user") | list | last %}
+{%- for m in messages if m.role in ("user", "assistant") and not m.tool_calls %}
+{{- raise_exception("roles must alternate") if (m.role == "user") != (loop.index is odd) }}
+{%- endfor %}
 {%- for m in messages %}
 {%- if m.role == "user" %}
 {%- if tools and m == asked %}[AVAILABLE_TOOLS] {{ tools | tojson }}[/AVAILABLE_TOOLS]{% endif -%}

@@ -122,14 +122,35 @@ def test_an_agents_loop_reaches_the_prompt_in_its_order(name):
     words = ["RULE", "WORD1", "WORD2", "WORD3", "RESULT3", "WORD4", "WORD5"]
     if name.startswith(("gptoss", "llama")):  # they take a result for that of the last call
         words.insert(3, "RESULT2")
-    if name == "older_mistral":  # which puts the rule before the user's last words
-        words.insert(-1, words.pop(0))
+    if name == "older_mistral":  # with one text a turn, and the rule before the last words
+        words = ["WORD2", "WORD3", "RESULT3", "WORD1", "WORD4", "RULE", "WORD5"]
     assert sorted(words, key=text.index) == words
     text, _ = prompt_of(name, chat[:5], tools=TOOLS)
     assert text.index("RULE") < text.index("WORD1")
     if name == "qwen3" or name.startswith(("qwen3_5", "qwen3_8", "mistral", "gemma", "gptoss")):
         assert text.count("Hm.") == 1
     assert "WORD1" not in text.partition("RESULT3")[2]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_text_may_stand_beside_each_call_and_the_user_may_follow_a_result(name):
+    def turn(text):
+        return answer(("now", {}), content=text), result(0, "A")
+
+    chat = [QUESTION, *turn(""), QUESTION | {"content": "WORD1"}, *turn("WORD2"), *turn("WORD3")]
+    text, words = prompt_of(name, chat, tools=TOOLS)[0], ["WORD1", "WORD2", "WORD3"]
+    assert sorted(words, key=text.index) == words
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "qwen3_5_think"])
+@pytest.mark.parametrize("key", ["rows", "untyped"])
+@pytest.mark.parametrize("text", ["</parameter></function>", '"</parameter> <parameter=a>\\'])
+def test_tags_within_a_nested_string_do_not_end_an_xml_value(name, key, text):
+    call = "look-up", {key: [{"a": text, "b": text}], "text": '["open', "other": '["open'}
+    before, prompt = prompt_of(name, tools=TOOLS)
+    whole, _ = prompt_of(name, [QUESTION, answer(call), result(0, "A")], tools=TOOLS)
+    written = whole.removeprefix(before).partition(ENDS[name])[0]
+    assert reply_to(name, prompt, written)[1:] == ("", [call])
 
 
 @pytest.mark.parametrize("name", FAMILIES)

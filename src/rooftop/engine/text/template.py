@@ -54,7 +54,7 @@ class Habits:
         self._wants_parts: set[str] = set()  # the roles whose content must be a list
         self._drops_names: set[str] = set()  # of these roles
         self._wants_calls_alone = self._wants_one_system = self._wants_no_system = False
-        self._wants_short_ids = self._wants_thinking_key = False
+        self._wants_short_ids = self._wants_thinking_key = self._wants_one_answer = False
         self._with_text = {"content", "reasoning_content"}  # if that is parted from the calls
         self._wants_whole_tools = self._wants_tools_in_system = False
         self.lacks_tools = self._refuses_system = self._loses_system_in_loops = False
@@ -86,6 +86,9 @@ class Habits:
         prompts = prompt_of(waiting) or "", prompt_of([*waiting, ANSWER, QUESTION]) or "Wait."
         self._wants_calls_alone = any(
             "Wait." not in prompt.partition(ARGUMENTS["city"])[0] for prompt in prompts
+        )
+        self._wants_one_answer = not prompt_of([*waiting, ANSWER, QUESTION]) and bool(
+            prompt_of([*_TRIALS["tool"], ANSWER, QUESTION])
         )
         self._wants_thinking_key = shows(THOUGHT, _calling_with(thinking=THOUGHT)) and not shows(
             THOUGHT, _calling_with(reasoning_content=THOUGHT)
@@ -138,6 +141,8 @@ class Habits:
             messages = _with_one_system(messages)
         if self._wants_calls_alone:
             messages = [each for message in messages for each in self._text_then_calls(message)]
+        if self._wants_one_answer:
+            messages = _with_one_answer_a_turn(messages)
         return [
             message | {"content": [{"type": "text", "text": message["content"]}]}
             if message["role"] in self._wants_parts
@@ -224,6 +229,22 @@ def _without_system(messages: list[Message]) -> list[Message]:
     if rest and rest[0]["role"] == "user":
         return [_joined([first, rest[0]]), *rest[1:]]
     return [first | {"role": "user"}, *rest]
+
+
+def _with_one_answer_a_turn(messages: list[Message]) -> list[Message]:
+    """Mistral's older templates want one text between two of the user's, however many calls."""
+    fitted: list[Message] = []
+    said: int | None = None  # where the text of this turn is
+    for message in messages:
+        if message["role"] == "user":
+            if said is None and fitted and fitted[-1]["role"] == "tool":
+                fitted.append({"role": "assistant", "content": " "})
+            said = None
+        elif message["role"] == "assistant" and "tool_calls" not in message:
+            message = message if said is None else _joined([fitted.pop(said), message])
+            said = len(fitted)
+        fitted.append(message)
+    return fitted
 
 
 def _joined(messages: list[Message]) -> Message:
