@@ -271,6 +271,8 @@ class Engine:
         """Stops all work and frees the memory. Calls that are under way raise an error."""
         with beside_captures(self.device):
             self._worker.close()
+            if self._compiler:
+                self._compiler.close()
             if self.device.type == "cuda":
                 torch.cuda.empty_cache()
 

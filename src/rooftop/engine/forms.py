@@ -9,6 +9,7 @@ Form = Literal["json_schema", "regex", "choices", "grammar"]
 
 MAX_CHARACTERS = 1 << 17
 MAX_PATTERN_CHARACTERS = 1 << 15  # of a regex or a grammar, which are denser than a schema
+MAX_INNER_PATTERN_CHARACTERS = 1 << 13  # in a schema; one mask can take the square of this
 MAX_DEPTH = 64
 MAX_MEMBERS = 1024  # of one object, since compiling takes the square of this
 
@@ -41,8 +42,9 @@ def checked_schema(name: str, schema: object) -> Checked:
 def _check_shape(name: str, schema: object) -> None:
     level, values = [schema], 0
     for _ in range(MAX_DEPTH + 1):
-        if any(isinstance(each, Mapping) and len(each) > MAX_MEMBERS for each in level):
-            raise ValueError(f"{name} may have {MAX_MEMBERS} members in one object at most")
+        for each in level:
+            if isinstance(each, Mapping):
+                _check_object(name, each)
         holders: list[Collection[object]] = [
             each for each in level if isinstance(each, list | tuple)
         ]
@@ -53,6 +55,15 @@ def _check_shape(name: str, schema: object) -> None:
             raise _too_long(name)
         level = [value for each in holders for value in each]
     raise ValueError(f"{name} may be {MAX_DEPTH} levels deep at most")
+
+
+def _check_object(name: str, members: Mapping[object, object]) -> None:
+    if len(members) > MAX_MEMBERS:
+        raise ValueError(f"{name} may have {MAX_MEMBERS} members in one object at most")
+    keys = members.get("patternProperties")
+    for pattern in (members.get("pattern"), *(keys if isinstance(keys, Mapping) else ())):
+        if isinstance(pattern, str) and len(pattern) > MAX_INNER_PATTERN_CHARACTERS:
+            raise _too_long(f"{name} has a pattern, which", MAX_INNER_PATTERN_CHARACTERS)
 
 
 def _text(name: str, text: object, limit: int = MAX_CHARACTERS) -> Checked:

@@ -17,7 +17,7 @@ import pytest
 
 from rooftop import Sampling
 from rooftop.engine.text.constraints import Constraint, form
-from rooftop.engine.text.grammars import Compiler, plain_grammar
+from rooftop.engine.text.grammars import Compiler, matchers, plain_grammar
 from rooftop.engine.text.prompts import FieldError
 
 from ...checkpoints import model_of
@@ -308,6 +308,11 @@ def nested(depth):
         ({"json_schema": "[" * 10**5}, "is not JSON"),
         ({"json_schema": [1]}, "must be an object"),
         ({"grammar": " " * (2**15 + 1)}, "32768 characters"),
+        (
+            {"json_schema": {"items": {"pattern": "a" * (2**13 + 1)}}},
+            "pattern, which may have 8192",
+        ),
+        ({"json_schema": {"patternProperties": {"a" * (2**13 + 1): {}}}}, "8192 characters"),
         ({"regex": "(?=a)"}, "regex: .*look-around"),
         ({"regex": "\ud800"}, "not valid Unicode"),
         ({"choices": "ab"}, "list of strings"),
@@ -336,13 +341,52 @@ def test_a_long_chain_of_references_does_not_end_the_process():
     """With the usual stack of 8 MiB, it does."""
     program = """
 from llguidance import LLTokenizer
-from rooftop.engine.text.grammars.matchers import _started, _with_deep_stack
+from rooftop.engine.text.grammars.compiling import started, with_deep_stack
 chain = "".join(f'r{n}:"a" r{n + 1}\\n' for n in range(9000))
 lark = f'start: r0\\n{chain}r9000: "b"'
-print(_with_deep_stack(lambda: _started(lark, LLTokenizer("byte")).is_error()))
+print(with_deep_stack(lambda: started(lark, LLTokenizer("byte")).is_error()))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "False\n")
+
+
+def compiled(compiler, kind, value):
+    return compiler.compile(plain_grammar([form("asked", kind, value)]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        ("regex", r"(?i)" + r"[\s\S]" * 5000),
+        ("json_schema", {"patternProperties": {f"^{n}x.*$": {} for n in range(1000)}}),
+    ],
+    ids=["classes", "patterns"],
+)
+def test_a_grammar_too_heavy_for_the_librarys_own_limits_is_refused_and_tried_once(
+    kind, value, monkeypatch
+):
+    compiler = Compiler(tokenizer_with(), 400, [END])
+    with monkeypatch.context() as patch:
+        patch.setattr(matchers, "COMPILE_SECONDS", 0.1)
+        patch.setattr(matchers, "started", None)  # it must never compile in this process
+        for _ in range(2):
+            with pytest.raises(FieldError, match=r"^asked: .*too complex to compile in 0\.1 s"):
+                compiled(compiler, kind, value)
+            patch.setattr(matchers.Trials, "verdict", None)
+    assert compiled(compiler, "regex", "a").allowed(400).sum() == 1
+
+
+def test_the_process_for_trials_is_replaced_if_it_dies_and_ends_with_its_engine():
+    with ledger_engine() as engine:
+        engine.generate([5], regex="a", max_tokens=1)
+        (first := engine._compiler._trials._process).kill()
+        first.wait()
+        with pytest.raises(FieldError, match="look-around"):
+            engine.generate([5], regex="(?=a)")
+        second = engine._compiler._trials._process
+        gc.collect()
+        assert second.poll() is None
+    assert second.poll() is not None
 
 
 def test_nothing_of_a_constraint_outlives_its_request(monkeypatch):

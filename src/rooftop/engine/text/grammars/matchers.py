@@ -1,11 +1,16 @@
 """Compiles grammars with llguidance, and follows an answer through one."""
 
+import hashlib
+import json
 import os
-import re
+import socket
+import subprocess
+import sys
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+import weakref
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 import numpy.typing as npt
@@ -13,20 +18,19 @@ import numpy.typing as npt
 from ....runtime.integers import ceil_div
 from ..prompts import FieldError
 from ..tokenizer import Tokenizer
+from . import compiling
+from .compiling import problem_of, started, with_deep_stack
 from .rules import Grammar
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-T = TypeVar("T")
 Masks = npt.NDArray[np.int32]  # token t is bit t % 32 of word t // 32
+Verdict = list[str]  # a field and its problem, or nothing
 
-# The library follows a chain of references by recursion, and an overflow would end the process.
-STACK_BYTES = 256 << 20
+COMPILE_SECONDS = 2  # twenty times what the slowest of 150 real schemas took
+KEPT_VERDICTS = 4096
 MOST_THREADS = 8
-EXCERPT = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*|\n<non-verbose/>", re.DOTALL)
-
-_stack_lock = threading.Lock()
 
 
 class Matcher:
@@ -55,7 +59,7 @@ class Matcher:
     def _is_sound(self) -> bool:
         """The mask of a broken matcher allows the end tokens, as if the answer were whole."""
         if self._inner.is_error():
-            self.error = RuntimeError(f"the constraint failed midway: {_problem(self._inner)}")
+            self.error = RuntimeError(f"the constraint failed midway: {problem_of(self._inner)}")
         return self.error is None
 
 
@@ -82,71 +86,85 @@ class MatcherPool:
 
 
 class Compiler:
-    """Compiles for one model. That takes milliseconds, so nothing is kept but the vocabulary."""
+    """Compiles for one model, once another process has shown that the grammar is not too heavy."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_tokens: Collection[int]) -> None:
         self._source = tokenizer, vocabulary, sorted(end_tokens)
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | None = None
+        self._trials: Trials | None = None
+        self._verdicts: dict[bytes, Verdict] = {}  # by a request's digest
 
     def compile(self, grammar: Grammar) -> Matcher:
         """Raises a `FieldError` for the constraint that cannot be enforced."""
-        return _with_deep_stack(partial(self._compile, grammar, self._indexed_vocabulary()))
+        vocabulary, trials = self._prepared()
+        fields = set(grammar.parts.values())
+        field = fields.pop() if len(fields) == 1 else grammar.field
+        request = json.dumps([COMPILE_SECONDS, grammar, field, [*grammar.parts.items()]]).encode()
+        if (verdict := self._verdicts.get(key := hashlib.sha256(request).digest())) is None:
+            if len(self._verdicts) >= KEPT_VERDICTS:
+                self._verdicts.clear()
+            verdict = self._verdicts[key] = trials.verdict(request)
+        if verdict:
+            raise FieldError(verdict[0], f"cannot be enforced: {verdict[1]}")
+        matcher = with_deep_stack(partial(started, grammar, vocabulary))
+        return Matcher(matcher, vocabulary.vocab_size // 32)
 
-    def _compile(self, grammar: Grammar, vocabulary: "LLTokenizer") -> Matcher:
-        if not (whole := _started(grammar, vocabulary)).is_error():
-            return Matcher(whole, vocabulary.vocab_size // 32)
-        alone = ((field, _started(part, vocabulary)) for part, field in grammar.parts.items())
-        field, broken = next((p for p in alone if p[1].is_error()), (grammar.field, whole))
-        raise FieldError(field, f"cannot be enforced: {_problem(broken)}")
+    def close(self) -> None:
+        with self._lock:
+            self._trials = None
 
-    def _indexed_vocabulary(self) -> "LLTokenizer":
+    def _prepared(self) -> tuple["LLTokenizer", "Trials"]:
         from llguidance import LLTokenizer
 
         tokenizer, size, end_tokens = self._source
         with self._lock:
-            if self._vocabulary is None:
+            if self._vocabulary is None or self._trials is None or self._trials.has_ended:
                 # A mask is whole vectors of 16 bytes, and allows no id beyond the tokenizer's.
                 text, size = tokenizer.serialised(), 128 * ceil_div(max(size, tokenizer.size), 128)
                 try:
-                    self._vocabulary = LLTokenizer(text, n_vocab=size, eos_token=end_tokens)
+                    self._vocabulary = self._vocabulary or LLTokenizer(text, size, end_tokens)
                 except ValueError as error:
                     raise ValueError(f"constraints cannot use this tokenizer: {error}") from None
-            return self._vocabulary
+                self._trials = Trials(text, size, end_tokens)
+            return self._vocabulary, self._trials
 
 
-def _started(lark: str, vocabulary: "LLTokenizer") -> "LLMatcher":
-    """Some faults show only in the first mask. Logs and errors get none of a user's text."""
-    from llguidance import LLMatcher, LLParserLimits
+class Trials:
+    """Runs `compiling` as a program, which ends with this object or with this process."""
 
-    limits = LLParserLimits(verbose_errors=False)
-    matcher = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
-    matcher.compute_bitmask()
-    return matcher
+    def __init__(self, tokenizer: str, size: int, end_tokens: list[int]) -> None:
+        self._requests, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", compiling.__file__, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # out of reach of Ctrl-C
+            )
+        weakref.finalize(self, _end, self._process, self._requests)
+        assert self._process.stdin
+        with self._process.stdin as source:
+            source.write(json.dumps([tokenizer, size, end_tokens]).encode())
+
+    @property
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def verdict(self, request: bytes) -> Verdict:
+        line, theirs = socket.socketpair()
+        with line, line.makefile("rb") as replies:
+            try:
+                with theirs:
+                    socket.send_fds(self._requests, [b"."], [theirs.fileno()])
+                line.sendall(request + b"\n")
+                return list(json.loads(replies.readlines()[-1]))
+            except (OSError, IndexError) as error:
+                raise RuntimeError("the process that tries grammars out has failed") from error
 
 
-def _problem(matcher: "LLMatcher") -> str:
-    problem = " ".join(EXCERPT.sub("", matcher.get_error()).split())
-    return f"{problem:.300}".replace("NoExtensionBias", "no token fits")
-
-
-def _with_deep_stack(work: Callable[[], T]) -> T:
-    done: list[T | BaseException] = []
-
-    def run() -> None:
-        try:
-            done.append(work())
-        except BaseException as error:
-            done.append(error)
-
-    thread = threading.Thread(target=run, name="rooftop-grammar")
-    with _stack_lock:
-        usual = threading.stack_size(STACK_BYTES)
-        try:
-            thread.start()
-        finally:
-            threading.stack_size(usual)
-    thread.join()
-    if isinstance(result := done.pop(), BaseException):
-        raise result
-    return result
+def _end(process: "subprocess.Popen[bytes]", requests: socket.socket) -> None:
+    requests.close()
+    process.kill()
+    process.wait()
