@@ -11,6 +11,7 @@ from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from ..engine import Engine, Generation, Piece
+from ..engine.text.replies import CallError
 from .admission import Admission, Health, Lanes
 from .clients import Client
 from .errors import ApiError, ClientLost, blaming
@@ -169,6 +170,8 @@ class Runner:
                 if writer.streams and tally.unfinished:
                     await sender.flush()
             await sender.write(writer.end(tally.usage))
+        except CallError as error:
+            raise ApiError(500, str(error)) from None
         finally:
             generation.cancel()
             self._metrics.sequences.labels("cancelled").inc(tally.unfinished)

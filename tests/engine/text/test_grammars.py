@@ -163,6 +163,27 @@ def test_a_budget_ends_the_thinking(name):
     assert not accepts(name, matcher, f"{opening}12345{thinking.close}{final}no")
 
 
+@pytest.mark.parametrize("name", ["qwen3", "gemma4_v10", "mistral_medium_3_5"])
+def test_a_form_keeps_its_first_spaces_after_thinking(name):
+    for asked in (form("choices", "choices", [" yes"]), form("regex", "regex", " yes")):
+        seen = replies(name, 12, constraints=[asked], reasoning_effort="any")
+        assert {content for _, content, _ in seen} == {" yes"}
+        assert any(reasoning for reasoning, *_ in seen)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "gemma4", "llama3_1", "gptoss"])
+@pytest.mark.parametrize(("kind", "value"), [("number", "1e999"), ("array", "[" * 65 + "]" * 65)])
+def test_a_held_call_that_no_client_could_take_is_an_error_and_not_an_answer(name, kind, value):
+    fields = {"tools": tools_of(get={"type": "object", "properties": {"a": {"type": kind}}})}
+    prompt, matcher = matcher_of(name, **fields, constraints=[REQUIRED])
+    whole = prompt_of(name, [QUESTION, answer(("get", {"a": 77})), result(0, "A")], **fields)[0]
+    written = whole.removeprefix(prompt_of(name, **fields)[0]).partition(ENDS[name])[0]
+    written = written.replace("77", value)
+    assert accepts(name, matcher, written)
+    with pytest.raises(RuntimeError, match="too deep, or has too large a number"):
+        reply_to(name, prompt, written)
+
+
 def test_a_named_tool_is_called_once_and_a_tool_that_is_not_strict_takes_any_object():
     tools = tools_of(get=NUMBER, put={"type": "object", "not": {}})
     named = Constraint("tool_choice", "forced", "get")

@@ -11,6 +11,7 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from rooftop.engine.text.grammars import Compiler
+from rooftop.engine.text.replies import values
 
 from ...engine.test_masks import engine_on
 from ...engine.test_sampling import wide_model
@@ -166,3 +167,11 @@ def test_schemas_that_take_long_to_compile_hold_up_no_other_client(server, monke
         assert not any(each.done() for each in held)
         released.set()
         assert [each.result() for each in held] == [("a", [])] * 6
+
+
+@pytest.mark.parametrize("path", GENERATING)
+def test_a_held_call_that_no_client_could_take_fails_its_request(server, path, monkeypatch):
+    monkeypatch.setattr(values, "MAX_DEPTH", 0)
+    fields = {"tools": [tool(path)], "tool_choice": choosing(path), **NO_THINKING}
+    body = asking(path, max_tokens=200, seed=0) | fields
+    assert "too deep" in refusal(server, path, 500, body)

@@ -28,7 +28,13 @@ from .sdk import anthropic_client
 
 GENERATING = [CHAT, RESPONSES, MESSAGES]
 ROUTES = [*GENERATING, COUNT, "/tokenize"]
-ANTHROPIC_TYPES = {401: "authentication", 403: "permission", 404: "not_found", 429: "rate_limit"}
+ANTHROPIC_TYPES = {
+    401: "authentication",
+    403: "permission",
+    404: "not_found",
+    429: "rate_limit",
+    500: "api",
+}
 
 
 def message_of(path, expected, status, text):

@@ -80,17 +80,26 @@ class Chats:
         functions = [tool.get("function", tool) for tool in tools]
         signatures = {f["name"]: signature_of(f) if needs_types else {} for f in functions}
         paths = chat.tool_paths or [f"tools[{number}]" for number in range(len(tools))]
+        constraints = [*chat.constraints, *taught]
+        is_held = any(each.kind in ("strict", "forced", "taught") for each in constraints)
         return ChatPrompt(
             self._with_special_tokens(ids) if chat.add_special_tokens else ids,
             self._markers[bool(tools)],
-            partial(ReplyParser, format, ending, signatures, is_parallel=chat.is_parallel),
+            partial(
+                ReplyParser,
+                format,
+                ending,
+                signatures,
+                is_parallel=chat.is_parallel,
+                is_held=is_held,
+            ),
             ReplyGrammar(
                 tokenizer=self._tokenizer,
                 format=format,
                 ending=ending,
                 functions=dict(zip(paths, functions, strict=True)),
                 is_parallel=chat.is_parallel and not taught,  # a small model would never stop
-                constraints=[*chat.constraints, *taught],
+                constraints=constraints,
             ),
         )
 

@@ -21,7 +21,7 @@ from .rules import ANYTHING, Grammar, Rules, either, literal, without
 
 Tool = tuple[str, str, dict[str, Any]]  # its field, its name, and the schema of its arguments
 
-MARGIN = r"/\n{1,2}/?"  # after thinking; the parser would leave spaces in the content
+MARGIN = r"/\n{1,2}/"  # after thinking; the parser would leave spaces in the content
 CALL_IDS = "/[a-zA-Z0-9]{9}/"
 ANY_OBJECT = {"type": "object"}
 NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -87,7 +87,9 @@ class _Writer:
         markers, ending = self._reply.format.thinking, self._reply.ending
         if markers is None or ends_with(ending, markers.close):
             return ""
-        thought = f"{self._thought(markers)} {MARGIN}"
+        # The parser keeps an answer's first spaces only if they begin a line.
+        form = only_form(self._constraints)
+        thought = f"{self._thought(markers)} {MARGIN}" + "?" * (not _may_be_indented(form))
         if ends_with(ending, markers.open):
             return thought
         return f"({self._marker(markers.open)} {thought})?"
@@ -194,6 +196,12 @@ class _Writer:
     def _is_token(self, marker: str) -> bool:
         pieces = self._reply.tokenizer.split_at_added_tokens(marker)
         return len(pieces) == 1 and isinstance(pieces[0], int)
+
+
+def _may_be_indented(form: Constraint | None) -> bool:
+    if form and form.kind == "choices":
+        return any(choice[:1].isspace() for choice in form.value)
+    return form is not None and form.kind != "json_schema"
 
 
 def _arguments(field: str, function: Mapping[str, Any]) -> dict[str, Any]:

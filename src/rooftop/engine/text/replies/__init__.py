@@ -2,13 +2,14 @@
 
 from .events import Arguments, Call, CallEnd, Reasoning, ReplyEvent, Text
 from .formats import THINKING_FORMATS, ReplyFormat
-from .parser import ReplyParser
+from .parser import CallError, ReplyParser
 
 __all__ = [
     "THINKING_FORMATS",
     "Arguments",
     "Call",
     "CallEnd",
+    "CallError",
     "Reasoning",
     "ReplyEvent",
     "ReplyFormat",

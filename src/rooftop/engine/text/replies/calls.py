@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from .events import Arguments, Call, CallEnd, ReplyEvent
 from .signatures import Signature, Types
-from .source import BLANK, Malformed, Reading, Source
+from .source import BLANK, Malformed, Reading, Source, Unfit
 from .values import (
     PYTHON_WORDS,
     GemmaReader,
@@ -14,6 +14,7 @@ from .values import (
     Say,
     escaping,
     is_json,
+    is_unfit,
     quoted,
     read_string,
     say_until,
@@ -32,8 +33,8 @@ BETWEEN_CALLS = re.compile(r"[\s;]*")
 class Draft:
     """Gathers the calls after one opening marker, which count only if all of them are whole."""
 
-    def __init__(self, tools: Mapping[str, Signature]) -> None:
-        self.tools = tools
+    def __init__(self, tools: Mapping[str, Signature], is_held: bool) -> None:
+        self.tools, self.is_held = tools, is_held
         self._calls: list[tuple[str, list[str]]] = []
         self._shown: int | None = None  # parts of the first call, once it has been previewed
 
@@ -132,7 +133,7 @@ def xml_call(source: Source, draft: Draft) -> Reading[None]:
         yield from source.expect(">")
         yield from source.skip("\n")
         say(f"{comma}{quoted(key)}: ")
-        yield from _xml_value(source, draft.tools[name].get(key, frozenset()), say)
+        yield from _xml_value(source, draft.tools[name].get(key, frozenset()), say, draft.is_held)
         comma = ", "
     yield from source.expect(FUNCTION_END)
     say("}")
@@ -175,7 +176,7 @@ def _json_call(source: Source, draft: Draft, *idle_keys: str) -> Reading[None]:
         say("}")
 
 
-def _xml_value(source: Source, types: Types, say: Say) -> Reading[None]:
+def _xml_value(source: Source, types: Types, say: Say, is_held: bool) -> Reading[None]:
     """Streams a value that can only be a string. Any other must be complete to show its type."""
     is_string = types == {str}
     if types == {str, type(None)}:
@@ -187,6 +188,8 @@ def _xml_value(source: Source, types: Types, say: Say) -> Reading[None]:
     raw = yield from _whole_value(source)
     text = PYTHON_WORDS.get(raw.strip(), raw.strip())
     kind = type(json.loads(text)) if is_json(text, depth=1) else str
+    if is_held and types and str not in types and is_unfit(text, depth=1):
+        raise Unfit
     return say(quoted(raw) if kind is str or (str in types and kind not in types) else text)
 
 

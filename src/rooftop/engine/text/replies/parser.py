@@ -24,9 +24,13 @@ from .formats import (
     ends_with,
 )
 from .signatures import Signature
-from .source import BLANK, Malformed, Reading, Source
+from .source import BLANK, Malformed, Reading, Source, Unfit
 
 HEADER_WORDS = re.compile(r"[\w =.:/-]*")
+
+
+class CallError(RuntimeError):
+    """A grammar cannot bound a number's exponent or a value's depth."""
 
 
 class ReplyParser:
@@ -34,6 +38,8 @@ class ReplyParser:
 
     With `previews`, a call is passed on while it is written, and so may end without being whole.
     Such calls are the only events that previews add.
+
+    If calls are held to a grammar, one that cannot be passed on raises a `CallError`.
     """
 
     def __init__(
@@ -43,10 +49,11 @@ class ReplyParser:
         tools: Mapping[str, Signature] | None = None,
         *,
         is_parallel: bool = True,
+        is_held: bool = False,
         previews: bool = False,
     ) -> None:
         self._tools, self._is_parallel, self._previews = tools or {}, is_parallel, previews
-        self._input = Source()
+        self._input, self._is_held = Source(), is_held
         self._events: list[ReplyEvent] = []
         self._previewed: Draft | None = None
         self._takes_calls = True
@@ -131,12 +138,14 @@ class ReplyParser:
 
     def _calls(self, read: ReadCalls) -> Reading[str | None]:
         """Returns None after whole calls, or else what it took for one and has not put back."""
-        source, draft = self._input, Draft(self._tools)
+        source, draft = self._input, Draft(self._tools, self._is_held)
         self._previewed = draft if self._previews and self._takes_calls else None
         source.mark()
         try:
             yield from read(source, draft)
-        except Malformed:
+        except Malformed as error:
+            if self._is_held and isinstance(error, Unfit):
+                raise CallError("the model's call is too deep, or has too large a number") from None
             if not draft.has_begun:
                 source.put_back(source.unmark())
             elif self._previewed:

@@ -14,6 +14,10 @@ class Malformed(Exception):
     """What has been read cannot be a call."""
 
 
+class Unfit(Malformed):
+    """A value may fit its schema, and yet no client could take it, or send it back."""
+
+
 class Source:
     """Holds the part of a reply that has arrived and has not been taken."""
 

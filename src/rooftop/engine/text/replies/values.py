@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable
 
-from .source import Malformed, Reading, Source
+from .source import Malformed, Reading, Source, Unfit
 
 Say = Callable[[str], None]
 
@@ -53,7 +53,7 @@ class JsonReader:
         self, open: str, item: Callable[[int], Reading[None]], close: str, depth: int
     ) -> Reading[None]:
         if depth > MAX_DEPTH:
-            raise Malformed
+            raise Unfit
         self._say((yield from self._source.expect(open)))
         yield from self._blank()
         if not (yield from self._source.is_next(close)):
@@ -148,6 +148,17 @@ def is_json(text: str, depth: int) -> bool:
         return False
 
 
+def is_unfit(text: str, depth: int) -> bool:
+    """Says whether `text` is spelt as JSON, and is too deep or holds too large a number."""
+    try:
+        json.loads(text, parse_int=str)
+    except ValueError:
+        return False
+    except RecursionError:
+        return True
+    return not is_json(text, depth)
+
+
 def _depth(value: object) -> int:
     if isinstance(value, dict):
         value = list(value.values())
@@ -156,5 +167,5 @@ def _depth(value: object) -> int:
 
 def _checked(scalar: str) -> str:
     if not is_json(scalar, depth=0):
-        raise Malformed
+        raise Unfit if is_unfit(scalar, depth=0) else Malformed
     return scalar
