@@ -8,8 +8,8 @@ from typing import Literal
 Form = Literal["json_schema", "regex", "choices", "grammar"]
 
 MAX_CHARACTERS = 1 << 17
-MAX_PATTERN_CHARACTERS = 1 << 15  # of a regex or a grammar, which are denser than a schema
-MAX_INNER_PATTERN_CHARACTERS = 1 << 13  # in a schema; one mask can take the square of this
+MAX_GRAMMAR_CHARACTERS = 1 << 15
+MAX_PATTERN_CHARACTERS = 1 << 13  # of a regex, since one mask can take the square of this
 MAX_DEPTH = 64
 MAX_MEMBERS = 1024  # of one object, since compiling takes the square of this
 
@@ -62,8 +62,8 @@ def _check_object(name: str, members: Mapping[object, object]) -> None:
         raise ValueError(f"{name} may have {MAX_MEMBERS} members in one object at most")
     keys = members.get("patternProperties")
     for pattern in (members.get("pattern"), *(keys if isinstance(keys, Mapping) else ())):
-        if isinstance(pattern, str) and len(pattern) > MAX_INNER_PATTERN_CHARACTERS:
-            raise _too_long(f"{name} has a pattern, which", MAX_INNER_PATTERN_CHARACTERS)
+        if isinstance(pattern, str) and len(pattern) > MAX_PATTERN_CHARACTERS:
+            raise _too_long(f"{name} has a pattern, which", MAX_PATTERN_CHARACTERS)
 
 
 def _text(name: str, text: object, limit: int = MAX_CHARACTERS) -> Checked:
@@ -97,5 +97,5 @@ FORMS: Mapping[Form, Callable[[str, object], object]] = {
     "json_schema": checked_schema,
     "regex": partial(_text, limit=MAX_PATTERN_CHARACTERS),
     "choices": _choices,
-    "grammar": partial(_text, limit=MAX_PATTERN_CHARACTERS),
+    "grammar": partial(_text, limit=MAX_GRAMMAR_CHARACTERS),
 }

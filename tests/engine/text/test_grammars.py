@@ -334,6 +334,7 @@ def nested(depth):
             "pattern, which may have 8192",
         ),
         ({"json_schema": {"patternProperties": {"a" * (2**13 + 1): {}}}}, "8192 characters"),
+        ({"regex": "a" * (2**13 + 1)}, "8192 characters"),
         ({"regex": "(?=a)"}, "regex: .*look-around"),
         ({"regex": "\ud800"}, "not valid Unicode"),
         ({"choices": "ab"}, "list of strings"),
@@ -378,7 +379,7 @@ def compiled(compiler, kind, value):
 @pytest.mark.parametrize(
     ("kind", "value"),
     [
-        ("regex", r"(?i)" + r"[\s\S]" * 5000),
+        ("regex", r"(?i)" + r"[\s\S]" * 1300),
         ("json_schema", {"patternProperties": {f"^{n}x.*$": {} for n in range(1000)}}),
     ],
     ids=["classes", "patterns"],
@@ -388,10 +389,10 @@ def test_a_grammar_too_heavy_for_the_librarys_own_limits_is_refused_and_tried_on
 ):
     compiler = Compiler(tokenizer_with(), 400, [END])
     with monkeypatch.context() as patch:
-        patch.setattr(matchers, "COMPILE_SECONDS", 0.1)
+        patch.setattr(matchers, "COMPILE_SECONDS", 0.05)
         patch.setattr(matchers, "started", None)  # it must never compile in this process
         for _ in range(2):
-            with pytest.raises(FieldError, match=r"^asked: .*too complex to compile in 0\.1 s"):
+            with pytest.raises(FieldError, match=r"^asked: .*too complex to compile in 0\.05 s"):
                 compiled(compiler, kind, value)
             patch.setattr(matchers.Trials, "verdict", None)
     assert compiled(compiler, "regex", "a").allowed(400).sum() == 1
