@@ -246,6 +246,30 @@ def test_a_template_without_tools_is_told_of_them_and_of_their_results(name):
     assert "CALL2" in text
 
 
+@pytest.mark.parametrize(
+    ("second", "its_result", "offered", "constraints", "allowed"),
+    [
+        (1, "same", ["get"], [], []),
+        (1, "same", ["get", "put"], [], ["put"]),
+        (1, "same", ["get", "put"], [REQUIRED], ["put"]),
+        (1, "same", ["get"], [REQUIRED], ["get"]),
+        (1, "same", ["get", "put"], [Constraint("tool_choice", "forced", "get")], ["get"]),
+        (2, "same", ["get"], [], ["get"]),
+        (1, "other", ["get"], [], ["get"]),
+    ],
+)
+def test_a_taught_model_cannot_make_the_same_call_a_third_time(
+    second, its_result, offered, constraints, allowed
+):
+    chat = [QUESTION, answer(("get", {"n": 1})), result(0, "same")]
+    chat += answer(("get", {"n": second})), result(0, its_result)
+    tools = tools_of(**dict.fromkeys(offered, NUMBER))
+    matcher = matcher_of("smollm2", messages=chat, tools=tools, constraints=constraints)[1]
+    call = '<tool_call>\n{"name": "%s", "arguments": {"n": 1}}\n</tool_call>'
+    assert [name for name in offered if accepts("smollm2", matcher, call % name)] == allowed
+    assert accepts("smollm2", matcher, "It is 1.") == (not constraints)
+
+
 class Pet(pydantic.BaseModel, extra="forbid"):
     kind: Literal["cat", "dog"]
     is_old: bool

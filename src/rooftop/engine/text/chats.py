@@ -12,7 +12,7 @@ from .prompts import FieldError
 from .replies import ReplyParser
 from .replies.formats import ends_with
 from .replies.signatures import signature_of
-from .teaching import with_calls
+from .teaching import repeated_tool, with_calls
 from .tokenizer import Tokenizer
 from .trials import LEVELS, learn_traits
 
@@ -64,7 +64,9 @@ class Chats:
         format, tools = self.format, clean_tools(chat.tools) or []
         if tools and not format.calls:
             raise FieldError("tools", unsupported="tools with this model's chat template")
-        taught = [Constraint("tools", "taught")] if tools and self._tokenizer.lacks_tools else []
+        taught = []
+        if tools and self._tokenizer.lacks_tools:
+            taught = [Constraint("tools", "taught", repeated_tool(clean_messages(chat.messages)))]
         ids = self._tokenizer.encode_chat(
             self._history(chat),
             tools,

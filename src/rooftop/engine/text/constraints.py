@@ -10,7 +10,8 @@ from ..options import Sampling
 from .prompts import FieldError
 
 # The value of "strict" is a tool's name, and so is that of "forced", unless any tool will do.
-# "taught" marks tools that the model knows only from our prompt, and "budget" bounds its thinking.
+# "taught" marks tools that the model knows only from our prompt, and names any that it is stuck on.
+# "budget" bounds its thinking.
 Kind = Form | Literal["strict", "forced", "taught", "budget"]
 
 

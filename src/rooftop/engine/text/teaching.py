@@ -45,6 +45,20 @@ def taught(messages: list[Message], tools: Sequence[Mapping[str, Any]] | None) -
     return [turns[0] | {"content": f"{turns[0]['content']}\n\n{lesson}".lstrip()}, *turns[1:]]
 
 
+def repeated_tool(messages: Sequence[Message]) -> str | None:
+    """Names the tool of a call that has just been made twice, with the same result.
+
+    A model that was never trained on tools would go on copying that for ever.
+    """
+    if [message["role"] for message in messages[-4:]] != ["assistant", "tool"] * 2:
+        return None
+    earlier, latest = (
+        ([call["function"] for call in said.get("tool_calls", ())], result["content"])
+        for said, result in (messages[-4:-2], messages[-2:])
+    )
+    return latest[0][0]["name"] if latest == earlier and len(latest[0]) == 1 else None
+
+
 def with_calls(content: str, format: CallFormat, calls: Iterable[Message]) -> str:
     """Writes calls after an answer's text, as the model would."""
     functions = [{key: call["function"][key] for key in ("name", "arguments")} for call in calls]

@@ -55,8 +55,10 @@ class _Writer:
         if format == HARMONY:
             answer = answer or rules.lexeme(without(formats.END))
             start = self._harmony(tools, None if is_forced else answer)
-        elif not (tools and format.calls):
+        elif not (self._reply.functions and format.calls):
             start = f"{self._thinking()} {answer or ANYTHING}"
+        elif not tools:
+            start = f"{self._thinking()} {answer or rules.lexeme(without(format.calls.open))}"
         else:
             calls = self._calls(format.calls, tools)
             if not is_forced:
@@ -81,6 +83,8 @@ class _Writer:
         if forced and not tools:
             wanted = "tools" if forced.value is None else f"a tool named {forced.value!r:.40}"
             raise FieldError(forced.field, f"needs {wanted}")
+        if (taught := self._by_kind.get("taught")) and (len(tools) > 1 or not forced):
+            tools.pop(taught.value, None)
         return list(tools.values())
 
     def _thinking(self) -> str:
