@@ -97,7 +97,7 @@ __device__ inline void sample_rows(const Arguments& args, const Phase& phase) {
 __device__ inline void fetch_masks(const Arguments& args, const Phase& head) {
   const Step& step = shared().step;
   if (!(step.ops >> ADJUST & 1)) return;
-  for (int i = blockIdx.x; i < step.drawers; i += head.workers) fetch_mask(args.sequences[step.row[step.drawer[i]].sequence], compute_any);
+  for (int i = blockIdx.x; i < step.drawers; i += head.workers) fetch_mask(args.sequences[step.row[step.drawer[i]].sequence], compute_sync);
 }
 
 __device__ inline bool run_phase(const Arguments& args, const Phase& phase, Slot& slot, Deadline deadline) {

@@ -64,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(SAMPLING_THREADS) find_best(const _
     slice.for_each_logit(slice.logits, [&](int token, float logit) { best = max(best, argmax_key(logit, token)); });
     best = lanes_max(best);
     if (lane_id() == 0) atomicMax(&slice.totals.best, best);
-    if (slice.first == 0) fetch_mask(slice.sequence, [](bool vote) { return ptx::barrier_any<0, SAMPLING_THREADS>(vote); });
+    if (slice.first == 0) fetch_mask(slice.sequence, [] { __syncthreads(); });
   });
 }
 

@@ -20,17 +20,16 @@ __device__ inline bool await_mask(const Adjustments& adjustments) {
 }
 
 // Copies the mask to the card, a phase before ADJUST. One block does so, since reads of one host address queue up.
-// `any` joins its SAMPLING_THREADS threads in a vote.
-template <class Any>
-__device__ inline void fetch_mask(const Sequence& sequence, Any any) {
+// `sync` joins its SAMPLING_THREADS threads.
+template <class Sync>
+__device__ inline void fetch_mask(const Sequence& sequence, Sync sync) {
   if (!sequence.adjustments || !sequence.adjustments->mask) return;
   Adjustments& adjustments = *sequence.adjustments;
   const uint4* const source = reinterpret_cast<const uint4*>(adjustments.host_mask);
   uint4* const target = reinterpret_cast<uint4*>(adjustments.mask);
-  if (any(threadIdx.x == 0 && !await_mask(adjustments))) {
-    if (threadIdx.x == 0) adjustments.is_late = 1;
-    return;
-  }
+  if (threadIdx.x == 0 && !await_mask(adjustments)) adjustments.is_late = 1;
+  __syncwarp(), sync();
+  if (missed_mask(sequence)) return;
   constexpr int AHEAD = 4;
 #pragma unroll 1
   for (int first = threadIdx.x; first < MASK_VECTORS; first += AHEAD * SAMPLING_THREADS) {
