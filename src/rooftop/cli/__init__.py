@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ..version import __version__
-from . import bench, generate, inspect, probe, serve, trace
+from . import batch, bench, generate, inspect, probe, serve, trace
 from .terminal import note
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -15,6 +15,7 @@ for command in (
     generate.generate,
     generate.chat,
     serve.serve,
+    batch.batch,
     inspect.inspect,
     trace.trace,
     probe.probe,

@@ -8,7 +8,7 @@ import torch
 import typer
 from typer import Option
 
-from ..bench import attnres, engine, moe, plots, qr, serve, tables
+from ..bench import attnres, batch, engine, moe, plots, qr, serve, tables
 from ..bench.report import Report, side_by_side
 from ..probes.facts import describe_card
 from ..serve import require_extra
@@ -16,7 +16,14 @@ from ..version import __version__
 from .gpu import Device, chosen_card
 from .terminal import note, show
 
-BENCHMARKS = {"engine": engine, "serve": serve, "moe": moe, "attnres": attnres, "qr": qr}
+BENCHMARKS = {
+    "engine": engine,
+    "serve": serve,
+    "batch": batch,
+    "moe": moe,
+    "attnres": attnres,
+    "qr": qr,
+}
 Subject = enum.StrEnum("Subject", list(BENCHMARKS))  # type: ignore[misc]
 
 
@@ -56,7 +63,7 @@ def bench(
             raise ValueError(f"{option} {min(unknown)} is not one of {', '.join(map(repr, known))}")
     figure = plot and plots.new_figure(plot)
     card = chosen_card("bench", device)
-    if any(groups[group] is serve for group in only or groups):
+    if any(groups[group] in (serve, batch) for group in only or groups):
         require_extra()  # now, and not after minutes of other cases
 
     own = {engine: (case or engine.CASES, repeats)}  # options that only one benchmark takes

@@ -5,7 +5,6 @@ import sys
 import time
 from collections.abc import Generator
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -18,9 +17,12 @@ from .options import (
     ChatTemplate,
     Device,
     FormatOption,
+    JsonSchema,
     MaxContext,
     Model,
+    Raw,
     Revision,
+    Stop,
     Temperature,
     TopK,
     TopP,
@@ -35,13 +37,12 @@ System = Annotated[str | None, Option(help="A system message.")]
 MaxTokens = Annotated[int, Option(help="The most new tokens.")]
 MinP = Annotated[float, Option(help="Drop tokens below this share of the top probability.")]
 Seed = Annotated[int | None, Option(help="Repeats a sampled answer.")]
-Stop = Annotated[list[str] | None, Option(help="End before this text. May be repeated.")]
 
 
 def generate(
     prompt: Annotated[str, typer.Argument(help="The prompt, or - to read standard input.")],
     model: Model,
-    raw: Annotated[bool, Option("--raw", help="Do not apply the chat template.")] = False,
+    raw: Raw = False,
     system: System = None,
     max_tokens: MaxTokens = 256,
     temperature: Temperature = 0.0,
@@ -50,9 +51,7 @@ def generate(
     min_p: MinP = 0.0,
     seed: Seed = None,
     stop: Stop = None,
-    json_schema: Annotated[
-        Path | None, Option(help="A file with the JSON schema that the answer must fit.")
-    ] = None,
+    json_schema: JsonSchema = None,
     max_context: MaxContext = None,
     weight_format: FormatOption = "auto",
     device: Device = None,

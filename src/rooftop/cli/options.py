@@ -3,12 +3,12 @@
 import json
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from ..engine import Engine
-from ..engine.capacity import DEFAULT_SEQUENCES, KvTokens
+from ..engine.capacity import DEFAULT_SEQUENCES, MAX_SEQUENCES, KvTokens
 from ..engine.options import WeightFormat
 from .terminal import note
 
@@ -27,6 +27,30 @@ MaxContext = Annotated[int | None, Option(help="The most tokens of prompt and an
 Temperature = Annotated[float, Option(help="0 is greedy.")]
 TopK = Annotated[int, Option(help="Keep this many tokens; 0 keeps all.")]
 TopP = Annotated[float, Option(help="Keep the likeliest tokens up to this probability.")]
+Stop = Annotated[list[str] | None, Option(help="End before this text. May be repeated.")]
+Raw = Annotated[bool, Option("--raw", help="Do not apply the chat template to a prompt.")]
+JsonSchema = Annotated[
+    Path | None, Option(help="A file with the JSON schema that the answer must fit.")
+]
+PoolTokens = Annotated[
+    int | None, Option(help="The KV pool and cache. Default: up to 90% of the free memory.")
+]
+MaxSequences = Annotated[
+    int,
+    Option(
+        "--max-sequences",
+        "--max-num-seqs",
+        min=1,
+        max=MAX_SEQUENCES,
+        help="The most that run at a time.",
+    ),
+]
+Ray = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster: HOST:PORT, or auto.")
+]
+Replicas = Annotated[
+    int | None, Option(min=1, help="With --ray, the number of engines. Default: one for each GPU.")
+]
 
 
 def open_engine(
@@ -63,6 +87,16 @@ def open_engine(
     if engine.revision:
         note(f"Using commit {engine.revision}")
     return engine
+
+
+def check_replicas(ray: str | None, replicas: int | None) -> None:
+    if replicas and ray is None:
+        raise ValueError("--replicas needs --ray")
+
+
+def for_cluster(model: str, loading: dict[str, Any]) -> dict[str, Any]:
+    """Turns the arguments of `open_engine` into those of `Engine.from_pretrained`."""
+    return loading | {"model": model, "chat_template": read_template(loading["chat_template"])}
 
 
 def read_template(file: Path | None) -> str | None:

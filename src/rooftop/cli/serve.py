@@ -4,14 +4,16 @@ import contextlib
 import gc
 import os
 import signal
+import socket
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
 
-from ..engine.capacity import DEFAULT_SEQUENCES, MAX_SEQUENCES
+from ..engine.capacity import DEFAULT_SEQUENCES
 from ..serve import require_extra
 from ..serve.settings import DEFAULT_CLIENT_TIMEOUT, DEFAULT_GRACE_SECONDS, DEFAULT_QUEUE, Settings
 from .options import (
@@ -19,10 +21,19 @@ from .options import (
     ChatTemplate,
     Device,
     FormatOption,
+    MaxSequences,
+    PoolTokens,
+    Ray,
+    Replicas,
     Revision,
+    check_replicas,
+    for_cluster,
     open_engine,
 )
 from .terminal import note
+
+if TYPE_CHECKING:
+    from ..serve.app import Guarded
 
 STANDARD_ERROR = 2
 
@@ -52,19 +63,8 @@ def serve(
         int | None,
         Option("--max-context", "--max-model-len", help="The most tokens of a sequence."),
     ] = None,
-    kv_tokens: Annotated[
-        int | None, Option(help="The KV pool and cache. Default: up to 90% of the free memory.")
-    ] = None,
-    max_sequences: Annotated[
-        int,
-        Option(
-            "--max-sequences",
-            "--max-num-seqs",
-            min=1,
-            max=MAX_SEQUENCES,
-            help="The most that run at a time.",
-        ),
-    ] = DEFAULT_SEQUENCES,
+    kv_tokens: PoolTokens = None,
+    max_sequences: MaxSequences = DEFAULT_SEQUENCES,
     prefix_cache: Annotated[bool, Option(help="Reuse the KV of prompts that start alike.")] = True,
     weight_format: FormatOption = "auto",
     max_queue: Annotated[
@@ -78,6 +78,8 @@ def serve(
     ] = DEFAULT_GRACE_SECONDS,
     request_log: Annotated[bool, Option(help="Write a line for each request.")] = True,
     device: Device = None,
+    ray: Ray = None,
+    replicas: Replicas = None,
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's HTTP APIs."""
     if (model is None) == (named_model is None):
@@ -93,40 +95,72 @@ def serve(
         client_timeout=client_timeout,
         grace_seconds=grace,
     )
+    check_replicas(ray, replicas)
     require_extra()
     from ..serve.log import writing_to
     from ..serve.server import Server, allow_connections, bind, url_of
 
-    with (
-        bind(host, port) as listener,  # first, since loading can take minutes
-        open_engine(
-            model,
-            revision=revision,
-            adapter=adapter,
-            chat_template=chat_template,
-            device=device,
-            max_context=max_context,
-            weight_format=weight_format,
-            kv_tokens="max" if kv_tokens is None else kv_tokens,
-            prefix_cache=prefix_cache,
-            max_sequences=max_sequences,
-        ) as engine,
-        writing_to(STANDARD_ERROR) if request_log else contextlib.nullcontext() as log,
-    ):
-        address = listener.getsockname()[0]
-        server = Server(engine, replace(settings, host=host, address=address, log=log))
-        engine.generate([0], max_tokens=1)  # a model that cannot run fails here, not on a client
-        # The first constraint indexes the vocabulary, which would stall every stream for seconds.
-        try:
-            engine.generate([0], max_tokens=1, choices=["a"])
-        except ValueError as error:
-            note(f"Requests with constraints will be refused: {error}")
+    loading = {
+        "revision": revision,
+        "adapter": adapter,
+        "chat_template": chat_template,
+        "device": device,
+        "max_context": max_context,
+        "weight_format": weight_format,
+        "kv_tokens": "max" if kv_tokens is None else kv_tokens,
+        "prefix_cache": prefix_cache,
+        "max_sequences": max_sequences,
+    }
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(bind(host, port))  # first, since loading can take minutes
+        log = stack.enter_context(writing_to(STANDARD_ERROR)) if request_log else None
+        settings = replace(settings, host=host, address=listener.getsockname()[0], log=log)
+        if ray is None:
+            opening = _on_engine(model, loading, settings)
+        else:
+            opening = _on_cluster(ray, for_cluster(model, loading), replicas, settings, listener)
+        app, executor = stack.enter_context(opening)
+        server = Server(app)
         gc.freeze()  # a full collection over PyTorch's objects would stall every stream
         # Once it has shut down, uvicorn passes the signal on to the handler from before.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: sys.exit(0))
-        allow_connections(settings)
+        allow_connections(app.settings)
         listener.listen(server.config.backlog)
-        note(f"The context is {engine.max_context} tokens, and the KV pool {engine.kv_tokens}")
-        note(f"Serving {settings.name} at {url_of(listener)}/v1 [{engine.executor}]")
+        note(f"Serving {settings.name} at {url_of(listener)}/v1 [{executor}]")
         server.run([listener])
+
+
+@contextlib.contextmanager
+def _on_engine(
+    model: str, loading: dict[str, Any], settings: Settings
+) -> Iterator[tuple["Guarded", str]]:
+    from ..serve.app import App
+    from ..serve.server import warm_up
+
+    with open_engine(model, **loading) as engine:
+        app = App(engine, settings)
+        warm_up(engine)
+        note(f"The context is {engine.max_context} tokens, and the KV pool {engine.kv_tokens}")
+        yield app, engine.executor
+
+
+@contextlib.contextmanager
+def _on_cluster(
+    address: str,
+    loading: dict[str, Any],
+    replicas: int | None,
+    settings: Settings,
+    listener: socket.socket,
+) -> Iterator[tuple["Guarded", str]]:
+    from ..ray.cluster import Engines, joining
+    from ..ray.gateway import Gateway
+    from ..ray.replicas import deployed
+
+    # Under this name, the same command takes the place of one that was killed.
+    name = "rooftop-{}-{}-{}".format(socket.gethostname(), *listener.getsockname())
+    with joining(address):
+        engines = Engines.on_cluster(loading, replicas)
+        with deployed(engines, settings, name) as handle:
+            of_all = replace(settings, max_queue=settings.max_queue * engines.count)
+            yield Gateway(handle, of_all), f"{engines.count} replicas on Ray"

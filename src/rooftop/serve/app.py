@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 from starlette.requests import Request
 from starlette.responses import Response
@@ -29,15 +30,29 @@ from .wire import Json, to_json
 MESSAGES = "/v1/messages"
 
 
-class App:
+class Guarded:
+    """This is an ASGI application whose routes lie behind the checks that every request passes."""
+
+    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+        self.settings, self.metrics, self.admission = settings, metrics, Admission(settings)
+
+    def guard(self, router: Router) -> None:
+        self._app = guarded(router, self.settings, self.admission, self.metrics, _error_json)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["app"] = self  # with which the router raises its errors, and does not answer itself
+        await self._app(scope, receive, send)
+
+
+class App(Guarded):
     """This is the ASGI application over one engine, which must outlive it."""
 
     def __init__(self, engine: Engine, settings: Settings) -> None:
-        self.metrics, self.admission = Metrics(engine), Admission(settings)
-        self._model, self._health = ServedModel(engine, settings.name), Health(engine)
+        super().__init__(settings, Metrics(engine))
+        self._model, self.health = ServedModel(engine, settings.name), Health(engine)
         self._description = describe_model(self._model)
         self._tokenizer = TokenizerRoutes(self._model, self.admission)
-        runner = Runner(engine, self.admission, self._health, self.metrics)
+        runner = Runner(engine, self.admission, self.health, self.metrics)
 
         def generating(path: str, read: Read) -> Route:
             return _post(path, partial(runner.serve, read))
@@ -56,12 +71,7 @@ class App:
             Route("/health", self._check_health),
             Route("/metrics", self._report_metrics),
         ]
-        router = Router(routes, redirect_slashes=False)
-        self._app = guarded(router, settings, self.admission, self.metrics, _error_json)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["app"] = self  # with which the router raises its errors, and does not answer itself
-        await self._app(scope, receive, send)
+        self.guard(Router(routes, redirect_slashes=False))
 
     async def _models(self, request: Request) -> Response:
         return _json({"object": "list", "data": [self._description]})
@@ -75,12 +85,16 @@ class App:
 
     async def _check_health(self, request: Request) -> Response:
         self.admission.check_open()
-        await self._health.check()
+        await self.health.check()
         return _json({"status": "ok"})
 
     async def _report_metrics(self, request: Request) -> Response:
-        encode, content_type = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(self.metrics.registry), media_type=content_type)
+        return report_metrics(request, self.metrics.registry)
+
+
+def report_metrics(request: Request, registry: CollectorRegistry) -> Response:
+    encode, content_type = choose_encoder(request.headers.get("accept", ""))
+    return Response(encode(registry), media_type=content_type)
 
 
 class _Endpoint:

@@ -15,9 +15,10 @@ WAITS = ("read", "write")
 
 
 class Metrics:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine | None) -> None:
         self.registry = CollectorRegistry()
-        self.registry.register(_EngineStats(engine))
+        if engine is not None:
+            self.registry.register(_EngineStats(engine))
         self.responses = self._labelled("responses", "HTTP responses.", "status", STATUSES)
         self.sequences = self._labelled("sequences", "Sequences that ended.", "reason", REASONS)
         self.timeouts = self._labelled("timeouts", "Clients that stalled.", "during", WAITS)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import socket
 import sys
 import threading
@@ -14,13 +15,24 @@ from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ..engine import Engine
-from .app import App
+from .app import App, Guarded
 from .errors import ClientLost
 from .settings import Settings
 
 LAST_WORDS_SECONDS = 3  # for clients to take the event that ends their streams
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, so that we never close one under them
 SPARE_CONNECTIONS = 1024  # beyond one for each place in the queue
+
+logger = logging.getLogger("rooftop")
+
+
+def warm_up(engine: Engine) -> None:
+    engine.generate([0], max_tokens=1)  # a model that cannot run fails here, not on a client
+    # The first constraint indexes the vocabulary, which would stall every stream for seconds.
+    try:
+        engine.generate([0], max_tokens=1, choices=["a"])
+    except ValueError as error:
+        logger.warning("Requests with constraints will be refused: %s", error)
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -63,7 +75,7 @@ class _Connection(H11Protocol):
     A client could otherwise keep it for ever, by sending half a head or not taking a reply's end.
     """
 
-    def __init__(self, app: App, settings: Settings, **options: Any) -> None:
+    def __init__(self, app: Guarded, settings: Settings, **options: Any) -> None:
         super().__init__(**options)
         self._app, self._settings = app, settings
         self.app = self._exchange
@@ -117,11 +129,11 @@ class _Connection(H11Protocol):
 
 
 class Server(uvicorn.Server):
-    def __init__(self, engine: Engine, settings: Settings) -> None:
-        self._app, self._grace = App(engine, settings), settings.grace_seconds
+    def __init__(self, app: Guarded) -> None:
+        self._app, self._grace = app, app.settings.grace_seconds
         config = uvicorn.Config(
             self._app,
-            http=partial(_Connection, self._app, settings),  # type: ignore[arg-type]
+            http=partial(_Connection, app, app.settings),  # type: ignore[arg-type]
             lifespan="off",
             ws="none",
             log_level="warning",
@@ -150,7 +162,7 @@ class Server(uvicorn.Server):
 @contextlib.contextmanager
 def serving(engine: Engine, settings: Settings) -> Iterator[str]:
     """Runs a server on loopback, in a thread, for the length of a block. Gives its URL."""
-    server = Server(engine, settings)
+    server = Server(App(engine, settings))
     with bind("127.0.0.1", 0) as listener:
         listener.listen(server.config.backlog)
         url, thread = url_of(listener), threading.Thread(target=server.run, args=([listener],))

@@ -112,7 +112,7 @@ class Timer:
     def warm(self, workload: Workload) -> None:
         """Meets the kernels and the graphs that are made on first use."""
         if isinstance(workload, Rollout):
-            prompts, samplings = self._requests(replace(workload, requests=16), "warm")
+            prompts, samplings = self.requests(replace(workload, requests=16), "warm")
             self._run(prompts, [replace(s, max_tokens=2 + n % 4) for n, s in enumerate(samplings)])
         else:
             step = workload if isinstance(workload, Step) else Step(1, prompt=workload.prompt)
@@ -140,7 +140,7 @@ class Timer:
         return Result(first, case, runs[0])
 
     def _rollout(self, name: str, rollout: Rollout) -> Result:
-        whole, middle = self._run(*self._requests(rollout, "rollout")), rollout.requests // 2
+        whole, middle = self._run(*self.requests(rollout, "rollout")), rollout.requests // 2
         solo = self._run([whole.prompts[middle]], [whole.samplings[middle]])
         (alone,), together = solo.answers, whole.answers[middle]
         differs = (alone.token_ids, alone.logprobs) != (together.token_ids, together.logprobs)
@@ -149,7 +149,7 @@ class Timer:
         case = self._case(name=name, seconds=1 / rate, spread=0, note=note)
         return Result(rollout, case, solo, differs)
 
-    def _requests(self, rollout: Rollout, label: str) -> tuple[list[list[int]], list[Sampling]]:
+    def requests(self, rollout: Rollout, label: str) -> tuple[list[list[int]], list[Sampling]]:
         """Gives the one in the middle, which is repeated alone, a short answer with log-probs."""
         length = partial(random.Random(0).randint, rollout.shortest, rollout.longest)
         prompts, samplings, middle = [], [], rollout.requests // 2
