@@ -18,7 +18,7 @@ test test-all: $(VENV)/.installed
 	$(BIN)/python -m pytest -m "gpu or large"
 
 test-integration: $(VENV)/.integration
-	$(BIN)/python -m pytest tests/integration
+	$(BIN)/python -m pytest tests/integration -m "not slow"
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -222,8 +222,8 @@ def next_token(request, token):
     return Progress(request.work(request.unread, False), len(request.tokens), Samples((token,)))
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 60
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.002)
