@@ -47,6 +47,40 @@ def test_train_attnres(monkeypatch, capsys):
     assert ours == pytest.approx(plain, rel=0.1)
 
 
+@pytest.mark.network
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_train_grpo(smollm, monkeypatch, capsys):
+    """The trainer's own error in bf16 sets how far the sampler's log-probs may be from its own."""
+    from transformers import AutoModelForCausalLM
+    from trl import GRPOTrainer
+
+    exact, steps = AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32), []
+
+    @torch.no_grad()
+    def logprobs_by(model, inputs, temperature):
+        ids, mask = (
+            torch.cat([inputs[f"prompt_{kind}"], inputs[f"completion_{kind}"]], 1)
+            for kind in ("ids", "mask")
+        )
+        new = inputs["completion_ids"]
+        logits = model.to(ids.device)(ids, mask).logits[:, -new.shape[1] - 1 : -1].float()
+        return (logits / temperature).log_softmax(2).gather(2, new[..., None])[..., 0]
+
+    def compute_loss(trainer, model, inputs, *rest, compute=GRPOTrainer.compute_loss, **more):
+        trained, stale = (logprobs_by(m, inputs, trainer.temperature) for m in (model, exact))
+        exact.load_state_dict({name: t.bfloat16() for name, t in model.state_dict().items()})
+        others = inputs["sampling_per_token_logps"], logprobs_by(exact, inputs, trainer.temperature)
+        is_real = inputs["completion_mask"].bool()
+        steps.append([(each - trained)[is_real].abs().mean().item() for each in (*others, stale)])
+        return compute(trainer, model, inputs, *rest, **more)
+
+    monkeypatch.setattr(GRPOTrainer, "compute_loss", compute_loss)
+    run_example("train_grpo.py", monkeypatch, capsys, 2, 3e-4, smollm)
+    assert len(steps) == 2
+    assert all(to_sampler < 3 * own_error for to_sampler, own_error, _ in steps)
+    assert steps[1][2] > 10 * steps[1][0]  # the weights before the update would be far off
+
+
 @pytest.mark.gpu
 def test_time_a_kernel(monkeypatch, capsys):
     out = run_example("time_a_kernel.py", monkeypatch, capsys)

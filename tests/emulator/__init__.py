@@ -116,6 +116,8 @@ class EmulatedCard:
     def host_memory(self, size):
         return torch.zeros(size, dtype=torch.uint8)
 
+    large_host_memory = host_memory
+
     def free_bytes(self):
         return 8 << 30
 

@@ -137,6 +137,12 @@ class Ledger:
             cells += [None] * (pages * self.page_tokens - len(cells))
         return True
 
+    def sleep(self, keeps_weights):
+        self.cells = [[] for _ in self.cells]
+
+    def wake(self):
+        self.grow(self.capacity.first_room(self.program, self.page_tokens))
+
     def update(self, weights):
         self.version += 1
 
@@ -186,7 +192,7 @@ class Ledger:
         if self.script is not None:
             token = self.script[work.end - len(setup.prompt)]
         self._slots[work.slot][1].append(token)
-        ends = work.end + 1 == work.limit or (setup.obeys_end_tokens and token in model.end_tokens)
+        ends = work.end + 1 == work.limit or token in setup.end_tokens
         rest = None if ends else work._replace(position=work.end, tokens=[token])
         return Progress(work, work.end, Samples((token,), (-(state % 1000) / 64,))), rest
 
@@ -210,9 +216,7 @@ class LaggingLedger(Ledger):
         if work.tokens != [PROMISED]:
             return work
         tokens = self._slots[work.slot][1][work.position :]
-        if not tokens or (
-            work.setup.obeys_end_tokens and tokens[0] in self.program.model.end_tokens
-        ):
+        if not tokens or tokens[0] in work.setup.end_tokens:
             return None
         return work._replace(tokens=tokens)
 

@@ -10,7 +10,6 @@ import transformers
 from rooftop import Launch, Sampling
 from rooftop.engine.models import describe
 from rooftop.engine.program import compile_program
-from rooftop.engine.weights.binding import bind_update
 
 from ..checkpoints import (
     MORE_CASES,
@@ -21,7 +20,7 @@ from ..checkpoints import (
     with_separated_routers,
 )
 from ..emulator import KERNELS, SLOW_KERNELS
-from .executors import engine_on, executor_of, poison
+from .executors import engine_on, poison
 from .judge import Judge
 from .test_checkpoint import edit_json, edit_tensors
 
@@ -141,10 +140,8 @@ def test_an_update_in_two_parts_gives_the_new_models_bits(case):
     new = random_model(MORE_CASES[case], seed=1)
     tensors = list(new.state_dict().items())
     with engine_on("float32", model_of(case), max_context=len(IDS)) as engine:
-        executor = executor_of(engine)
-        with torch.inference_mode():
-            for part in (tensors[::2], tensors[1::2]):
-                executor.update(bind_update(executor.program, dict(part)))
+        for part in (tensors[::2], tensors[1::2]):
+            engine.update_weights(dict(part))
         assert torch.equal(engine.logits(IDS[:20]), logits_of(new, ids=IDS[:20]))
 
 

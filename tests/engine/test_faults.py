@@ -96,15 +96,6 @@ def test_a_failed_plan_closes_the_engine(monkeypatch):
         assert engine._worker.fault.startswith("IndexError")
 
 
-def test_an_update_that_fails_midway_closes_the_engine(monkeypatch):
-    with engine_on("torch", model_of("llama")) as engine:
-        monkeypatch.setattr(executor_of(engine), "update", lambda _: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
-            engine.update_weights(model_of("llama").state_dict())
-        with pytest.raises(RuntimeError, match="closed"):
-            engine.generate([1, 2])
-
-
 def test_one_thread_serves_all_requests_and_ends_with_its_engine():
     engine, workers = Engine(Ledger(), None), set()
     for _ in range(3):

@@ -102,7 +102,7 @@ def test_masks_follow_the_rule_and_leave_a_token_under_any_filter(where):
     with engine_on(where, wide_model(size), tokenizer) as engine:
         answers = engine.generate_batch([PROMPT] * len(fields), samplings)
         for sampling, done in zip(samplings, answers, strict=True):
-            matcher = engine._compiler.compile(plain_grammar(constraints_of(sampling)))
+            matcher = engine._frontend.compiler.compile(plain_grammar(constraints_of(sampling)))
             logits = engine.logits(PROMPT + done.token_ids[:-1])[len(PROMPT) - 1 :].cpu()
             assert masked not in done.token_ids
             assert max(done.token_ids) < tokenizer.size

@@ -11,7 +11,6 @@ from rooftop import Engine, Launch, Sampling
 from rooftop.engine.cuda.prefill import gemm
 from rooftop.engine.cuda.weights import matrix as matrices
 from rooftop.engine.cuda.weights.matrix import Matrix
-from rooftop.engine.weights.binding import bind_update
 from rooftop.engine.weights.formats import BF16, PACKED
 from rooftop.engine.weights.sources import open_source
 
@@ -155,8 +154,7 @@ def test_some_tensors_replaced_give_the_bits_of_a_fresh_engine(where, weight_for
     changed = {n: t for n, t in other.state_dict().items() if any(part in n for part in names)}
     options = {"weight_format": weight_format, "launch": Launch(blocks=3)}
     with engine_on(where, model, **options) as engine:
-        with torch.inference_mode():
-            executor_of(engine).update(bind_update(executor_of(engine).program, changed))
+        engine.update_weights(changed)
         updated = engine.logits([5, 6]), engine.score([5, 6])
     model.load_state_dict(changed, strict=False)
     with engine_on(where, model, **options) as fresh:

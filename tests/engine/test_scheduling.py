@@ -185,7 +185,10 @@ def test_a_bad_update_changes_nothing():
             (good | {"model.norm.weight": [1.0]}, "must map names to tensors"),
             (good | {"lm_head.weight": -good["lm_head.weight"]}, "tied"),
             ({}, "none of"),
-            (model_of("llama"), "must map names to tensors"),
+            (norm, "must be a state dict"),
+            ([norm], "must map names to tensors"),
+            ([*good.items(), ("module.model.norm.weight", norm)], "twice"),
+            ({"model.layers.0.mlp.up_proj.lora_A.weight": norm}, "give the model itself"),
         ):
             with pytest.raises((TypeError, ValueError), match=named):
                 engine.update_weights(state_dict)

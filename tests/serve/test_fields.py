@@ -6,13 +6,14 @@ from openai.types.chat import ChatCompletionAssistantMessageParam
 from openai.types.chat import completion_create_params as chat_create_params
 
 from ..checkpoints import random_ids
+from ..engine.executors import engine_on
 from .servers import CHAT, HELLO, TEXT, ledger_engine, served
 from .test_tools import QWEN, TURNS
 
 # Each field with a value that asks for something, and one that clients send to ask for nothing.
 REFUSED = {
     "bad_words": (["fox"], []),
-    "allowed_token_ids": ([5], None),
+    "min_new_tokens": (5, 0),
     "structural_tag": ("{}", None),
     "ebnf": ('root ::= "a"', None),
     "truncate_prompt_tokens": (3, None),
@@ -54,6 +55,42 @@ def test_a_field_that_is_not_honoured_is_refused_unless_it_asks_for_nothing(serv
     for path, body in ((CHAT, {"messages": HELLO}), (TEXT, {"prompt": "a"})):
         assert server.refusal(path, **body, **{name: asking}) == name
         server.post(path, **body, max_tokens=1, **{name: idle})
+
+
+def test_a_trainers_fields_give_the_engines_own_samples(saved_llama):
+    fields = {"temperature": 9.0, "seed": 3, "top_k": -1, "max_tokens": 4, "min_tokens": 2}
+    fields |= {"allowed_token_ids": [40, 50, 60], "stop_token_ids": [50]}
+    fields |= {"logprobs_mode": "processed"}
+    with served(engine_on("float32", saved_llama)) as server:
+        expected = server.engine.generate_batch([[5, 6]], n=4, logprobs=True, **fields)
+        reply = server.post(TEXT, prompt=[5, 6], n=4, logprobs=5, return_token_ids=True, **fields)
+    assert len({done.finish_reason for done in expected}) == 2
+    for choice, done in zip(reply["choices"], expected, strict=True):
+        assert (choice["token_ids"], choice["seed"]) == (done.token_ids, done.seed)
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(done.logprobs, abs=1e-5)
+        assert len(choice["logprobs"]["top_logprobs"][0]) == 2
+
+
+def test_a_trainers_bad_fields_are_named(server):
+    for name, value, more in (
+        ("stop_token_ids", [10**6], {}),
+        ("allowed_token_ids", [10**6], {}),
+        ("allowed_token_ids", [], {}),
+        ("allowed_token_ids", [5], {"regex": "a"}),
+        ("allowed_token_ids", [1], {"min_tokens": 1}),
+        ("min_tokens", 9, {"max_tokens": 8}),
+        ("min_tokens", 1, {"regex": "a"}),
+        ("logprobs_mode", "cooked", {}),
+    ):
+        for path, body in ((CHAT, {"messages": HELLO}), (TEXT, {"prompt": "a"})):
+            assert server.refusal(path, **body, **more, **{name: value}) == name
+
+
+def test_a_completion_with_max_tokens_null_runs_to_the_end_of_the_context(server):
+    asked = {"prompt": [5], "ignore_eos": True}
+    assert server.post(TEXT, **asked)["usage"]["completion_tokens"] == 16
+    usage = server.post(TEXT, **asked, max_tokens=None, min_tokens=300)["usage"]
+    assert usage["total_tokens"] == server.engine.max_context
 
 
 def test_no_field_of_the_sdk_goes_unread(server):

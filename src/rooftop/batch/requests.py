@@ -9,8 +9,9 @@ from typing import Any
 
 import pydantic_core
 
+from ..engine.options import SEED_BITS
 from ..serve.errors import ApiError, BadField
-from ..serve.jobs import SEED_BITS, Heavier, Job, ServedModel
+from ..serve.jobs import Heavier, Job, ServedModel
 from ..serve.openai.chat import ChatBody, read_chat
 from ..serve.openai.completions import CompletionBody, read_completion
 from ..serve.openai.responses.request import read_response

@@ -52,6 +52,12 @@ def open_checkpoint(
     return Checkpoint(description, chosen, generation, source.commit, parts)
 
 
+def open_loaded(model: object) -> tuple[Model, Callable[[], Parts]]:
+    """Gives a loaded model's description, and what reads its weights with any adapter merged."""
+    source = open_source(model, needs_tokenizer=False)
+    return _merged(describe(source.config, {}), source)
+
+
 def _merged(base: Model, source: Source) -> tuple[Model, Callable[[], Parts]]:
     dialect_of(base)  # which refuses any that cannot be read
     if source.adapter is None:

@@ -1,38 +1,35 @@
 """The public face of the engine."""
 
-import dataclasses
+import contextlib
 import os
-import secrets
 import weakref
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from queue import SimpleQueue
 from types import MappingProxyType
-from typing import Any, Self, Unpack
+from typing import Any, Self, overload
 
 import torch
 
 from ..runtime.card import beside_captures
-from ..runtime.checks import one_of
+from ..runtime.checks import integer, one_of
+from ..runtime.progress import counting_answers
 from .capacity import DEFAULT_SEQUENCES, KvTokens
 from .checkpoint import open_checkpoint
-from .executor import Executor, Sampled, not_finite_error
-from .generation import Answer, Generation, Inbox, checked_logprobs
+from .executor import Executor, not_finite_error
+from .generation import Generation, checked_logprobs
 from .loading import choose_target, load
 from .options import Launch, Sampling, WeightFormat
 from .results import Completion, Piece, Stats
+from .scheduler import commands
 from .scheduler.request import Command, Event, Request, Ticket
-from .scheduler.worker import Worker, closed_error
-from .text.answers import ChatOptions, Splitter, chat_of
-from .text.chats import ChatPrompt, Chats
-from .text.constraints import constraints_of
-from .text.detokenizer import TextStream
-from .text.grammars import Compiler, Matcher, plain_grammar
-from .text.prompts import ContextError, FieldError, Prompt, checked_ids, is_chat, prompt_ids
+from .scheduler.worker import Worker
+from .submission import Frontend, Submission
+from .text.prompts import FieldError, Prompt, checked_ids, is_chat, is_many
 from .text.tokenizer import Tokenizer
-from .weights.binding import bind_update
+from .updates import NewWeights, send_update
 
-SEED_BITS = 53  # of a seed that we choose, so that it is exact in any reader of JSON
+MAX_SAMPLES = 1 << 16  # of one prompt
 
 
 class Engine:
@@ -54,10 +51,7 @@ class Engine:
         self._generation_config = MappingProxyType(dict(generation_config or {}))
         self._name, self._device = executor.name, executor.device
         self._program, self._capacity = executor.program, executor.capacity
-        model = executor.program.model
-        self._compiler = None
-        if tokenizer and model.end_tokens:
-            self._compiler = Compiler(tokenizer, model.vocabulary, model.end_tokens)
+        self._frontend = Frontend(self._program.model, self._capacity, tokenizer, prefix_cache)
         self._worker = Worker(executor, prefix_cache)
         weakref.finalize(self, self._worker.close)
 
@@ -157,7 +151,7 @@ class Engine:
 
     def encode(self, prompt: Prompt) -> list[int]:
         """Gives the token ids that the model would read for a string, ids or chat messages."""
-        return prompt_ids(prompt, self._tokenizer, self.vocab_size, self.max_context)
+        return self._frontend.encode(prompt)
 
     def generate(
         self, prompt: Prompt, sampling: Sampling | None = None, **fields: Any
@@ -166,25 +160,35 @@ class Engine:
 
         A chat may also have `tools`, `tool_choice` and `chat_template_kwargs`, in every method.
         """
-        return self._one(prompt, sampling, fields).start()._collect()[0]
+        return self._start(self._one(prompt, sampling, fields))._collect()[0]
 
     def generate_batch(
         self,
         prompts: Iterable[Prompt],
         sampling: Sampling | Sequence[Sampling] | None = None,
-        **options: Unpack[ChatOptions],
+        n: int = 1,
+        *,
+        progress: bool = True,
+        **fields: Any,
     ) -> list[Completion]:
-        """Continues each prompt, with one `Sampling` for all or one for each."""
-        return self.submit(prompts, sampling, **options)._collect()
+        """Gives `n` completions of each prompt in turn, with one `Sampling` for all or for each.
+
+        The samples of a prompt share its KV, and have seeds that follow from the given one.
+        progress: shows a bar, if standard error is a terminal.
+        """
+        one_of("progress", progress, (True, False))
+        generation = self.submit(prompts, sampling, n, **fields)
+        with counting_answers(generation._size, progress) as report:
+            return generation._collect(report)
 
     def stream(
         self, prompt: Prompt, sampling: Sampling | None = None, **fields: Any
     ) -> Generator[Piece, None, None]:
         """Continues one prompt piece by piece. Closing or dropping the iterator stops the work."""
-        batch = self._one(prompt, sampling, fields)
+        submission = self._one(prompt, sampling, fields)
 
         def pieces() -> Generator[Piece, None, None]:
-            generation = batch.start()
+            generation = self._start(submission)
             try:
                 yield from generation
             finally:
@@ -196,11 +200,12 @@ class Engine:
         self,
         prompts: Iterable[Prompt],
         sampling: Sampling | Sequence[Sampling] | None = None,
+        n: int = 1,
         *,
         templated: bool = False,
-        **options: Unpack[ChatOptions],
+        **fields: Any,
     ) -> Generation:
-        """Checks all the prompts and starts them, with one `Sampling` for all or one for each.
+        """Checks all the prompts and starts them. It takes what `generate_batch` does.
 
         templated: says that prompts given as ids came from the chat template. An answer is then a
             text of its own, as a chat's is, and a SentencePiece model's first space is left out.
@@ -211,16 +216,11 @@ class Engine:
         samplings = sampling if isinstance(sampling, Sequence) else [sampling] * len(prompts)
         if len(samplings) != len(prompts):
             raise ValueError(f"there are {len(prompts)} prompts but {len(samplings)} samplings")
-        batch = _Batch(self, options)
+        submission, n = Submission(self._frontend, fields), integer("n", n, 1, MAX_SAMPLES)
         for number, (prompt, chosen) in enumerate(zip(prompts, samplings, strict=True)):
-            try:
-                batch.add(prompt, _checked(chosen), templated)
-            except (TypeError, ValueError) as error:
-                if isinstance(error, FieldError):  # which keeps its field
-                    error.args = (f"prompt {number}: {error}",)
-                    raise
-                raise type(error)(f"prompt {number}: {error}") from None
-        return batch.start()
+            with _naming(f"prompt {number}"):
+                submission.add(prompt, chosen, n, templated)
+        return self._start(submission)
 
     def stats(self) -> Stats:
         """Counts the sequences and the KV pages, and says whether the engine can still run."""
@@ -235,44 +235,80 @@ class Engine:
             used_pages=sum(pool.size - pool.available for pool in pools),
             fault=worker.fault,
             closed=worker.executor is None,
+            asleep=policy.readiness.is_asleep,
+            weights_version=policy.readiness.version,
         )
 
     def logits(self, token_ids: Sequence[int]) -> torch.Tensor:
         """Returns the logits after each token, as float32 [len, vocabulary] on the device."""
-        ids = self._ids_to_read(token_ids)
+        ids = self._fitting(checked_ids(token_ids, self.vocab_size, self.max_context))
         shape = len(ids), self.vocab_size
         with beside_captures(self.device):
             logits = torch.empty(shape, dtype=torch.float32, device=self.device)
             if logits.is_cuda:  # the memory may still be in use on the caller's stream
                 torch.cuda.current_stream(self.device).synchronize()
-            self._await(Request, tokens=ids, max_length=len(ids), logits=logits)
+            self._await(partial(Request, tokens=ids, max_length=len(ids), logits=logits))
             if not logits.amax(1).isfinite().all():
                 raise not_finite_error()
         return logits
 
-    def score(self, token_ids: Sequence[int]) -> list[float]:
-        """Returns the log-prob of each token after the first, given those before it."""
-        ids, scores = self._ids_to_read(token_ids), list[Sampled]()
-        self._await(Request, tokens=ids, max_length=len(ids), scores=scores)
-        return checked_logprobs(scores)
+    @overload
+    def score(  # type: ignore[overload-overlap]
+        self, token_ids: str | Sequence[int], temperature: float | None = None
+    ) -> list[float]: ...
 
-    def update_weights(self, state_dict: Mapping[str, torch.Tensor]) -> None:
+    @overload
+    def score(
+        self, token_ids: Sequence[str | Sequence[int]], temperature: float | None = None
+    ) -> list[list[float]]: ...
+
+    def score(self, token_ids: Any, temperature: float | None = None) -> Any:
+        """Returns the log-prob of each token after the first, for text or ids, or a list of them.
+
+        temperature: gives the "processed" log-probs of sampling at it, and not the "raw" ones.
+        """
+        sampling = Sampling(temperature=1 if temperature is None else temperature)
+        if not sampling.temperature:
+            raise ValueError("temperature must be above 0 for scoring")
+        many, makers = is_many(token_ids), []
+        for number, each in enumerate(token_ids if many else [token_ids]):
+            with _naming(f"sequence {number}") if many else contextlib.nullcontext():
+                if is_chat(each):
+                    raise TypeError("a chat cannot be scored; give its text or its token ids")
+                ids = self._fitting(self.encode(each))
+            how: Any = {"sampling": sampling, "tempers_scores": temperature is not None}
+            makers.append(partial(Request, tokens=ids, max_length=len(ids), scores=[], **how))
+        self._await(*makers)
+        scores = [checked_logprobs(maker.keywords["scores"]) for maker in makers]
+        return scores if many else scores[0]
+
+    def update_weights(self, state_dict: NewWeights) -> None:
         """Copies in some or all of the tensors, by transformers' names, and voids the cache.
 
-        Sequences that came before the call finish on the old weights; later ones get the new.
+        It takes a dict, (name, tensor) pairs, or a model, whose LoRA it merges. Sequences that came
+        before the call finish on the old weights; later ones get the new.
         """
-        with beside_captures(self.device):
-            parts = bind_update(self._program, state_dict)
-            for device in {tensor.device for tensor in state_dict.values() if tensor.is_cuda}:
-                torch.cuda.current_stream(device).synchronize()  # an optimiser may still be writing
-        self._await(Command, action=lambda executor: executor.update(parts))
+        send_update(self._worker, self._program, state_dict)
+
+    def sleep(self, discard: bool = False) -> None:
+        """Lets earlier sequences end, and then gives the KV pool's and the weights' memory back.
+
+        discard: drops the weights until an update has given them all. Else the host keeps them.
+        """
+        one_of("discard", discard, (True, False))
+        action = partial(commands.sleep, self._worker.policy, discards=discard)
+        self._await(partial(Command, action=action))
+
+    def wake(self) -> None:
+        """Takes the memory again. If there is not enough, it raises and the engine sleeps on."""
+        self._await(partial(Command, action=partial(commands.wake, self._worker.policy)))
 
     def close(self) -> None:
         """Stops all work and frees the memory. Calls that are under way raise an error."""
         with beside_captures(self.device):
             self._worker.close()
-            if self._compiler:
-                self._compiler.close()
+            if compiler := self._frontend.compiler:
+                compiler.close()
             if self.device.type == "cuda":
                 torch.cuda.empty_cache()
 
@@ -282,141 +318,43 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @cached_property
-    def _chats(self) -> Chats | None:
-        return None if self._tokenizer is None else Chats(self._tokenizer)
+    def _one(self, prompt: Prompt, sampling: Sampling | None, fields: dict[str, Any]) -> Submission:
+        submission = Submission(self._frontend, fields)
+        submission.add(prompt, sampling)
+        self._worker.check_open()
+        return submission
 
-    def _one(self, prompt: Prompt, sampling: Sampling | None, fields: dict[str, Any]) -> "_Batch":
-        options: Any = {n: fields.pop(n) for n in ChatOptions.__optional_keys__ & fields.keys()}
-        batch = _Batch(self, options)
-        batch.add(prompt, dataclasses.replace(_checked(sampling), **fields), templated=False)
-        return batch
-
-    def _ids_to_read(self, token_ids: Sequence[int]) -> list[int]:
-        ids = checked_ids(token_ids, self.vocab_size, self.max_context)
-        self._check_room(len(ids), f"{len(ids)} tokens")
-        return ids
-
-    def _check_room(self, tokens: int, what: str) -> None:
-        if self._worker.executor is None:
-            raise closed_error()
-        if tokens > self.kv_tokens:
-            raise ContextError(
-                f"{what} can never fit the pool of kv_tokens={self.kv_tokens}; raise that"
-            )
-
-    def _await(self, kind: type[Ticket], **fields: Any) -> None:
-        """Runs a command, or a request that samples nothing."""
-        events: SimpleQueue[Event] = SimpleQueue()
-        ticket = kind(events=events, **fields)
-        try:
-            self._worker.submit([ticket])
-            if (error := events.get().error) is not None:
-                raise error
-        finally:
-            ticket.cancel()
-
-
-class _Batch:
-    """Makes checked requests of prompts. What several samples share is prepared only once."""
-
-    def __init__(self, engine: Engine, options: ChatOptions) -> None:
-        self._engine, self._inbox = engine, Inbox()
-        self._chat = chat_of(options)
-        self._answers: list[Answer] = []
-        self._prompt: object = object()  # the latest
-        self._ids: list[int] = []
-        self._chat_prompt: ChatPrompt | None = None
-        self._biases: Mapping[int, float] = {}  # the latest that were checked
-        self._spellings: dict[tuple[str, ...], dict[int, str]] = {}
-        self._matchers: dict[str, Matcher] = {}  # by grammar, at the start of an answer
-
-    def add(self, prompt: Prompt, sampling: Sampling, templated: bool) -> None:
-        if prompt is not self._prompt:
-            self._prompt, self._chat_prompt = prompt, (chat := self._as_chat(prompt))
-            self._ids = self._engine.encode(chat.ids if chat else prompt)
-        request, chat = self._request(self._ids, sampling), self._chat_prompt
-        request.matcher = self._matcher(chat, sampling)
-        text = self._text_stream(sampling, after=() if templated or chat else self._ids)
-        splitter = self._splitter(chat, sampling) if chat else None
-        self._answers.append(Answer(len(self._answers), request, text, splitter))
-
-    def start(self) -> Generation:
-        generation = Generation(self._engine, self._inbox, self._answers)
-        self._engine._worker.submit([answer.request for answer in self._answers])
+    def _start(self, submission: Submission) -> Generation:
+        generation = Generation(self, submission.inbox, submission.answers)
+        self._worker.submit([answer.request for answer in submission.answers])
         return generation
 
-    def _as_chat(self, prompt: Any) -> ChatPrompt | None:
-        engine, chat = self._engine, self._chat
-        if is_chat(prompt) and engine._chats is not None:
-            chat = dataclasses.replace(chat, messages=prompt)
-            return engine._chats.prompt(chat, engine.max_context)
-        if chat.tools or chat.constraints or chat.variables:
-            raise ValueError("tools and chat_template_kwargs need a chat and a tokenizer")
-        return None
+    def _fitting(self, ids: list[int]) -> list[int]:
+        self._worker.check_open()
+        self._frontend.check_room(len(ids), f"{len(ids)} tokens")
+        return ids
 
-    def _matcher(self, chat: ChatPrompt | None, sampling: Sampling) -> Matcher | None:
-        engine, write = self._engine, chat.grammar if chat else plain_grammar
-        if (grammar := write(constraints_of(sampling))) is None:
-            return None
-        if sampling.ignore_eos:
-            raise ValueError(f"ignore_eos cannot be used together with {grammar.field}")
-        if engine._compiler is None:
-            raise FieldError(grammar.field, "needs a model with a tokenizer and an end token")
-        if grammar not in self._matchers:
-            self._matchers[grammar] = engine._compiler.compile(grammar)
-        return self._matchers[grammar].copy()
-
-    def _splitter(self, chat: ChatPrompt, sampling: Sampling) -> Splitter:
-        if (shown := sampling.show_special_tokens) is True or not chat.markers:
-            return Splitter(chat, None)
-        marked = dataclasses.replace(sampling, show_special_tokens=(*(shown or ()), *chat.markers))
-        return Splitter(chat, self._text_stream(marked, after=()))
-
-    def _request(self, ids: list[int], sampling: Sampling) -> Request:
-        engine = self._engine
-        context, vocabulary = engine.max_context, engine.vocab_size
-        if len(ids) == context and sampling.max_tokens:
-            raise ContextError(
-                f"the prompt's {len(ids)} tokens leave no room in max_context={context}"
-            )
-        if sampling.logit_bias is not self._biases:
-            if (token := max(sampling.logit_bias, default=0)) >= vocabulary:
-                raise ValueError(f"logit_bias key must be from 0 to {vocabulary - 1}, not {token}")
-            self._biases = sampling.logit_bias
-        limit = min(len(ids) + sampling.max_tokens, context)
-        engine._check_room(limit, f"{len(ids)} prompt tokens and {limit - len(ids)} new ones")
-        return Request(
-            tokens=list(ids),
-            max_length=limit,
-            events=self._inbox,
-            sampling=sampling,
-            seed=secrets.randbits(SEED_BITS) if sampling.seed is None else sampling.seed,
-            end_tokens=frozenset() if sampling.ignore_eos else engine._program.model.end_tokens,
-            scores=[] if sampling.prompt_logprobs else None,
-            cache_salt=sampling.cache_salt,
-        )
-
-    def _text_stream(self, sampling: Sampling, after: Sequence[int]) -> TextStream:
-        tokenizer, shown = self._engine.tokenizer, sampling.show_special_tokens
-        if tokenizer is None:
-            if sampling.stop:
-                raise ValueError("stop strings need a tokenizer, and this model came without one")
-            return TextStream(lambda _: "", ())
-        if shown is True:
-            decode = partial(tokenizer.decode, special_tokens=True)
-            return TextStream(decode, sampling.stop, after, None, sampling.include_stop)
-        wanted = (*sampling.stop, *(shown or ()))
-        if wanted not in self._spellings:
-            self._spellings[wanted] = {
-                token: tokenizer.decode([token], special_tokens=True)
-                for token in tokenizer.hidden_tokens(wanted)
-            }
-        spelt = self._spellings[wanted]
-        return TextStream(tokenizer.decode, sampling.stop, after, spelt, sampling.include_stop)
+    def _await(self, *makers: Callable[..., Ticket]) -> None:
+        """Runs a command, or requests that sample nothing, as one call."""
+        events: SimpleQueue[Event] = SimpleQueue()
+        tickets = [make(events=events) for make in makers]
+        try:
+            self._worker.submit(tickets)
+            for _ in tickets:
+                if (error := events.get().error) is not None:
+                    raise error
+        finally:
+            for ticket in tickets:
+                ticket.cancel()
 
 
-def _checked(sampling: object) -> Sampling:
-    if not isinstance(sampling, Sampling | None):
-        raise TypeError(f"sampling must be a rooftop.Sampling, not {sampling!r:.40}")
-    return sampling or Sampling()
+@contextlib.contextmanager
+def _naming(which: str) -> Iterator[None]:
+    """Says which of a call's many inputs an error is about."""
+    try:
+        yield
+    except FieldError as error:  # which keeps its field
+        error.args = (f"{which}: {error}",)
+        raise
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{which}: {error}") from None

@@ -23,11 +23,12 @@ class Setup:
 
     sampling: Sampling
     seed: int
-    obeys_end_tokens: bool
+    end_tokens: frozenset[int]
     prompt: Sequence[int]
     generated: Sequence[int]  # before it was preempted
     logits: torch.Tensor | None  # if set, it takes those of every position
     matcher: Matcher | None = None  # of its constraint; it may lag behind `generated`
+    tempers_scores: bool = False  # the prompt is scored as if drawn at `sampling`'s temperature
 
 
 class Work(NamedTuple):
@@ -119,8 +120,17 @@ class Executor(Protocol):
         Either way it may forget its slots, so each sequence then needs a new setup.
         """
 
+    def sleep(self, keeps_weights: bool) -> None:
+        """Gives its device's memory back, and with it the KV. If it fails, nothing has changed."""
+
+    def wake(self) -> None:
+        """Takes the first room again. Discarded matrices are zero. If it fails, it sleeps on."""
+
     def update(self, parts: Parts) -> None:
-        """Replaces some of the program's tensors, already checked. Nothing may be running."""
+        """Replaces some of the program's tensors, already checked. Nothing may be running.
+
+        If it fails, any of the program's tensors may be lost.
+        """
 
 
 def no_token_error(setup: Setup) -> Exception:

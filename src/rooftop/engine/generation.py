@@ -10,7 +10,7 @@ import operator
 import time
 import weakref
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from queue import Empty, SimpleQueue
 from typing import Self
 
@@ -30,6 +30,8 @@ COLLECTING_SECONDS = 0.1  # between two looks of a reader who wants only whole a
 COLLECTED_TOKENS = 64
 BATCH_TOKENS = 128  # the most at a time, so that a reader who fell behind holds up no other task
 
+Report = Callable[[int, int], None]  # is told the answers that have ended, and the new tokens
+
 
 class Generation:
     """Yields the `Piece`s of answers as they are generated, to `for` or `async for`.
@@ -42,6 +44,7 @@ class Generation:
         self._engine = engine  # which would close if it were dropped
         self._inbox = inbox
         self._open: dict[Ticket, Answer] = {answer.request: answer for answer in answers}
+        self._size = len(self._open)
         self._ready: deque[Piece] = deque()
         self._is_cancelled = False
 
@@ -93,7 +96,7 @@ class Generation:
         pieces, self._ready = list(self._ready), deque()
         return [] if self._is_cancelled else pieces
 
-    def _collect(self) -> list[Completion]:
+    def _collect(self, report: Report | None = None) -> list[Completion]:
         """Waits for the whole answers. Nobody sees their pieces, so it makes few and large ones."""
         pieces: list[list[Piece]] = [[] for _ in self._open]
         has_stops = any(answer.request.sampling.stop for answer in self._open.values())
@@ -102,6 +105,10 @@ class Generation:
         try:
             while self._open:
                 self._read(self._inbox.drain(seconds, len(self._open)))
+                if report:
+                    report(
+                        len(pieces) - len(self._open), sum(len(p.token_ids) for p in self._ready)
+                    )
                 while self._ready:
                     piece = self._ready.popleft()
                     pieces[piece.index].append(piece)
@@ -181,6 +188,7 @@ class Answer:
             finish_reason=reason,
             seed=request.seed,
             cached_tokens=request.cached_tokens or 0,
+            weights_version=request.weights_version,
         )
 
 

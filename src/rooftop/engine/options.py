@@ -1,23 +1,30 @@
 """What a caller can choose, checked where it is written."""
 
+import hashlib
 import math
 import numbers
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from ..runtime.checks import integer
+from ..runtime.checks import integer, one_of
 from .forms import FORMS
 
 WeightFormat = Literal["auto", "bf16", "packed", "fp8", "nf4"]
+LogprobsMode = Literal["raw", "processed"]
 
 PASS_ROWS = 2048  # the most tokens that an executor is given to read at once, of all sequences
 MAX_STEPS = 65536
 MAX_TOP_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
+MAX_STOP_TOKENS = 64
+MAX_MIN_TOKENS = 1 << 30
 MAX_SALT_CHARACTERS = 1024
+SEED_BITS = 53  # of a seed that we choose, so that it is exact in any reader of JSON
+# These fields could rule out every token that a form allows.
+AGAINST_FORMS = "ignore_eos", "min_tokens", "allowed_token_ids"
 
 
 def _real(name: str, value: object, low: float, high: float) -> float:
@@ -84,17 +91,50 @@ def _biases(biases: object) -> _Biases:
     )
 
 
+class _TokenIds(tuple[int, ...]):
+    """These are checked, distinct and in rising order."""
+
+
+def _token_ids(name: str, ids: Any, most: float = math.inf) -> _TokenIds:
+    if isinstance(ids, _TokenIds) and len(ids) <= most:
+        return ids
+    ids = ids.tolist() if getattr(ids, "ndim", None) == 1 else () if ids is None else ids
+    if isinstance(ids, str | bytes | Mapping) or not isinstance(ids, Collection):
+        raise TypeError(f"{name} must be a list of token ids, not {ids!r:.40}")
+    if len(ids) > most:
+        raise ValueError(f"{name} may hold {most} ids at most")
+    return _TokenIds(sorted({integer(f"each of {name}", token, 0) for token in ids}))
+
+
+def _allowed_ids(ids: object) -> _TokenIds | None:
+    if ids is None:
+        return None
+    if not (checked := _token_ids("allowed_token_ids", ids)):
+        raise ValueError("allowed_token_ids is empty, which allows no token; None allows all")
+    return checked
+
+
+def seed_of_sample(seed: int, number: int) -> int:
+    """Gives the seed of a prompt's n-th sample. With a sum, the seeds 0 and 1 would share most."""
+    if number == 0:
+        return seed
+    digest = hashlib.sha256(f"{seed}/{number}".encode()).digest()
+    return int.from_bytes(digest[:8]) >> (64 - SEED_BITS)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     """Says how to choose tokens and when to stop.
 
     The bias and the penalties change the logits first. Temperature 0 is then greedy. Otherwise
-    temperature, top-k, top-p and min-p apply in that order. Log-probs come before all of these.
+    temperature, top-k, top-p and min-p apply in that order. Log-probs are "raw", from before all
+    of these, or "processed": those of the distribution that the token was drawn from.
 
     One of `json_schema`, `regex`, `choices` and `grammar` may hold the answer to a form.
     """
 
-    max_tokens: int = 256
+    max_tokens: int | None = 256  # None: as many as the context holds
+    min_tokens: int = 0
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -103,12 +143,15 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: Sequence[int] | None = None
     seed: int | None = None
     stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
     include_stop: bool = False
     ignore_eos: bool = False
     show_special_tokens: bool | Sequence[str] = False
     logprobs: bool = False
+    logprobs_mode: LogprobsMode = "raw"
     top_logprobs: int = 0
     prompt_logprobs: bool = False
     cache_salt: str | None = None
@@ -118,32 +161,49 @@ class Sampling:
     grammar: str | None = None
 
     def __post_init__(self) -> None:
+        if (most := self.max_tokens) is not None:
+            most = integer("max_tokens", most, 0 if self.prompt_logprobs else 1)
+        least = integer("min_tokens", self.min_tokens, 0, MAX_MIN_TOKENS)
+        if most is not None and least > most:
+            raise ValueError(f"min_tokens={least} is more than max_tokens={most}")
         checked = {
-            "max_tokens": integer("max_tokens", self.max_tokens, 0 if self.prompt_logprobs else 1),
+            "max_tokens": most,
+            "min_tokens": least,
             "temperature": _real("temperature", self.temperature, 0, math.inf),
-            "top_k": integer("top_k", self.top_k, 0),
+            "top_k": max(0, integer("top_k", self.top_k, -1)),
             "top_p": _real("top_p", self.top_p, 0, 1),
             "min_p": _real("min_p", self.min_p, 0, 1),
             "repetition_penalty": _real("repetition_penalty", self.repetition_penalty, 0.01, 100),
             "presence_penalty": _real("presence_penalty", self.presence_penalty, -2, 2),
             "frequency_penalty": _real("frequency_penalty", self.frequency_penalty, -2, 2),
             "logit_bias": _biases(self.logit_bias),
+            "allowed_token_ids": _allowed_ids(self.allowed_token_ids),
             "seed": None if self.seed is None else integer("seed", self.seed, 0, 2**64 - 1),
             "stop": _stop_strings(self.stop),
+            "stop_token_ids": _token_ids("stop_token_ids", self.stop_token_ids, MAX_STOP_TOKENS),
             "include_stop": _flag("include_stop", self.include_stop),
             "ignore_eos": _flag("ignore_eos", self.ignore_eos),
             "show_special_tokens": _shown_tokens(self.show_special_tokens),
             "logprobs": _flag("logprobs", self.logprobs) or bool(self.top_logprobs),
+            "logprobs_mode": one_of("logprobs_mode", self.logprobs_mode, get_args(LogprobsMode)),
             "top_logprobs": integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS),
             "prompt_logprobs": _flag("prompt_logprobs", self.prompt_logprobs),
             "cache_salt": _salt(self.cache_salt),
         }
         forms = [name for name in FORMS if getattr(self, name) is not None]
         checked |= {name: FORMS[name](name, getattr(self, name)) for name in forms}
-        if len(clashing := [*forms, *["ignore_eos"] * self.ignore_eos]) > 1:
-            raise ValueError(f"{clashing[1]} cannot be used together with {clashing[0]}")
+        if len(forms) > 1:
+            raise ValueError(f"{forms[1]} cannot be used together with {forms[0]}")
         for name, value in checked.items():
             object.__setattr__(self, name, value)
+        if forms:
+            check_beside_form(self, forms[0])
+
+
+def check_beside_form(sampling: Sampling, form: str) -> None:
+    for name in AGAINST_FORMS:
+        if getattr(sampling, name):
+            raise ValueError(f"{name} cannot be used together with {form}")
 
 
 @dataclass(frozen=True, kw_only=True)

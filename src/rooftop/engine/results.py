@@ -19,6 +19,7 @@ class _Result:
     prompt_top_logprobs: list[dict[int, float]] | None = None
     seed: int
     cached_tokens: int = field(default=0, compare=False)  # it changes the speed, not the result
+    weights_version: int = field(default=0, compare=False)  # the updates that came before it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +29,7 @@ class Piece(_Result):
     `text` is empty while the newest characters are incomplete or could become a stop string.
     """
 
-    index: int = 0  # of its prompt, among those that were submitted together
+    index: int = 0  # of its answer, among those that were submitted together
     finish_reason: FinishReason | None
 
 
@@ -52,6 +53,8 @@ class Stats:
     used_pages: int
     fault: str | None  # why the last step failed, if it did
     closed: bool
+    asleep: bool = False
+    weights_version: int = 0
 
 
 def join(pieces: list[Piece]) -> Completion:
@@ -72,4 +75,5 @@ def join(pieces: list[Piece]) -> Completion:
         finish_reason=last.finish_reason,
         seed=last.seed,
         cached_tokens=last.cached_tokens,
+        weights_version=last.weights_version,
     )

@@ -8,7 +8,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import byref, c_size_t, c_void_p
+from ctypes import byref, c_size_t, c_uint8, c_void_p
 from pathlib import Path
 
 import torch
@@ -138,6 +138,14 @@ class Card:
     def host_memory(self, size: int) -> torch.Tensor:
         """Returns zeroed bytes that kernels can read and write at the same address."""
         return torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def large_host_memory(self, size: int) -> torch.Tensor:
+        """Pins just so many bytes. PyTorch would round up to a power of two, and keep them."""
+        driver.call("cuCtxSetCurrent", driver.primary_context(self.device.index))
+        address = int(driver.call("cuMemHostAlloc", size, 0))
+        memory = (c_uint8 * size).from_address(address)
+        weakref.finalize(memory, driver.destroy, "cuMemFreeHost", address).atexit = False
+        return torch.frombuffer(memory, dtype=torch.uint8)
 
     def free_bytes(self) -> int:
         spare = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)

@@ -1,12 +1,12 @@
 """What a request asks of the model, in the terms of no protocol: its defaults and its limits."""
 
-import hashlib
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 from ..engine import ContextError, Engine, Piece, Sampling
+from ..engine.options import SEED_BITS, seed_of_sample
 from ..engine.text.chats import Chats
 from ..engine.text.replies import ReplyEvent, ReplyFormat, ReplyParser
 from ..runtime.checks import integer
@@ -14,7 +14,6 @@ from .errors import ApiError, BadField, blaming
 from .settings import MAX_LOGPROBS
 from .wire import whole
 
-SEED_BITS = 53  # so that a seed is exact in any reader of JSON
 INHERITED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -75,7 +74,8 @@ class Job:
     def logprobs(self) -> int:
         """Counts the most log-probs that the reply could hold."""
         return sum(
-            (s.max_tokens + s.prompt_logprobs * len(self.prompt_of(i))) * (1 + s.top_logprobs)
+            ((s.max_tokens or 0) + s.prompt_logprobs * len(self.prompt_of(i)))
+            * (1 + s.top_logprobs)
             for i, s in enumerate(self.samplings)
             if s.logprobs
         )
@@ -118,24 +118,18 @@ class ServedModel:
 
     def choices(self, prompt: list[int], sampling: Sampling, n: int) -> list[Sampling]:
         """Gives each sample its seed, and ends it where the context or the KV pool does."""
-        assert sampling.seed is not None
+        seed = sampling.seed
+        assert seed is not None
         limits = {"max_context": self.engine.max_context, "kv_tokens": self.engine.kv_tokens}
         name = min(limits, key=limits.__getitem__)
-        if (room := limits[name] - len(prompt)) < min(sampling.max_tokens, 1):
+        room, most = limits[name] - len(prompt), sampling.max_tokens
+        if room < (most != 0):
             raise ContextError(
                 f"the prompt's {len(prompt)} tokens leave no room in {name}={limits[name]}"
             )
-        max_tokens = min(sampling.max_tokens, room)
-        seeds = (seed_of_choice(sampling.seed, number) for number in range(n))
-        return [replace(sampling, max_tokens=max_tokens, seed=seed) for seed in seeds]
-
-
-def seed_of_choice(seed: int, number: int) -> int:
-    """Hashes the two, since with their sum the seeds 0 and 1 would share all samples but one."""
-    if number == 0:
-        return seed
-    digest = hashlib.sha256(f"{seed}/{number}".encode()).digest()
-    return int.from_bytes(digest[:8]) >> (64 - SEED_BITS)
+        most = room if most is None else min(most, room)
+        sampling = replace(sampling, max_tokens=most, min_tokens=min(sampling.min_tokens, most))
+        return [replace(sampling, seed=seed_of_sample(seed, i)) for i in range(n)]
 
 
 def checkpoint_defaults(generation_config: Mapping[str, Any]) -> tuple[Sampling, int | None]:
@@ -145,8 +139,6 @@ def checkpoint_defaults(generation_config: Mapping[str, Any]) -> tuple[Sampling,
     fields.setdefault("temperature", 1)  # as OpenAI does
     if given.get("do_sample") is False:
         fields["temperature"] = 0
-    if fields.get("top_k") == -1:
-        fields["top_k"] = 0
     max_tokens = given.get("max_new_tokens")
     try:
         checked = None if max_tokens is None else integer("max_new_tokens", max_tokens, 1)

@@ -141,13 +141,14 @@ class Runner:
     async def _submit(self, job: Job, size: int) -> Generation:
         prompts = [job.prompt_of(choice) for choice in range(len(job.samplings))]
         submit = partial(self._engine.submit, prompts, job.samplings, templated=job.is_chat)
+        grammar = job.samplings[0].grammar
         try:
-            if (grammar := job.samplings[0].grammar) is not None:
-                with blaming("grammar"):
+            with blaming("prompt" if grammar is None else "grammar"):
+                if grammar is not None:
                     return await self._compiling.run(len(grammar), submit)
-            if size * job.n <= INLINE_BYTES:
-                return submit()
-            return await self._lanes.run(size, submit)
+                if size * job.n <= INLINE_BYTES:
+                    return submit()
+                return await self._lanes.run(size, submit)
         except RuntimeError:
             self._health.check_open()
             raise

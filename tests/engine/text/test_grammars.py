@@ -425,11 +425,11 @@ def test_a_grammar_too_heavy_for_the_librarys_own_limits_is_refused_and_tried_on
 def test_the_process_for_trials_is_replaced_if_it_dies_and_ends_with_its_engine():
     with ledger_engine() as engine:
         engine.generate([5], regex="a", max_tokens=1)
-        (first := engine._compiler._trials._process).kill()
+        (first := engine._frontend.compiler._trials._process).kill()
         first.wait()
         with pytest.raises(FieldError, match="look-around"):
             engine.generate([5], regex="(?=a)")
-        second = engine._compiler._trials._process
+        second = engine._frontend.compiler._trials._process
         gc.collect()
         assert second.poll() is None
     assert second.poll() is not None

@@ -19,7 +19,7 @@ from ...engine.weights.formats import NAMED_FORMATS, Formats, quantise
 from ...runtime.card import require_kernels, shared_card
 from ..cases import Case
 from ..shapes import NAMED_SHAPES, SHAPES, plant_exceptions, random_model
-from . import sharing
+from . import sharing, sleeping
 from .checker import Checker
 from .graph_baseline import GreedyDecoder
 from .workloads import (
@@ -57,7 +57,7 @@ SUBJECTS = {
     },
 }
 GROUPS = (*SUBJECTS, sharing.GROUP)
-CASES = (*(NARROW | WIDE), UPDATE, *sharing.CASES)
+CASES = (*(NARROW | WIDE), UPDATE, *sleeping.CASES, *sharing.CASES)
 
 
 def run(
@@ -77,7 +77,8 @@ def run(
     offered = (WIDE if is_wide else NARROW).items()
     workloads = {name: w for name, w in offered if name in names and w.prompt < context}
     updates = UPDATE in names and shape in SHAPES and not is_wide
-    if not (workloads or updates):
+    sleeps = is_wide and any(name in names for name in sleeping.CASES)
+    if not (workloads or updates or sleeps):
         return
 
     roof, model = _roof(device), plant_exceptions(random_model(shape, device))
@@ -86,12 +87,15 @@ def run(
     for format in formats:
         title, held = group if is_wide else f"{shape}, {format}", choose_formats(program, format)
         pool = _wide_pool(program, held, device) if is_wide else None
+        free = sleeping.free_bytes(device)
         with Engine.from_pretrained(
             model, device, context, pool, weight_format=format, prefix_cache=False
         ) as engine:
             timer = Timer(engine.generate_batch, engine.vocab_size, title, repeats)
             if updates:
                 yield _update(engine, model, title, roof)  # first, so that the checks cover it
+            if sleeps:
+                yield from sleeping.measure(engine, title, free)
             _round_weights(model, format)
             for result in timer.measure(workloads):
                 checker.check(engine, result)

@@ -144,7 +144,7 @@ class Timer:
         solo = self._run([whole.prompts[middle]], [whole.samplings[middle]])
         (alone,), together = solo.answers, whole.answers[middle]
         differs = (alone.token_ids, alone.logprobs) != (together.token_ids, together.logprobs)
-        rate = sum(sampling.max_tokens for sampling in whole.samplings) / whole.seconds
+        rate = sum(len(answer.token_ids) for answer in whole.answers) / whole.seconds
         note = f"{rate:,.0f} tokens/s, {'not ' * differs}the same alone"
         case = self._case(name=name, seconds=1 / rate, spread=0, note=note)
         return Result(rollout, case, solo, differs)

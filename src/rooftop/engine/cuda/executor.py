@@ -11,6 +11,7 @@ from ..capacity import Capacity, Room
 from ..executor import PROMISED, Plan, Progress, Stop, Work
 from ..kv import try_resize
 from ..options import PASS_ROWS, Launch
+from ..parking import Parking
 from ..program import Program
 from ..weights.binding import Parts, Weights
 from ..weights.formats import Format
@@ -46,10 +47,10 @@ class KernelExecutor:
             self.memory = Memory(program, formats, capacity, card.device)
         self._flight, self._turn = Flight(card), Turn(card.device)
         self._masks = Masks(card, capacity.sequences)
+        self._parking = Parking(card.device, card.large_host_memory)
         self._fill(weights.parts)
         self.configure(launch)
-        with card.current():
-            self._passes.prepare(range(self.narrow_rows + 1, capacity.sequences + 1))
+        self._prepare()
 
     @property
     def late_masks(self) -> int:
@@ -83,12 +84,36 @@ class KernelExecutor:
         self.bind()
         return has_grown
 
+    def sleep(self, keeps_weights: bool) -> None:
+        with self._card.current():
+            self._parking.park(self.memory.weights(), keeps_weights)
+            self._vacate()
+
+    def wake(self) -> None:
+        with self._card.current():
+            try:
+                self._parking.restore()
+                self.memory.acquire()
+                self.bind()
+                self._prepare()
+            except BaseException:
+                self._vacate()
+                raise
+        self._parking.leave()
+
     def update(self, parts: Parts) -> None:
         """The graphs are kept, unless a matrix has moved."""
         places = self._places_of_matrices()
-        self._fill(parts)
-        if self._places_of_matrices() != places:
-            self.bind()
+        try:
+            self._fill(parts)
+        except BaseException:
+            with self._card.current():  # a matrix that is half packed could not even be read
+                for tensor in self.memory.weights():
+                    tensor.zero_()
+            raise
+        finally:
+            if self._places_of_matrices() != places:
+                self.bind()
 
     def run(
         self, work: list[Work], should_stop: Callable[[], Stop], plan: Plan
@@ -139,6 +164,16 @@ class KernelExecutor:
             raise TimeoutError(self.kernel.explain(fault))
         yield from mailbox.conclude(run)
         return False
+
+    def _prepare(self) -> None:
+        with self._card.current():
+            self._passes.prepare(range(self.narrow_rows + 1, self.capacity.sequences + 1))
+
+    def _vacate(self) -> None:
+        for name in "_slots", "_passes":  # which `bind` makes
+            vars(self).pop(name, None)
+        self.memory.release()
+        self._parking.vacate()
 
     def _places_of_matrices(self) -> list[tuple[int, Format]]:
         return [(m.data.data_ptr(), m.format) for m in self.memory.operands.matrices.values()]

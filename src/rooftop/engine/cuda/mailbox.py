@@ -9,6 +9,7 @@ import numpy.typing as npt
 
 from ...runtime.card import Card
 from ..executor import Progress, Work
+from ..reference.sampling import ranked_count
 from .config import SEQUENCE_ROWS, STEP_ROWS, round_up
 from .decode.structs import Control
 from .flight import MOST_RUNS, Run
@@ -63,7 +64,7 @@ class Mailbox:
         journal = next(self._journals)
         steps = min(self._most_steps, journal.size // len(work) - 1)
         lengths = np.minimum(records["limit"] - ends, steps)
-        tops = [min(each.setup.sampling.top_logprobs, self._vocabulary) for each in work]
+        tops = [ranked_count(each.setup.sampling, self._vocabulary) for each in work]
         records["journal"], records["rankings"] = journal.open(lengths, tops)
 
         for counter in (self.stop, *self._counters):

@@ -33,6 +33,7 @@ from .weights import layout
 from .weights.operands import Operands, rotaries
 
 LOADING_BYTES = 256 << 20
+NO_CONTEXT = 1  # shorter than any that runs
 SCORING_BYTES = 8  # for a logit, with its ranking
 ROW_MULTIPLE = 128  # that a pass's rows may be rounded up to
 ROW_SPAN_BYTES = ctypes.sizeof(read_struct(ROOT / "prefill/spans.cu", "RowSpan"))
@@ -47,16 +48,26 @@ class Memory:
     ) -> None:
         shape, self.device = shape_of(program), device
         self._program, self._shape, self._capacity = program, shape, capacity
-        self.room = capacity.first_room(program, shape.page)
-        self.operands = Operands(program, shape, formats, self.room.context, device)
+        self.operands = Operands(program, shape, formats, NO_CONTEXT, device)
         self.kv = KvMemory(program, [shape.page * size for size in token_bytes(shape)], device)
-        self.kv.resize(self.room)
-        self.end_tokens = torch.tensor(
-            sorted(program.model.end_tokens), dtype=torch.int32, device=device
-        )
+        self.release()
+        self.acquire()
+
+    def weights(self) -> list[Tensor]:
+        """Lists the matrices' tensors. The vectors are small, and never leave the card."""
+        return [each for matrix in self.operands.matrices.values() for each in matrix.tensors()]
+
+    def acquire(self) -> None:
+        self.resize(self._capacity.first_room(self._program, self._shape.page))
+
+    def release(self) -> None:
+        """Lets go of all but the weights."""
+        self.room = Room(NO_CONTEXT, ())
+        self.operands.set_context(NO_CONTEXT)
+        self.kv.layers.clear()
+        self.page_tables = self._zeros((0,))
         self.step_buffers: dict[str, Tensor] = {}
         self.pass_buffers: dict[str, Tensor] = {}
-        self._size_scratch(self.room.context)
         self._adjustments: dict[int, Tensor] = {}
 
     def growth_bytes(self, room: Room) -> int:

@@ -1,5 +1,6 @@
 """What a sequence keeps on the card while it holds a slot. A run uploads only what has changed."""
 
+import functools
 import weakref
 from collections.abc import Iterator
 from collections.abc import Sequence as List
@@ -21,9 +22,10 @@ from .memory import Memory
 from .prefill.steps import stages_of
 from .sampler import adjust
 from .sampler.masks import Masks
-from .sampler.structs import Sequence
+from .sampler.structs import LOGPROBS, Sequence
 
 THREADS = 256
+KEPT_LISTS = 64  # of end tokens, which most sequences share
 SOURCE = source("pages.cu").where(THREADS=THREADS)
 Arguments = read_struct(SOURCE.path, "Arguments")
 CHANGE, RECORD = np.dtype(read_struct(SOURCE.path, "Change")), np.dtype(Sequence)
@@ -34,6 +36,7 @@ class Slot:
     setup: weakref.ref[Setup]  # whose logits must go when their caller drops them
     pages: List[list[int]]  # as they are on the card
     stages: frozenset[Stage]
+    end_tokens: torch.Tensor
 
 
 class Slots:
@@ -43,6 +46,7 @@ class Slots:
         self._changes = self._earlier_changes = np.empty(0, CHANGE)  # which the card may yet read
         self._slots: dict[int, Slot] = {}
         self._records = np.zeros(len(memory.page_tables), RECORD)
+        self._listed = functools.lru_cache(KEPT_LISTS)(functools.partial(_upload, card.device))
 
     def open(self, work: list[Work]) -> Iterator[Progress]:
         """Gives the newcomers their slots, and fails any whose table finds no room."""
@@ -96,6 +100,7 @@ class Slots:
         table = self._memory.adjustment_table(work.slot, adjust.table_bytes(setup, self._model))
         if table is not None:
             adjust.fill_table(table, work.slot, setup, self._model, self._masks)
+        ends = self._listed(setup.end_tokens)
         record = Sequence(
             seed=setup.seed,
             logits=address(setup.logits),
@@ -106,12 +111,18 @@ class Slots:
             top_k=sampling.top_k if sampling.top_k < self._model.vocabulary else 0,
             top_p=sampling.top_p,
             log_min_p=log_min_p(sampling),
-            obeys_end_tokens=setup.obeys_end_tokens,
-            wants_logprobs=sampling.logprobs,
+            end_tokens=ends.data_ptr(),
+            end_token_count=len(ends),
+            logprobs=LOGPROBS[sampling.logprobs_mode] if sampling.logprobs else 0,
         )
         self._records[work.slot] = np.frombuffer(bytes(record), RECORD)[0]
         stages = frozenset(stages_of(setup, self._model))
-        return Slot(weakref.ref(setup), [[] for _ in work.pages], stages)
+        return Slot(weakref.ref(setup), [[] for _ in work.pages], stages, ends)
+
+
+def _upload(device: torch.device, tokens: frozenset[int]) -> torch.Tensor:
+    listed = torch.from_numpy(np.array(sorted(tokens), np.int32))
+    return torch.empty(len(listed), dtype=torch.int32, device=device).copy_(listed, True)
 
 
 def _common_length(old: list[int], new: list[int]) -> int:

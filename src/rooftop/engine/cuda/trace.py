@@ -90,7 +90,7 @@ def record(
         setup = Setup(
             sampling=sampling,
             seed=0,
-            obeys_end_tokens=False,
+            end_tokens=frozenset(),
             prompt=prompt,
             generated=(),
             logits=None,

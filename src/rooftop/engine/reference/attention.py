@@ -54,6 +54,10 @@ class PagedAttention:
             self._tables = {rope: rope.table(room.context).to(self._kv.device) for rope in ropes}
         self._kv.resize(room)
 
+    def release(self) -> None:
+        self.room, self._tables = Room(0, ()), {}
+        self._kv.layers.clear()
+
     def for_step(
         self, runs: list[Run]
     ) -> Callable[[torch.Tensor, Attend, torch.Tensor], torch.Tensor]:

@@ -18,6 +18,7 @@ from ..executor import Plan, Progress, Sampled, Samples, Setup, Stop, Work, no_t
 from ..kv import KvMemory, try_resize
 from ..models import Experts
 from ..options import Launch
+from ..parking import Parking
 from ..program import (
     Advance,
     Attend,
@@ -37,7 +38,7 @@ from ..weights.binding import Parts, Weights
 from ..weights.formats import as_tensor
 from .attention import PagedAttention, Run, rms_norm
 from .memory import free_bytes, scratch_bytes, token_bytes
-from .sampling import NOT_FINITE, sample, score
+from .sampling import NOT_FINITE, process_for_scoring, sample, score
 
 DEFAULT_CHUNK = 256
 # Where the CPU has no bf16 arithmetic, widening the matrix first is faster from this many rows on.
@@ -87,7 +88,7 @@ class TorchExecutor:
         self._widens = device.type == "cpu" and not _cpu_has_bf16()
         page_bytes = [self.page_tokens * size for size in token_bytes(program, dtype)]
         self.kv = KvMemory(program, page_bytes, device)
-        room = capacity.first_room(program, self.page_tokens)
+        room = self._first_room = capacity.first_room(program, self.page_tokens)
         self._attention = PagedAttention(program, self.kv, room, dtype)
         self._generated: dict[int, tuple[Setup, list[int]]] = {}  # by slot, for the penalties
         self._matrices = {
@@ -99,6 +100,7 @@ class TorchExecutor:
             for tensor in program.tensors()
             if len(tensor.shape) == 1
         }
+        self._parking = Parking(device, partial(torch.empty, dtype=torch.uint8, device="cpu"))
         self.update(weights.parts)
 
     def grow(self, room: Room) -> bool:
@@ -107,6 +109,22 @@ class TorchExecutor:
             if self.kv.growth_bytes(room) + scratch > free_bytes(self.device):
                 return False
             return try_resize(self._attention.resize, self._attention.room, room)
+
+    def sleep(self, keeps_weights: bool) -> None:
+        with beside_captures(self.device):
+            if not (keeps_weights and self.device.type == "cpu"):  # where they are already
+                self._parking.park(list(self._matrices.values()), keeps_weights)
+            self._vacate()
+
+    def wake(self) -> None:
+        with beside_captures(self.device):
+            try:
+                self._parking.restore()
+                self._attention.resize(self._first_room)
+            except BaseException:
+                self._vacate()
+                raise
+        self._parking.leave()
 
     def update(self, parts: Parts) -> None:
         with beside_captures(self.device):
@@ -134,6 +152,10 @@ class TorchExecutor:
                     yield from self._finish(runs, phase, step)
                 else:
                     self._compute(phase, step)
+
+    def _vacate(self) -> None:
+        self._attention.release()
+        self._parking.vacate()
 
     def _compute(self, phase: Phase, step: Step) -> None:
         buffers = step.buffers
@@ -219,9 +241,10 @@ class TorchExecutor:
             work, setup, scores = run.work, run.work.setup, list[Sampled]()
             for positions in work.scored_pieces():
                 logits = logits_of([run.rows.start + at - work.position for at in positions])
+                scale = process_for_scoring(logits, setup, self._model.suppressed_tokens)
                 top, tokens = logits.amax(1), [setup.prompt[at + 1] for at in positions]
-                log_mass = (logits - top[:, None]).exp_().sum(1).log_()
-                scores += score(logits, top, log_mass, tokens, setup.sampling.top_logprobs)
+                log_mass = (logits - top[:, None]).mul_(scale).exp_().sum(1).log_()
+                scores += score(logits, top, log_mass, scale, tokens, setup.sampling.top_logprobs)
             if setup.logits is not None:
                 setup.logits[work.position : work.end] = logits_of(run.rows)
                 self._synchronize()
@@ -240,9 +263,8 @@ class TorchExecutor:
         if setup.matcher:
             setup.matcher.follow(generated, len(generated))
             allowed = setup.matcher.allowed(len(logits))
-        sampled = sample(
-            logits, setup.sampling, setup.seed, setup.prompt, generated, suppressed, allowed
-        )
+        sequence = setup.sampling, setup.seed, setup.prompt, generated
+        sampled = sample(logits, *sequence, suppressed, allowed, setup.end_tokens)
         generated.append(sampled.token)
         rankings = (sampled.top_logprobs,) if sampled.top_logprobs else ()
         return Samples((sampled.token,), (sampled.logprob,), rankings)

@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from ..executor import Sampled
+from ..executor import Sampled, Setup
 from ..options import Sampling
 
 NOT_FINITE = -2  # in place of a token, where the logits hold NaN or have no finite maximum
@@ -31,7 +31,8 @@ class History(NamedTuple):
 
 def adjusts_logits(sampling: Sampling, suppressed: Collection[int]) -> bool:
     penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
-    return bool(sampling.logit_bias or suppressed) or penalties != (1, 0, 0)
+    is_biased = sampling.logit_bias or sampling.allowed_token_ids or suppressed
+    return bool(is_biased) or penalties != (1, 0, 0)
 
 
 def history_of(
@@ -42,7 +43,10 @@ def history_of(
     suppressed: Collection[int] = (),
 ) -> History:
     bias, prompted = np.zeros(vocabulary, np.float32), np.zeros(vocabulary, np.bool_)
-    bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
+    if sampling.allowed_token_ids:
+        bias.fill(-np.inf)
+        bias[list(sampling.allowed_token_ids)] = 0
+    bias[list(sampling.logit_bias)] += np.array(list(sampling.logit_bias.values()), np.float32)
     bias[list(suppressed)] = -np.inf
     prompted[list(prompt)] = True
     counts = np.bincount(np.array(generated, np.int64), minlength=vocabulary)
@@ -61,10 +65,18 @@ def adjust(logits: torch.Tensor, sampling: Sampling, history: History) -> torch.
 
 def likeliest_tokens(logits: torch.Tensor, count: int) -> torch.Tensor:
     """Ranks along the last axis, best first. `topk` orders ties as it likes, so it gets none."""
+    if not count:
+        return logits.new_empty(0, dtype=torch.long)
     bits = (logits.float() + 0.0).view(torch.int32)
     keys = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits).long() << 32
     keys -= torch.arange(keys.shape[-1], device=keys.device)
     return keys.topk(min(count, keys.shape[-1])).indices
+
+
+def ranked_count(sampling: Sampling, vocabulary: int) -> int:
+    """Counts the most top log-probs of a position. A greedy choice leaves no others a chance."""
+    is_certain = sampling.logprobs_mode == "processed" and not sampling.temperature
+    return min(sampling.top_logprobs, 1 if is_certain else vocabulary)
 
 
 def inverse_temperature(sampling: Sampling) -> float:
@@ -107,42 +119,62 @@ def sample(
     generated: Sequence[int] = (),
     suppressed: Collection[int] = (),
     allowed: npt.NDArray[np.bool_] | None = None,
+    end_tokens: Collection[int] = (),
 ) -> Sampled:
-    """Chooses the next token. Log-probs are those of `logits` as they are given."""
+    """Chooses the next token."""
     scores = logits = logits.cpu()
     if adjusts_logits(sampling, suppressed):
         history = history_of(sampling, prompt, generated, len(logits), suppressed)
         scores = adjust(logits, sampling, history)
-    if allowed is not None and not scores.isnan().any():  # a mask must not hide a NaN
+    if allowed is not None:
         scores = scores.masked_fill(torch.from_numpy(~allowed), -math.inf)
+    if len(generated) < sampling.min_tokens:
+        scores = scores.index_fill(0, torch.tensor(list(end_tokens), dtype=torch.long), -math.inf)
     top = scores.max().item()
-    if not math.isfinite(top):
+    if not math.isfinite(top + logits.max().item()):  # a mask must not hide a NaN
         return Sampled(NOT_FINITE)
     if sampling.temperature:
         log_ratios = (scores.double() - top) * inverse_temperature(sampling)
-        scores = log_ratios + gumbel_noise(seed, len(prompt) + len(generated) - 1, len(logits))
-        scores.masked_fill_(~kept_tokens(log_ratios, sampling), -math.inf)
-    token = int(scores.argmax())
+        log_ratios.masked_fill_(~kept_tokens(log_ratios, sampling), -math.inf)
+        noise = gumbel_noise(seed, len(prompt) + len(generated) - 1, len(logits))
+        token = int((log_ratios + noise).argmax())
+    else:
+        token = int(scores.argmax())
     if not sampling.logprobs:
         return Sampled(token)
-    logprobs, ranked = logits.double().log_softmax(0), None
-    if sampling.top_logprobs:
-        best = likeliest_tokens(logits, sampling.top_logprobs)
-        ranked = dict(zip(best.tolist(), logprobs[best].tolist(), strict=True))
-    return Sampled(token, logprobs[token].item(), ranked)
+    count = ranked_count(sampling, len(logits))
+    if sampling.logprobs_mode == "raw":
+        logprobs, best = logits.double().log_softmax(0), likeliest_tokens(logits, count)
+    elif sampling.temperature:
+        logprobs, best = log_ratios.log_softmax(0), likeliest_tokens(scores, count)
+        best = best[logprobs[best].isfinite()]
+    else:
+        return Sampled(token, 0.0, {token: 0.0} if count else None)
+    ranked = dict(zip(best.tolist(), logprobs[best].tolist(), strict=True))
+    return Sampled(token, logprobs[token].item(), ranked or None)
+
+
+def process_for_scoring(logits: torch.Tensor, setup: Setup, suppressed: Collection[int]) -> float:
+    """Leaves rows of logits as sampling would see them, if asked to, and returns their scale."""
+    if not setup.tempers_scores:
+        return 1.0
+    if suppressed:
+        logits[:, list(suppressed)] -= math.inf  # which keeps a NaN
+    return inverse_temperature(setup.sampling)
 
 
 def score(
     logits: torch.Tensor,
     top: torch.Tensor,
     log_mass: torch.Tensor,
+    scale: float,
     tokens: Sequence[int],
     count: int,
 ) -> list[Sampled]:
-    """Scores a token for each row, and the `count` likeliest: (logit - top) - log_mass."""
+    """Scores a token for each row, and the `count` likeliest, as the kernel's LogSoftmax does."""
 
     def logprobs(ids: torch.Tensor) -> list[list[float]]:
-        return ((logits.gather(1, ids) - top[:, None]) - log_mass[:, None]).tolist()
+        return ((logits.gather(1, ids) - top[:, None]) * scale - log_mass[:, None]).tolist()
 
     own = logprobs(torch.tensor(tokens, device=logits.device)[:, None])
     ranked: Sequence[dict[int, float] | None] = [None] * len(tokens)

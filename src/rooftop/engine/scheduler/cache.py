@@ -33,6 +33,9 @@ class Cache:
     def pages_for(self, tokens: int) -> int:
         return ceil_div(tokens, self.page_tokens)
 
+    def shares(self, request: Request) -> bool:
+        return self.keeps_prefixes or request.has_twins
+
     def match(self, request: Request) -> Match:
         numbers = range(request.reusable_tokens // self.page_tokens)
         found = [
@@ -78,7 +81,10 @@ class Cache:
 
     def commit(self, request: Request) -> None:
         """Caches the full pages that a finite result has vouched for."""
-        sound = request.sound_tokens // self.page_tokens if self.keeps_prefixes else 0
+        kept = request.sound_tokens if self.keeps_prefixes else 0
+        if request.has_twins:
+            kept = max(kept, min(request.sound_tokens, request.prompt_length))
+        sound = kept // self.page_tokens
         for number in range(request.committed_pages, sound):
             content = self._content(request, number)
             for pool, table in zip(self.pools, request.tables, strict=True):
@@ -87,7 +93,8 @@ class Cache:
 
     def slide(self, request: Request, is_pressed: bool = False) -> None:
         """Lets go of pages that have left a window. Unless pressed, they wait to be cached."""
-        waits = self.keeps_prefixes and not is_pressed
+        waits = self.keeps_prefixes or (request.has_twins and not self._has_prompt(request))
+        waits &= not is_pressed
         for pool, table, seen in self._sights(request, request.held_pages):
             pool.slide(table, min(seen.start, request.committed_pages) if waits else seen.start)
 
@@ -101,6 +108,9 @@ class Cache:
         """Empties the prefix cache. No request may hold pages."""
         for pool in self.pools:
             pool.forget()
+
+    def _has_prompt(self, request: Request) -> bool:
+        return request.committed_pages >= request.prompt_length // self.page_tokens
 
     def _sights(self, request: Request, pages: int) -> Iterator[tuple[PagePool, Table, range]]:
         page = request.position // self.page_tokens

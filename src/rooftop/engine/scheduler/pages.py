@@ -62,6 +62,10 @@ class PagePool:
     def grow(self, pages: int) -> None:
         self.free[:0], self.size = reversed(range(self.size, pages)), pages
 
+    def shrink(self, pages: int) -> None:
+        """All pages must be free."""
+        self.free, self.size = list(reversed(range(pages))), pages
+
     def find(self, salt: str | None, contents: Iterable[Tokens]) -> list[Prefix]:
         """Returns the prefixes of as many of the leading contents as it knows."""
         found: list[Prefix] = []

@@ -20,6 +20,7 @@ from .growth import Growth
 from .lending import Lender
 from .pages import PagePool
 from .queue import Queue
+from .readiness import Readiness
 from .request import Command, Listener, Request, Ticket
 
 # Rows of prompts bound the pause between another sequence's tokens. A wide step is long anyway.
@@ -40,13 +41,14 @@ class Policy:
         keeps_prefixes: bool,
         grow: Callable[[Room], bool],
     ) -> None:
-        room = capacity.first_room(program, page_tokens)
+        room = self._first_room = capacity.first_room(program, page_tokens)
         groups = zip(room.pages, program.caches, strict=True)
         pools = [PagePool(pages, page_tokens, group.mixer.window) for pages, group in groups]
         self.cache = Cache(pools, page_tokens, keeps_prefixes)
         self.waiting = Queue()
         self.running: list[Request] = []  # the oldest first
         self.command: Command | None = None  # whose turn it is, with nothing running
+        self.readiness = Readiness()
         self.preemptions = 0
         self.cancellations: SimpleQueue[Ticket] = SimpleQueue()
         self._grow_executor = grow
@@ -153,6 +155,13 @@ class Policy:
             or self._growth.is_due
         )
 
+    def start_afresh(self) -> None:
+        """Follows an executor that has lost its KV, and will have its first room. Nothing runs."""
+        self.cache.forget()
+        self._growth.room = self._first_room
+        for pool, pages in zip(self.cache.pools, self._first_room.pages, strict=True):
+            pool.shrink(pages)
+
     def fail_running(self, error: BaseException) -> None:
         for request in self.running:
             request.sound_tokens = 0  # its newest pages are not to be trusted, nor cached
@@ -252,6 +261,8 @@ class Policy:
                 break
             elif not isinstance(ticket, Request) or not self._has_slot_for(ticket):
                 break
+            elif refusal := self.readiness.refusal():
+                ticket.finish(refusal)
             elif not self._growth.reach(self._room_alone(ticket)):
                 self._passed.add(ticket.events)
             elif leader := self._leader_of(ticket, match := self.cache.match(ticket)):
@@ -279,6 +290,7 @@ class Policy:
             if self._free_slots and not self._holds_more(victim, request, pages):
                 return False
             self._preempt(victim)
+        request.weights_version = self.readiness.version
         cache.resume(request, match)
         cache.resize(request, pages)
         request.take_slot(self._free_slots.pop())
@@ -303,7 +315,7 @@ class Policy:
     def _leader_of(self, request: Request, match: Match) -> Request | None:
         """Finds a request that is about to cache the same first tokens, as n samples do."""
         length = (match.pages + 1) * self.cache.page_tokens
-        if not self.cache.keeps_prefixes or length > request.reusable_tokens:
+        if not self.cache.shares(request) or length > request.reusable_tokens:
             return None
         salt, prefix = request.cache_salt, request.tokens[:length]
         fresh = (r for r in self._turns if _is_fresh(r) and r.cache_salt == salt)

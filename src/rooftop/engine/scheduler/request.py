@@ -54,10 +54,7 @@ class Ticket:
 
 @dataclass(eq=False, kw_only=True)
 class Command(Ticket):
-    """A command waits its turn like any request, and then has the executor to itself.
-
-    It voids the prefix cache. If it fails, the executor is left half changed and the engine closes.
-    """
+    """A command waits its turn like any request, and then has the executor to itself."""
 
     action: Callable[[Executor], None]
 
@@ -71,10 +68,13 @@ class Request(Ticket):
     end_tokens: frozenset[int] = frozenset()
     matcher: Matcher | None = None
     cache_salt: str | None = None  # only requests with the same one share cached pages
+    has_twins: bool = False  # other samples of its prompt, which share pages even without a cache
     logits: torch.Tensor | None = None  # if set, it is filled
     scores: list[Sampled] | None = None  # likewise, for each token of the prompt after the first
+    tempers_scores: bool = False
     prompt_length: int = field(init=False)
     cached_tokens: int | None = None  # of the prompt, found in the cache when it first started
+    weights_version: int = 0
 
     # While it runs.
     slot: int = -1
@@ -122,11 +122,12 @@ class Request(Ticket):
         self.setup = Setup(
             sampling=self.sampling,
             seed=self.seed,
-            obeys_end_tokens=bool(self.end_tokens),
+            end_tokens=self.end_tokens,
             prompt=self.tokens[: self.prompt_length],
             generated=self.tokens[self.prompt_length :],
             logits=self.logits,
             matcher=self.matcher,
+            tempers_scores=self.tempers_scores,
         )
         if self.cached_tokens is None:
             self.cached_tokens = self.position

@@ -8,7 +8,7 @@ import os
 import threading
 import traceback
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from queue import Empty, SimpleQueue
 
 import torch
@@ -38,11 +38,15 @@ class Worker:
         self._bell: SimpleQueue[None] = SimpleQueue()  # which even a finaliser may ring
         self._idle = threading.Event()  # since Ctrl-C during a join makes later ones return early
         self._idle.set()
+        self._feeders: set[int] = set()
 
     def submit(self, tickets: Iterable[Ticket]) -> None:
+        if threading.get_ident() in self._feeders:
+            raise RuntimeError(
+                "the iterator of an update cannot use the engine, which waits for it"
+            )
         with self._lock:
-            if self.executor is None:
-                raise closed_error()
+            self.check_open()
             self.policy.drop_cancelled()
             self.policy.enqueue(tickets)
             if self._thread is None:
@@ -52,6 +56,19 @@ class Worker:
             if self._idle.is_set():
                 self._bell.put(None)
                 self._idle.clear()
+
+    def check_open(self) -> None:
+        if self.executor is None:
+            raise closed_error()
+
+    @contextlib.contextmanager
+    def fed_by_this_thread(self) -> Iterator[None]:
+        """A command waits for this thread meanwhile, so a ticket of its own would never start."""
+        self._feeders.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._feeders.discard(threading.get_ident())
 
     def close(self) -> None:
         """Fails the open requests and lets go of the executor, once nothing runs."""
@@ -75,9 +92,7 @@ class Worker:
                 self.fault = None
             except BaseException as error:  # every caller must hear of it
                 self.fault = f"{type(error).__name__}: {error}"
-                # As text, because the frames would keep the weights alive for as long as the error.
-                error.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
-                self.policy.fail_running(error.with_traceback(None))
+                self.policy.fail_running(_without_frames(error))
 
     @torch.inference_mode()
     def _grow(self, room: Room) -> bool:
@@ -97,13 +112,10 @@ class Worker:
                 self.policy.advance(progress)
 
     def _obey(self, command: Command, executor: Executor) -> None:
-        self.cache.forget()
         try:
             command.action(executor)
-        except BaseException as error:
-            self.executor = None
-            error.add_note("The engine has closed, since only some of its weights are new.")
-            raise
+        except Exception as error:  # the command's own, which says nothing of the next step
+            command.finish(_without_frames(error))
         command.finish()
 
     def _forget_parent(self) -> None:
@@ -167,6 +179,12 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
+
+
+def _without_frames(error: BaseException) -> BaseException:
+    """Keeps them as text, because they would keep the weights alive for as long as the error."""
+    error.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
+    return error.with_traceback(None)
 
 
 def closed_error() -> RuntimeError:

@@ -27,8 +27,6 @@ class Parts(TypedDict):
 
 def chat_of(options: ChatOptions) -> Chat:
     """Checks the options, and gives a chat that only lacks its messages."""
-    if unknown := options.keys() - ChatOptions.__optional_keys__:
-        raise TypeError(f"there is no argument {min(unknown)!r}")
     tools, choice = options.get("tools"), options.get("tool_choice")
     variables = options.get("chat_template_kwargs")
     if not isinstance(tools, list | tuple | None):

@@ -19,10 +19,12 @@ class TextStream:
         after: Sequence[int] = (),
         spelt: Mapping[int, str] | None = None,
         include_stop: bool = False,
+        min_tokens: int = 0,
     ) -> None:
         """`after` is a prompt that the text continues, so that a first word keeps its space.
 
         `spelt` has special tokens that `decode` leaves out, but that must show or stop the text.
+        A stop string that ends within the first `min_tokens` is text like any other.
         """
         self._decode, self._spelt = decode, spelt or {}
         self._stop, self._includes_stop = sorted(stop), include_stop
@@ -33,9 +35,11 @@ class TextStream:
         self._settled = len(self._window)  # tokens of the window
         self._taken = len(decode(self._window))  # characters of the window's text
         self._held = ""
+        self._until_stops = min_tokens + 1  # tokens, of which the last is the first that can stop
         self.stopped = False
 
     def push(self, token: int) -> str:
+        self._until_stops -= 1
         if token in self._spelt:  # it ends a character that was left incomplete
             rest = self._decode(self._window)[self._taken :]
             self._taken += len(rest)
@@ -80,8 +84,9 @@ class TextStream:
         return new
 
     def _release(self, new: str) -> str:
-        text, self._held = self._held + new, ""
-        if matches := [(at, len(stop)) for stop in self._stop if (at := text.find(stop)) >= 0]:
+        text, seen, self._held = self._held + new, len(self._held), ""
+        starts = ((text.find(stop, max(0, seen + 1 - len(stop))), stop) for stop in self._stop)
+        if self._until_stops <= 0 and (matches := [(at, len(s)) for at, s in starts if at >= 0]):
             self.stopped, (at, length) = True, min(matches)
             return text[: at + length if self._includes_stop else at]
         for at in range(len(text)):

@@ -55,6 +55,14 @@ def is_chat(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
+def is_many(given: Any) -> bool:
+    """Tells a list of texts or of lists of ids from one of them."""
+    if hasattr(given, "ndim"):
+        return bool(given.ndim == 2)
+    first = given[0] if isinstance(given, list | tuple) and given else 0
+    return isinstance(first, Sequence) or getattr(first, "ndim", 0) > 0
+
+
 def prompt_ids(
     prompt: Any, tokenizer: "Tokenizer | None", vocabulary: int, context: int
 ) -> list[int]:

@@ -48,24 +48,22 @@ def bind(model: Model, stored: Parts, asked: WeightFormat = "auto") -> tuple[Pro
     return program, Weights(parts, choose_formats(program, asked, parts))
 
 
-def bind_update(program: Program, state_dict: object) -> Parts:
-    """Returns some of a loaded program's tensors. Whatever could be refused is refused here."""
-    if not isinstance(state_dict, Mapping):
-        raise TypeError(f"state_dict must map names to tensors, not {type(state_dict).__name__}")
-    for name, tensor in state_dict.items():
-        if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"state_dict must map names to tensors, and {name!r:.80} is not one")
-        if tensor.layout != torch.strided or hasattr(tensor, "full_tensor"):
-            raise ValueError(f"{name} must be a whole dense tensor, neither sparse nor sharded")
-    model = program.model
-    found = read_parts(model, {name: tensor.detach() for name, tensor in state_dict.items()})
-    if model.tied and not _tie(model, found):
-        raise ValueError(
-            f"{model.names.output}.weight differs from the embedding, to which it is tied"
-        )
-    if not (parts := _cut(program, found)):
-        raise ValueError("state_dict holds none of the model's tensors")
-    return parts
+def bind_update(program: Program, stored: Parts) -> Parts:
+    """Matches some of a loaded program's tensors. Whatever could be refused is refused here."""
+    found = dict(stored)
+    if program.model.tied and not _tie(program.model, found):
+        raise tie_error(program.model)
+    return _cut(program, found)
+
+
+def tie_error(model: Model) -> ValueError:
+    name = f"{model.names.output}.weight"
+    return ValueError(f"{name} differs from the embedding, to which the engine has tied it")
+
+
+def check_whole(name: str, tensor: torch.Tensor) -> None:
+    if tensor.layout != torch.strided or hasattr(tensor, "full_tensor"):
+        raise ValueError(f"{name} must be a whole dense tensor, neither sparse nor sharded")
 
 
 def choose_formats(program: Program, asked: WeightFormat, parts: Parts | None = None) -> Formats:
@@ -116,6 +114,7 @@ def read_parts(model: Model, stored: Tensors) -> Parts:
             continue
         if tensor.is_meta:
             raise ValueError(f"{name} has no data: it is offloaded or on the meta device")
+        check_whole(name, tensor)
         named[name] = tensor
     dialect = dialect_of(model)
     return {**(dialect.gather(named) if dialect else {}), **named}

@@ -132,7 +132,7 @@ def _changed(part: Part, changes: list[Change]) -> Part:
             merged = as_tensor(part).to(torch.float32, copy=True)
             for change in changes:
                 change.apply(merged)
-        return merged.to("cpu", dtype)  # the card is to hold the engine's copy
+        return merged.to(dtype)
 
     if not changes and not isinstance(part, Quantised):
         return part

@@ -32,7 +32,9 @@ def read_completion(model: ServedModel, content: bytes) -> Job:
     with blaming("prompt"):
         grammar = plain_grammar(constraints_in(body.model_extra))
     max_tokens, n = body.max_completion_tokens or body.max_tokens, body.n or 1
-    if max_tokens is None:
+    if max_tokens is None and "max_tokens" in body.model_fields_set:  # null, as vLLM reads it
+        max_tokens = model.engine.max_context
+    elif max_tokens is None:
         max_tokens = model.default_max_tokens or DEFAULT_MAX_TOKENS
     if max_tokens == 0 and not body.echo:
         raise BadField("max_tokens", "must be at least 1, unless echo is true")

@@ -6,15 +6,21 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from ...engine import Sampling
+from ...engine.options import AGAINST_FORMS
 from ..errors import BadField, Unsupported
 from ..jobs import INHERITED, ServedModel
 from ..wire import Body, Whole
 
 MAX_ITEMS = 8192  # messages, tools, or the calls or blocks of one message
-PASSED_ON = (*INHERITED, "presence_penalty", "frequency_penalty", "ignore_eos", "cache_salt")
+PASSED_ON = (
+    *INHERITED,
+    *("presence_penalty", "frequency_penalty", "ignore_eos", "cache_salt", "min_tokens"),
+    *("stop_token_ids", "allowed_token_ids", "logprobs_mode"),
+)
 
 Limited = Field(max_length=MAX_ITEMS, fail_fast=True)
 Objects = Annotated[list[dict[str, Any]], Limited]
+TokenIds = Annotated[list[Whole], Field(fail_fast=True)]
 Positive = Annotated[Whole, Field(ge=1)]
 
 
@@ -33,6 +39,10 @@ class Sampled(Body):
     seed: Annotated[Whole, Field(ge=-(2**63), lt=2**64)] | None = None
     ignore_eos: bool | None = None
     cache_salt: str | None = None
+    min_tokens: Whole | None = None
+    stop_token_ids: TokenIds | None = None
+    allowed_token_ids: TokenIds | None = None
+    logprobs_mode: str | None = None
     stream: bool | None = None
 
     def sampling(self, model: ServedModel, **more: Any) -> Sampling:
@@ -40,11 +50,15 @@ class Sampled(Body):
             "seed": None if self.seed is None else self.seed % 2**64,
             "logit_bias": self._biases(model.engine.vocab_size),
         }
-        if self.ignore_eos and (grammar := more.get("grammar")) is not None:
-            raise BadField("ignore_eos", f"cannot be used together with {grammar.field}")
-        if self.top_k == -1:  # vLLM's clients mean all
-            fields["top_k"] = 0
-        return model.sampling(**more | fields)
+        grammar = more.get("grammar")
+        for name in AGAINST_FORMS:
+            if fields[name] and grammar is not None:
+                raise BadField(name, f"cannot be used together with {grammar.field}")
+        sampling = model.sampling(**more | fields)
+        for name in "stop_token_ids", "allowed_token_ids":
+            if (token := max(getattr(self, name) or [0])) >= (size := model.engine.vocab_size):
+                raise BadField(name, f"{token} is not a token id from 0 to {size - 1}")
+        return sampling
 
     def _biases(self, size: int) -> dict[int, Any] | None:
         for key in self.logit_bias or ():

@@ -22,7 +22,7 @@ __device__ inline void plan_step(const Arguments& args, bool halts) {
   const int steps_left = control.fault ? 0 : control.steps_left;  // the launch before may have left a step half done
   Sequence mine = {};
   if (lane < STEP_ROWS) mine = args.sequences[lane];
-  if (lane < STEP_ROWS && mine.row >= 0 && !control.fault) append_token(mine, args.totals[mine.row], args.logits + u64(mine.row) * VOCABULARY, args.end_tokens);
+  if (lane < STEP_ROWS && mine.row >= 0 && !control.fault) append_token(mine, args.totals[mine.row], args.logits + u64(mine.row) * VOCABULARY);
 
   // A sequence without room for a token is only read. The host can hand over its results once the launch has ended.
   const bool is_only_read = mine.length > 0 && mine.length >= mine.limit;

@@ -143,7 +143,6 @@ class PersistentKernel:
         """Points the kernel at the memory, and must be repeated whenever that has moved."""
         self.blocks, self._per_phase = launch.blocks or self._card.multiprocessors, launch.per_phase
         self.arguments.point_to(memory.step_buffers | mailbox.buffers)
-        self.arguments.end_tokens = sampler.end_tokens_of(memory.end_tokens)
         numbers = range(len(self._program.phases))
         self.arguments.program[:] = [self._encode(number, memory) for number in numbers]
 

@@ -67,7 +67,6 @@ struct Arguments {
   u64* stamps;               // [steps][PHASES][MARKS][blocks], or null
   u64 timeout_ns;            // of a step
   u64 slice_ns;              // after which a launch begins no further step
-  EndTokens end_tokens;
   float epsilon, clip, cap;
   int first, last;           // the phases [first, last) to run; the whole program repeats
   Phase program[PHASES];     // in the constant bank, so that no phase starts with a trip to L2

@@ -5,7 +5,6 @@ import functools
 
 from ....runtime.structs import Struct, read_struct
 from ..config import ROOT, STEP_ROWS, Shape
-from ..sampler.structs import EndTokens
 from ..weights.matrix import MatrixArgument
 
 HEADER = ROOT / "decode/structs.cuh"
@@ -36,4 +35,4 @@ def step_struct(shape: Shape) -> type[Struct]:
 
 @functools.cache
 def arguments_struct(phases: int) -> type[Struct]:
-    return read_struct(HEADER, "Arguments", EndTokens, PhaseArgument, PHASES=phases)
+    return read_struct(HEADER, "Arguments", PhaseArgument, PHASES=phases)

@@ -60,7 +60,7 @@ class Launches:
         self._buffers, self._capacity = buffers, len(buffers["scales"]) // 4
         self._gemm = gemm.Gemm(program, card, buffers["terms"], blocks)
         self._rows = RowKernels(shape, buffers, self._capacity, card)
-        self._steps = Steps(program, buffers, memory.end_tokens, card, blocks)
+        self._steps = Steps(program, buffers, card, blocks)
         self._attentions = [
             Attention(shape, variant, buffers, self._capacity, card, blocks)
             for variant in range(len(shape.variants))
@@ -92,9 +92,9 @@ class Launches:
         norm = self._final_norm(len(logits), residual=residual.data_ptr())
         return [norm, *self._gemm.calls(arguments, format, len(logits))]
 
-    def softmax(self, logits: Tensor, softmax: Tensor) -> Call:
+    def softmax(self, logits: Tensor, softmax: Tensor, scale: float) -> Call:
         """The launch finds each row's largest logit, and the log of its mass."""
-        given = {"products": logits.data_ptr(), "softmax": softmax.data_ptr()}
+        given = {"products": logits.data_ptr(), "softmax": softmax.data_ptr(), "scale": scale}
         return self._rows.call("sum_softmax", len(logits), width=logits.shape[1], **given)
 
     def _final_norm(self, rows: int, **given: int) -> Call:

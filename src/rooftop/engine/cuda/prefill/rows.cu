@@ -166,7 +166,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gather(const __grid_consta
   }
 }
 
-// The products are logits.
+// The products are logits, and the scale is an inverse temperature.
 extern "C" __global__ void __launch_bounds__(THREADS) sum_softmax(const __grid_constant__ Arguments args) {
   ptx::follow_previous();
   u64 (&of_warps)[2][WARPS] = *reinterpret_cast<u64(*)[2][WARPS]>(ptx::dynamic_shared());
@@ -181,7 +181,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sum_softmax(const __grid_c
   for (int token = threadIdx.x; token < args.width; token += THREADS) best = max(best, argmax_key(__ldcg(logits + token), token));
   const float top = value_of(lanes_max(collect(0, lanes_max(best))));
 #pragma unroll 16
-  for (int token = threadIdx.x; token < args.width; token += THREADS) mass += mass_of(__ldcg(logits + token) - top);
+  for (int token = threadIdx.x; token < args.width; token += THREADS) mass += mass_of((__ldcg(logits + token) - top) * args.scale);
   mass = lanes_sum(collect(1, lanes_sum(mass)));
   if (threadIdx.x == 0) args.softmax[blockIdx.x] = make_float2(is_finite(top) ? top : __uint_as_float(~0u), log_of_mass(mass));
 }

@@ -17,7 +17,7 @@ from ....runtime.card import Card
 from ...capacity import Capacity
 from ...executor import Progress, Sampled, Work
 from ...program import Program, Stage
-from ...reference.sampling import score
+from ...reference.sampling import process_for_scoring, score
 from ..config import round_up, shape_of
 from ..mailbox import Mailbox
 from ..memory import Memory, logit_rows, pass_rows
@@ -135,10 +135,10 @@ class Passes:
             logits = self._residual.new_empty(len(positions), self._model.vocabulary)
             softmax = logits.new_empty(len(positions), 2)
             self._write_logits(row + positions.start - work.position, logits)
-            self._launches.softmax(logits, softmax).launch()
+            scale = process_for_scoring(logits, setup, self._model.suppressed_tokens)
+            self._launches.softmax(logits, softmax, scale).launch()
             tokens = setup.prompt[positions.start + 1 : positions.stop + 1]
-            scores += score(
-                logits, softmax[:, 0], softmax[:, 1], tokens, setup.sampling.top_logprobs
-            )
+            top, log_mass = softmax.unbind(1)
+            scores += score(logits, top, log_mass, scale, tokens, setup.sampling.top_logprobs)
             del logits  # before the next are made
         return scores

@@ -21,7 +21,6 @@ struct Arguments {
   int* last_rows;           // of each sequence
   const float* logits;
   RowTotals* totals;
-  EndTokens end_tokens;
   int row_count, stage, round;
 };
 
@@ -81,6 +80,6 @@ extern "C" __global__ void __launch_bounds__(SAMPLING_THREADS) end_step(const __
   const int i = blockIdx.x * SAMPLING_THREADS + threadIdx.x, sequences = args.plan->sequences;
   if (i == 0) args.plan->decoders = args.plan->first_unused_row = sequences;
   if (i >= sequences || args.sequences[i].row < 0) return;
-  args.carried_tokens[args.slot_numbers[i]] = append_token(args.sequences[i], args.totals[i], args.logits + u64(i) * VOCABULARY, args.end_tokens);
+  args.carried_tokens[args.slot_numbers[i]] = append_token(args.sequences[i], args.totals[i], args.logits + u64(i) * VOCABULARY);
   args.sequences[i].row = -1;
 }

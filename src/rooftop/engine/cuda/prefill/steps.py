@@ -14,7 +14,7 @@ from ...models import Model
 from ...program import Program, Sample, Stage
 from ..config import Op, constants_of, source
 from ..sampler.adjust import table_bytes
-from ..sampler.structs import CONSTANTS, DIGITS, EndTokens, end_tokens_of
+from ..sampler.structs import CONSTANTS, DIGITS
 
 THREADS = DIGITS
 SHARED_BYTES = 4 * (2 * DIGITS + 2)
@@ -23,7 +23,7 @@ NARROWEST_SLICE = 2048  # of a row's logits, below which the atomics would outwe
 
 SOURCE = source("prefill/steps.cu")
 PassPlan = read_struct(SOURCE.path, "PassPlan")
-Arguments = read_struct(SOURCE.path, "Arguments", EndTokens)
+Arguments = read_struct(SOURCE.path, "Arguments")
 
 
 def steps_source(vocabulary: int) -> Source:
@@ -45,13 +45,13 @@ def stages_of(setup: Setup, model: Model) -> Iterator[Stage]:
 
 class Steps:
     def __init__(
-        self, program: Program, buffers: dict[str, Tensor], ends: Tensor, card: Card, blocks: int
+        self, program: Program, buffers: dict[str, Tensor], card: Card, blocks: int
     ) -> None:
         self._card, self._source = card, steps_source(program.model.vocabulary)
         self._phases = [phase for phase in program.phases if isinstance(phase, Sample)]
         self._slices = ceil_div(program.model.vocabulary, NARROWEST_SLICE)
         self._most_blocks = BLOCKS_A_MULTIPROCESSOR * blocks
-        self._common = Arguments(end_tokens=end_tokens_of(ends))
+        self._common = Arguments()
         self._common.point_to(buffers | {"logits": buffers["products"]})
 
     def begin(self, rows: int) -> Call:

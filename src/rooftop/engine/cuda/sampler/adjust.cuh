@@ -1,4 +1,4 @@
-// What only some rows ask of sampling: a bias, penalties and a mask, and their likeliest tokens.
+// What only some rows ask of sampling: a bias, penalties, a mask and a least length, and their likeliest tokens.
 // Each logit is adjusted by itself, and the ranking is of integers, so no order of work changes a bit.
 #pragma once
 #include "common/arithmetic.cuh"
@@ -9,13 +9,14 @@ static_assert(MAX_TOP_LOGPROBS <= PEAKS && PEAKS == 32);
 
 __device__ inline bool adjusts(const Sequence& sequence) { return sequence.adjustments && sequence.adjustments->adjusted; }
 
-// Stores the logits that the filters and the draw will read. Log-probs stay raw, so their mass is summed here.
+// Stores the logits that the filters and the draw will read. The mass of raw log-probs is summed here.
 __device__ inline void adjust(const LogitSlice& slice, float top) {
   Adjustments& adjustments = *slice.sequence.adjustments;
   const Penalties penalties = adjustments.penalties;
   const float *const raw = slice.logits, *const bias = adjustments.bias;
   const u32 *const uses = adjustments.uses, *const mask = adjustments.mask;
   float* const adjusted = adjustments.adjusted;
+  const bool is_too_short = slice.position + 1 < adjustments.min_length;
 
   struct Token { float logit, bias; u32 uses, allowed; };
   const auto load = [=](int id) { return Token{__ldcg(raw + id), bias ? __ldcg(bias + id) : 0, bias ? __ldcg(uses + id) : 0, mask ? __ldcg(mask + id / 32) : ~0u}; };
@@ -25,24 +26,37 @@ __device__ inline void adjust(const LogitSlice& slice, float top) {
     float logit = token.logit + token.bias;
     if (token.uses) logit *= logit > 0 ? penalties.inverse_repetition : penalties.repetition;
     if (const u32 count = token.uses / USE_AS_OUTPUT) logit -= float(count) * penalties.frequency + penalties.presence;
-    if (!(token.allowed >> id % 32 & 1)) logit = minus_infinity();
+    if (!(token.allowed >> id % 32 & 1) || (is_too_short && is_end_token(slice.sequence, id))) logit = minus_infinity();
     adjusted[id] = logit;
     favourite = max(favourite, argmax_key(logit, id));
   }, [] {});
   favourite = lanes_max(favourite), mass = lanes_sum(mass);
-  if (lane_id() == 0) atomicMax(&adjustments.favourite, favourite), atomicAdd(&slice.totals.mass, mass);
+  if (lane_id() == 0) atomicMax(&adjustments.favourite, favourite);
+  if (lane_id() == 0 && slice.sequence.logprobs == RAW_LOGPROBS) atomicAdd(&slice.totals.mass, mass);
 }
+
+// Log-probs are of these logits.
+__device__ inline const float* reported_logits(const Sequence& sequence, const float* raw) {
+  return sequence.logprobs == PROCESSED_LOGPROBS && adjusts(sequence) ? sequence.adjustments->adjusted : raw;
+}
+
+struct LogSoftmax {
+  float top, scale, log_mass;
+  __device__ float of(float logit) const { return (logit - top) * scale - log_mass; }
+};
 
 // The lanes of all warps part the tokens into 32 sets. The n-th best of the sets' peaks is no better than the n-th best token.
 __device__ inline void find_peaks(const LogitSlice& slice) {
   u64 peak = 0;
-  slice.for_each_logit(slice.logits, [&](int token, float logit) { peak = max(peak, argmax_key(logit, token)); });
+  // A thread reads only those adjusted logits that it has just stored itself.
+  slice.for_each_logit(reported_logits(slice.sequence, slice.logits), [&](int token, float logit) { peak = max(peak, argmax_key(logit, token)); });
   atomicMax(&slice.sequence.adjustments->peaks[lane_id()], peak);
 }
 
 // A phase later, the few dozen tokens above that bound sort themselves. Each goes down the list, and at every
 // place leaves the better of itself and what it finds there.
-__device__ inline void rank_tokens(const LogitSlice& slice) {
+template <class Competes>
+__device__ inline void rank_tokens(const LogitSlice& slice, Competes competes) {
   Adjustments& adjustments = *slice.sequence.adjustments;
   const int count = adjustments.top_count;
   const u64 peak = __ldcg(&adjustments.peaks[lane_id()]);
@@ -51,8 +65,8 @@ __device__ inline void rank_tokens(const LogitSlice& slice) {
   for (int other = 0; other < PEAKS; ++other) above += __shfl_sync(ALL_LANES, peak, other) > peak;
   const u64 bound = lanes_max(above + 1 >= count ? peak : 0);
 
-  slice.for_each_logit(slice.logits, [&](int token, float logit) {
-    u64 key = argmax_key(logit, token);
+  slice.for_each_logit(reported_logits(slice.sequence, slice.logits), [&](int token, float logit) {
+    u64 key = competes(logit) ? argmax_key(logit, token) : 0;
 #pragma unroll 1
     for (int place = 0; place < count && key && key >= bound; ++place) key = min(key, atomicMax(&adjustments.ranked[place], key));
   });
@@ -68,7 +82,7 @@ __device__ inline void clear_keys(Adjustments& adjustments) {
 }
 
 // Once `token` is chosen: counts it, reports the ranking, and readies the adjustments for the next step. One thread.
-__device__ inline void close_adjustments(const Sequence& sequence, int token, float top, float log_mass) {
+__device__ inline void close_adjustments(const Sequence& sequence, int token, LogSoftmax softmax) {
   Adjustments& adjustments = *sequence.adjustments;
   if (adjustments.mask) ask_for_mask(adjustments, token);
   if (adjustments.uses) atomicAdd(adjustments.uses + token, u32(USE_AS_OUTPUT));
@@ -77,7 +91,7 @@ __device__ inline void close_adjustments(const Sequence& sequence, int token, fl
 #pragma unroll 1
   for (int place = 0; place < count; ++place) {
     const u64 key = __ldcg(&adjustments.ranked[place]);
-    ptx::store_to_host(entries + place, journal_entry(token_of(key), (value_of(key) - top) - log_mass));
+    ptx::store_to_host(entries + place, key ? journal_entry(token_of(key), softmax.of(value_of(key))) : journal_entry(NOT_FINITE, 0));
   }
   clear_keys(adjustments);
 }

@@ -7,7 +7,7 @@ import torch
 
 from ...executor import Setup
 from ...models import Model
-from ...reference.sampling import adjusts_logits, history_of
+from ...reference.sampling import adjusts_logits, history_of, ranked_count
 from ..config import round_up
 from .masks import Masks
 from .structs import USE_AS_OUTPUT, Adjustments, Penalties
@@ -23,7 +23,7 @@ def full_table_bytes(model: Model) -> int:
 def table_bytes(setup: Setup, model: Model) -> int:
     if adjusts_logits(setup.sampling, model.suppressed_tokens):
         return full_table_bytes(model)
-    if setup.matcher:
+    if setup.matcher or setup.sampling.min_tokens:
         return HEAD_BYTES + _tail_bytes(model)
     return HEAD_BYTES if setup.sampling.top_logprobs else 0
 
@@ -31,7 +31,8 @@ def table_bytes(setup: Setup, model: Model) -> int:
 def fill_table(table: torch.Tensor, slot: int, setup: Setup, model: Model, masks: Masks) -> None:
     """Writes a sequence's table, which the kernels then keep up to date."""
     sampling, size, rows = setup.sampling, model.vocabulary, []
-    head = Adjustments(top_count=min(sampling.top_logprobs, size))
+    head = Adjustments(top_count=ranked_count(sampling, size))
+    head.min_length = len(setup.prompt) + sampling.min_tokens
     if len(table) > HEAD_BYTES:
         head.adjusted = table[-_tail_bytes(model) :].data_ptr()
     if setup.matcher:

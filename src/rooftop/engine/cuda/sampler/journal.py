@@ -9,6 +9,7 @@ import numpy.typing as npt
 from ....runtime.card import Card
 from ...executor import Samples
 from ...options import MAX_TOP_LOGPROBS
+from ...reference.sampling import NOT_FINITE
 
 ENTRY = np.dtype([("token", "<i4"), ("logprob", "<f4")])  # one store, so that none is torn
 UNWRITTEN = -1  # as a token, or as a whole entry
@@ -69,6 +70,7 @@ class Journal:
             ranking = dict(entries.view(ENTRY).tolist())
             if UNWRITTEN in ranking and self._tokens[at] >= 0:  # it is still on its way
                 break
+            ranking.pop(NOT_FINITE, None)  # the filters left fewer tokens than places
             rankings.append(ranking)
         return tuple(rankings)
 

@@ -16,7 +16,7 @@ struct SamplingScratch {
 };
 
 __device__ inline bool needs_draw(const Sequence& sequence) {
-  return sequence.inverse_temperature > 0 || sequence.wants_logprobs || sequence.adjustments;
+  return sequence.inverse_temperature > 0 || sequence.logprobs || sequence.adjustments;
 }
 
 __device__ inline bool filters_by(const Sequence& sequence, int stage) {
@@ -87,20 +87,27 @@ __device__ inline void count_digits(const LogitSlice& slice, const float* logits
 __device__ inline void draw(const LogitSlice& slice, const float* logits, float top, const SamplingScratch& scratch) {
   const Sequence sequence = slice.sequence;
   const u32 floor = max(scratch.threshold[0], scratch.threshold[1]);
+  const auto log_ratio_of = [&](float logit) { return (logit - top) * sequence.inverse_temperature; };
+  const auto is_kept = [&](float logit) { return key_of(logit) >= floor && log_ratio_of(logit) >= sequence.log_min_p; };
+  const bool is_processed = sequence.logprobs == PROCESSED_LOGPROBS;
+  const bool sums_raw = sequence.logprobs == RAW_LOGPROBS && logits == slice.logits;
+  if (sequence.adjustments && sequence.adjustments->top_count)
+    rank_tokens(slice, [&](float logit) { return !is_processed || (is_finite(logit) && is_kept(logit)); });
+
   const u64 key = branch(branch(sequence.seed, 0), slice.position);
   u64 drawn = 0, mass = 0;
   float leading = minus_infinity();  // in this warp
   const auto visit = [&](int token, float logit) {
-    if (sequence.wants_logprobs) mass += mass_of(logit - top);
-    const float log_ratio = (logit - top) * sequence.inverse_temperature;
+    const float log_ratio = log_ratio_of(logit);
+    if (sums_raw || (is_processed && is_kept(logit))) mass += mass_of(sums_raw ? logit - top : log_ratio);
     const u32 bits = branch(key, token) >> 32;
-    if (sequence.inverse_temperature > 0 && !(log_ratio + most_noise(bits) < leading) && key_of(logit) >= floor && log_ratio >= sequence.log_min_p)
+    if (sequence.inverse_temperature > 0 && !(log_ratio + most_noise(bits) < leading) && is_kept(logit))
       drawn = max(drawn, argmax_key(log_ratio + gumbel_noise(bits), token));
   };
   slice.for_each([=](int token) { return __ldcg(logits + token); }, visit, [&] { leading = value_of(u64(__reduce_max_sync(ALL_LANES, u32(drawn >> 32))) << 32); });
   drawn = lanes_max(drawn), mass = lanes_sum(mass);
   if (lane_id() == 0 && drawn) atomicMax(&slice.totals.drawn, drawn);
-  if (lane_id() == 0 && sequence.wants_logprobs && logits == slice.logits) atomicAdd(&slice.totals.mass, mass);
+  if (lane_id() == 0 && mass) atomicAdd(&slice.totals.mass, mass);
 }
 
 // Runs ADJUST, a round of TOP_K or TOP_P, or the DRAW on a slice, by SAMPLING_THREADS threads that `sync` joins.
@@ -113,7 +120,6 @@ __device__ inline void sample(const LogitSlice& slice, int stage, int round, Sam
     if (missed_mask(slice.sequence)) return;
     if (stage == ADJUST && adjustments->adjusted) adjust(slice, top);
     if (stage == ADJUST && adjustments->top_count) find_peaks(slice);
-    if (stage == DRAW && adjustments->top_count) rank_tokens(slice);
     if (adjustments->adjusted) logits = adjustments->adjusted, top = value_of(__ldcg(&adjustments->favourite));
   }
   if (stage == ADJUST || !is_finite(top) || (stage != DRAW && !filters_by(slice.sequence, stage))) return;

@@ -15,7 +15,7 @@ struct MaskLine {
   u32 patience_ns;
 };
 
-// Only for a sequence with a bias, penalties, a constraint or top log-probs. See adjust.cuh.
+// Only for a sequence with a bias, penalties, a constraint, a least length or top log-probs. See adjust.cuh.
 struct Adjustments {
   const float* bias;  // [VOCABULARY]; this and the next are null without a bias and penalties
   u32* uses;          // USE_AS_OUTPUT for each time that a token was generated, plus 1 if it is in the prompt
@@ -25,6 +25,7 @@ struct Adjustments {
   MaskLine* line;
   u64 ticket, misses;
   Penalties penalties;
+  int min_length;     // a shorter sequence cannot take an end token
   int top_count;
   u32 is_late;        // this step has missed its mask
   // Argmax keys, which are zero between steps.
@@ -39,6 +40,7 @@ struct Sequence {
   float* logits;              // if set: where every position's logits go
   const int* tokens;          // by position; only those from `position` on need exist
   const int* pages;           // [page][cache group]
+  const int* end_tokens;
   Adjustments* adjustments;   // or null
   u64* journal;               // host memory, an entry for each sampled token: log-prob << 32 | token
   u64* rankings;              // host memory, MAX_TOP_LOGPROBS such entries for each
@@ -52,14 +54,16 @@ struct Sequence {
   int top_k;                  // 0: off
   float top_p;                // 1: off
   float log_min_p;            // -inf: off
-  int obeys_end_tokens;
-  int wants_logprobs;
+  int end_token_count;
+  int logprobs;               // 0, RAW_LOGPROBS or PROCESSED_LOGPROBS
 };
 
-struct EndTokens {
-  const int* ids;
-  int count;
-};
+__device__ inline bool is_end_token(const Sequence& sequence, int token) {
+  bool ends = false;
+#pragma unroll 1
+  for (int i = 0; i < sequence.end_token_count; ++i) ends |= token == sequence.end_tokens[i];
+  return ends;
+}
 
 // Written by all blocks with integer atomics, whose result does not depend on their order.
 struct RowTotals {

@@ -1,8 +1,6 @@
 """The structures of sequences.cuh, and the sampler's constants."""
 
-import torch
-
-from ....runtime.structs import Struct, read_struct
+from ....runtime.structs import read_struct
 from ...options import MAX_TOP_LOGPROBS
 from ...program import FILTER_ROUNDS
 from ...reference.sampling import NOT_FINITE
@@ -11,6 +9,7 @@ from ..config import MAX_VOCABULARY, ROOT
 DIGITS = 256  # of one round of a filter's radix selection
 USE_AS_OUTPUT = 2
 TOKEN_BITS = MAX_VOCABULARY.bit_length()
+LOGPROBS = {"raw": 1, "processed": 2}
 CONSTANTS = {
     "ROUNDS": FILTER_ROUNDS,
     "DIGITS": DIGITS,
@@ -19,6 +18,7 @@ CONSTANTS = {
     "PEAKS": 32,
     "USE_AS_OUTPUT": USE_AS_OUTPUT,
     "TOKEN_BITS": TOKEN_BITS,
+    **{f"{mode.upper()}_LOGPROBS": number for mode, number in LOGPROBS.items()},
 }
 
 HEADER = ROOT / "sampler/sequences.cuh"
@@ -26,9 +26,4 @@ Penalties = read_struct(HEADER, "Penalties")
 MaskLine = read_struct(HEADER, "MaskLine")
 Adjustments = read_struct(HEADER, "Adjustments", Penalties, **CONSTANTS)
 Sequence = read_struct(HEADER, "Sequence")
-EndTokens = read_struct(HEADER, "EndTokens")
 RowTotals = read_struct(HEADER, "RowTotals", **CONSTANTS)
-
-
-def end_tokens_of(ids: torch.Tensor) -> Struct:
-    return EndTokens(ids=ids.data_ptr(), count=len(ids))

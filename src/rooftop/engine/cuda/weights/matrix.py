@@ -63,6 +63,10 @@ class Matrix:
     def nbytes(self) -> int:
         return self.data.nbytes + self._spills.nbytes
 
+    def tensors(self) -> tuple[Tensor, Tensor]:
+        """These hold the weights. With zeros in both, the matrix is zero."""
+        return self.data, self._spills
+
     def bind(self) -> None:
         """Notes where the spills are. Nothing else in the matrix depends on its address."""
         if self.format == PACKED:
