@@ -74,6 +74,23 @@ SLIDING = {"use_sliding_window": True, "sliding_window": WINDOW}
 EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3}
 PROPORTIONAL = {"rope_type": "proportional", "partial_rotary_factor": 0.25}
 
+
+def _hybrid(family, kinds, key_heads, value_heads, **more):
+    types = [{"l": "linear_attention", "f": "full_attention"}[kind] for kind in kinds]
+    layers = {"num_hidden_layers": len(types), "layer_types": types, "head_dim": 32}
+    heads = {"linear_num_key_heads": key_heads, "linear_num_value_heads": value_heads}
+    return _case(family, 72, 4, 2, 104, {"partial_rotary_factor": 0.25}, **layers | heads | more)
+
+
+SHARED = EXPERTS | {"moe_intermediate_size": 40, "shared_expert_intermediate_size": 40}
+# Recurrent layers beside gated attention.
+HYBRIDS = {
+    "qwen3.5": _hybrid("qwen3_5_text", "lfl", 1, 2, tie_word_embeddings=True),
+    "qwen3.5-moe": _hybrid("qwen3_5_moe_text", "lf", 1, 1, **SHARED, attention_bias=True),
+    "qwen3-next": _hybrid("qwen3_next", "flf", 2, 4, **SHARED, head_dim=40)
+    | {"mlp_only_layers": [0], "norm_topk_prob": False},
+}
+
 # Experts, windows, and layers that differ.
 MORE_CASES = {
     "qwen3-moe": _case("qwen3_moe", 64, 4, 2, 96, head_dim=32, **EXPERTS)
@@ -96,6 +113,7 @@ MORE_CASES = {
     "gemma4-31b": _gemma("gemma4_text", "sf", PROPORTIONAL, global_head_dim=512)
     | {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 4.0}
     | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    **HYBRIDS,
 }
 
 # For the GPU: work for every block, more than eight strips, windows past a span, real head sizes.
@@ -108,8 +126,15 @@ WIDE_CASES = {
     "wide-gemma": MORE_CASES["gemma4-e2b"]
     | {"hidden_size": 1152, "num_attention_heads": 16, "head_dim": 256, "global_head_dim": 512}
     | {"sliding_window": 200, "hidden_size_per_layer_input": 256},
+    "wide-hybrid": _hybrid("qwen3_5_moe_text", "llf", 16, 48, **SHARED, head_dim=256)
+    | {"hidden_size": 1152, "num_attention_heads": 12, "num_experts": 256}
+    | {"num_experts_per_tok": 8},
     "wide-odd-heads": CASES["qwen3"] | {"head_dim": 200},
 }
+
+
+def _has_offset_gains(config):
+    return config.model_type.startswith(("gemma3", "qwen3_5", "qwen3_next"))
 
 
 def random_model(settings, seed=0):
@@ -122,7 +147,9 @@ def random_model(settings, seed=0):
         if "q_norm" in name and "gemma4" in config.model_type:  # whose scores have no other scale
             values = (1 + 0.3 * noise) / len(noise) ** 0.5
         elif "norm" in name:
-            values = (config.model_type != "gemma3_text") + 0.3 * noise
+            values = (not _has_offset_gains(config) or "linear_attn" in name) + 0.3 * noise
+        elif name.endswith("A_log"):  # so that heads remember from a few tokens to hundreds
+            values = torch.linspace(-5, -1, len(noise)) + 0.3 * noise
         elif name.endswith("bias"):
             values = 0.5 * noise
         elif "embed_tokens" in name:
@@ -146,10 +173,12 @@ def with_separated_routers(model):
     count, table = model.config.num_experts, model.model.embed_tokens.weight
     table[:, :count] = torch.rand(len(table), count, generator=generator).argsort() / 8 - 0.5
     for name, parameter in model.named_parameters():
-        if "o_proj" in name or "down_proj" in name:
+        if name.endswith("o_proj.bias"):
+            parameter[:count] = 0
+        elif any(writer in name for writer in ("o_proj", "out_proj", "down_proj")):
             parameter[..., :count, :] = 0
         elif "post_attention_layernorm" in name:
-            parameter[:count] = 1
+            parameter[:count] = not _has_offset_gains(model.config)
         elif name.endswith("mlp.gate.weight"):
             order = torch.randperm(count, generator=generator)
             parameter.copy_(2 * torch.eye(*parameter.shape)[order])

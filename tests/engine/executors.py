@@ -7,7 +7,7 @@ import time
 import torch
 
 from rooftop import Engine
-from rooftop.engine.capacity import Capacity
+from rooftop.engine.capacity import Capacity, states_for
 from rooftop.engine.checkpoint import open_checkpoint
 from rooftop.engine.executor import PROMISED, Progress, Samples, Stop
 from rooftop.engine.loading import choose_target, load
@@ -118,6 +118,9 @@ class Ledger:
         **fields,
     ):
         self.program = compile_program(describe(config | {"vocab_size": vocabulary}, {}))
+        if self.program.model.recurrence:
+            fields.setdefault("states", states_for(sequences))
+        self.states = []  # each is the hash that the KV has at the same position
         self.capacity = Capacity(context, kv_tokens, sequences, **fields)
         self.page_tokens, self.cells = page_tokens, [[] for _ in self.program.caches]
         self.memory_pages = math.inf  # of each cache group, beyond which it cannot grow
@@ -133,12 +136,13 @@ class Ledger:
         if max(room.pages) > self.memory_pages:
             return False
         self.room = room
+        self.states += [None] * (room.states - len(self.states))
         for cells, pages in zip(self.cells, room.pages, strict=True):
             cells += [None] * (pages * self.page_tokens - len(cells))
         return True
 
     def sleep(self, keeps_weights):
-        self.cells = [[] for _ in self.cells]
+        self.cells, self.states = [[] for _ in self.cells], []
 
     def wake(self):
         self.grow(self.capacity.first_room(self.program, self.page_tokens))
@@ -152,6 +156,8 @@ class Ledger:
         assert sum(each.limit for each in work) < self.capacity.attended_tokens + self.page_tokens
         for each in work:
             self._check_pages(each)
+            for source, target in each.copies:
+                self.states[target] = self.states[source]
         while work:
             self.before_step()
             steps = list(map(self._step, work))
@@ -181,10 +187,16 @@ class Ledger:
         setup, state, model = work.setup, self.version, self.program.model
         for cells, at in self._cells(work, work.position - 1) if work.position else ():
             state = cells[at]
+        if self.states and work.position:
+            assert self.states[setup.state] == state
         for position, token in enumerate(work.tokens, work.position):
+            if work.snapshot and work.snapshot.position == position:
+                self.states[work.snapshot.state] = state
             state = hash((state, token))
             for cells, at in self._cells(work, position):
                 cells[at] = state
+        if self.states:
+            self.states[setup.state] = state
         self.computed += len(work.tokens)
         if not work.samples:
             return Progress(work, work.end), None

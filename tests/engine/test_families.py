@@ -12,6 +12,7 @@ from rooftop.engine.models import describe
 from rooftop.engine.program import compile_program
 
 from ..checkpoints import (
+    HYBRIDS,
     MORE_CASES,
     WINDOW,
     model_of,
@@ -61,7 +62,9 @@ def changed(case, **settings):
     return model
 
 
-@pytest.mark.parametrize(("case", "where"), runs(MORE_CASES, quick=["qwen3-moe", "gemma4-e2b"]))
+@pytest.mark.parametrize(
+    ("case", "where"), runs(MORE_CASES, quick=["qwen3-moe", "gemma4-e2b", "qwen3-next"])
+)
 def test_a_saved_checkpoint_meets_the_rule(case, where, tmp_path):
     model_of(case).save_pretrained(tmp_path)
     judge_of(case).check(where, logits_of(tmp_path, where))
@@ -82,14 +85,14 @@ def test_experts_one_by_one_and_packed_give_the_same_bits(case, tmp_path):
 
 
 @pytest.mark.parametrize("chunk", [1, 16])
-@pytest.mark.parametrize("case", ["olmoe", "qwen2-window", "gemma4-e2b"])
+@pytest.mark.parametrize("case", ["olmoe", "qwen2-window", "gemma4-e2b", "qwen3-next"])
 def test_short_steps_on_both_sides_of_the_window(case, chunk):
     ids = IDS[: WINDOW + 13]
     logits = logits_of(model_of(case), ids=ids, launch=Launch(chunk=chunk))
     torch.testing.assert_close(logits, judge_of(case).truth[: len(ids)], atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("case", ["qwen3-moe", "gemma4-e2b"])
+@pytest.mark.parametrize("case", ["qwen3-moe", "gemma4-e2b", "qwen3.5"])
 def test_a_batch_decodes_as_the_judge_does(case):
     prompts = [IDS[:length] for length in (3, WINDOW - 2, WINDOW + 1)]
     with engine_on("float32", model_of(case)) as engine:
@@ -118,6 +121,8 @@ def test_the_rules_catch_a_window_off_by_one(case, where):
         ("smollm3", {"no_rope_layer_interval": 3}),
         ("gemma3", {"query_pre_attn_scalar": 32}),
         ("gemma3", {"hidden_activation": "silu"}),
+        ("qwen3-next", {"norm_topk_prob": True}),
+        ("qwen3.5", {"rope_parameters": {"rope_theta": 500.0, "partial_rotary_factor": 0.5}}),
         ("gemma4-31b", {"final_logit_softcapping": None}),
     ],
     ids=str,
@@ -127,7 +132,7 @@ def test_the_rules_catch_a_changed_setting(case, fault):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["olmoe", "phi3", "gemma3", "gemma4-e2b", "gemma4-31b"])
+@pytest.mark.parametrize("case", ["olmoe", "phi3", "gemma3", "gemma4-e2b", "gemma4-31b", *HYBRIDS])
 def test_every_tensor_moves_the_logits(case):
     for name in model_of(case).state_dict():
         model = copy.deepcopy(model_of(case))
@@ -135,7 +140,7 @@ def test_every_tensor_moves_the_logits(case):
         assert not judge_of(case).accepts("float32", logits_of(model)), name
 
 
-@pytest.mark.parametrize("case", ["olmoe", "phi3", "gemma3", "gemma4-e2b"])
+@pytest.mark.parametrize("case", ["olmoe", "phi3", "gemma3", "gemma4-e2b", "qwen3.5-moe"])
 def test_an_update_in_two_parts_gives_the_new_models_bits(case):
     new = random_model(MORE_CASES[case], seed=1)
     tensors = list(new.state_dict().items())

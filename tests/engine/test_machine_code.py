@@ -3,12 +3,13 @@ from itertools import pairwise
 
 import pytest
 
-from rooftop.bench.shapes import MOE_SHAPES, SHAPES
+from rooftop.bench.shapes import HYBRID_SHAPES, MOE_SHAPES, NAMED_SHAPES
 from rooftop.engine.cuda.config import shape_of
 from rooftop.engine.cuda.decode.kernel import kernel_source
 from rooftop.engine.cuda.prefill import rows
 from rooftop.engine.cuda.prefill.attention import SpanPlan, TilePlan
 from rooftop.engine.cuda.prefill.gemm import gemm_sources
+from rooftop.engine.cuda.prefill.recurrence import recurrence_source
 from rooftop.engine.cuda.prefill.steps import steps_source
 from rooftop.engine.models import describe
 from rooftop.engine.program import compile_program
@@ -33,9 +34,10 @@ pytestmark = needs_compiler
 CARD_OF = {card.architecture: card for card in CARDS.values()}
 AT_THE_LIMITS = {
     "deepest": CASES["qwen3"] | {"num_hidden_layers": 111, "head_dim": 256},
+    "most-experts": MORE_CASES["qwen3-next"] | {"num_experts": 512, "num_experts_per_tok": 10},
     "largest-group": CASES["qwen3"] | {"num_attention_heads": 128, "hidden_size": 8192},
 }
-MODELS = SHAPES | MOE_SHAPES | CASES | MORE_CASES | WIDE_CASES | AT_THE_LIMITS
+MODELS = NAMED_SHAPES | CASES | MORE_CASES | WIDE_CASES | AT_THE_LIMITS
 
 
 def float_atomics(code):
@@ -83,6 +85,8 @@ def step_and_attention(name, weight_format, architecture, spilled=0):
         assert ("HMMA" if kind is SpanPlan or card.is_portable else "HGMMA") in used
         assert opcodes(code, kernel).count("WARPGROUP.DEPBAR.LE") <= 5  # else they run one by one
         assert not writes_to_running_operands(code, kernel)
+    if program.model.recurrence:
+        compiled(recurrence_source(shape), architecture)
     source = kernel_source(program, choose_formats(program, weight_format), card)
     used = set(opcodes(compiled(source, architecture, spilled), "engine"))
     assert {"HMMA.16816.F32.BF16", "LDSM.16.M88.4", "LDSM.16.MT88.4"} <= used
@@ -96,6 +100,8 @@ def step_and_attention(name, weight_format, architecture, spilled=0):
     [
         ("Llama-3.1-8B", "packed"),
         ("Qwen3-30B-A3B", "bf16"),
+        ("Qwen3.5-35B-A3B", "fp8"),
+        *(slow(name, "auto") for name in HYBRID_SHAPES),
         *(slow("Llama-3.1-8B", format) for format in ("bf16", "fp8", "nf4")),
         *(slow(name, "auto") for name in ("Qwen3-0.6B", "Llama-3.2-1B", *MOE_SHAPES, "wide-gemma")),
         *(slow(name, "bf16") for name in AT_THE_LIMITS),
@@ -120,6 +126,7 @@ def test_hoppers_kernel_uses_its_own_units_and_never_spills_or_calls(name, weigh
         ("sm_120", "mixtral", "bf16"),
         ("sm_120", "mistral-window", "bf16"),
         ("sm_80", "smollm3", "bf16"),
+        ("sm_86", "qwen3-next", "bf16"),
         ("sm_89", "qwen2-window", "bf16"),
         *(slow(card, "Llama-3.1-8B", "packed") for card in CARD_OF if card != "sm_90a"),
         slow("sm_86", "wide-gemma", "fp8"),
@@ -170,5 +177,5 @@ def test_prefill_compiles_for_other_cards(architecture, format):
     (source,) = gemm_sources(program, format, CARD_OF[architecture]).values()
     code = compiled(source, architecture)
     assert "HMMA.16816.F32.BF16" in opcodes(code, "gemm")
-    compiled(rows.SOURCE, architecture)
+    compiled(rows.rows_source(shape_of(program)), architecture)
     compiled(steps_source(128256), architecture)

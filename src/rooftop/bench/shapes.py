@@ -82,9 +82,51 @@ MOE_SHAPES: dict[str, dict[str, Any]] = {
         "rope_parameters": {"rope_type": "default", "rope_theta": 1_000_000.0},
     },
 }
-NAMED_SHAPES = SHAPES | MOE_SHAPES
+_QWEN3_5 = {
+    "vocab_size": 248320,
+    "head_dim": 256,
+    "max_position_embeddings": 262144,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+}
+HYBRID_SHAPES: dict[str, dict[str, Any]] = {
+    "Qwen3.5-0.8B": {
+        **_QWEN3_5,
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 24,
+        "hidden_size": 1024,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+        "intermediate_size": 3584,
+        "tie_word_embeddings": True,
+    },
+    "Qwen3.5-27B": {
+        **_QWEN3_5,
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 64,
+        "hidden_size": 5120,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 4,
+        "linear_num_value_heads": 48,
+        "intermediate_size": 17408,
+    },
+    "Qwen3.5-35B-A3B": {
+        **_QWEN3_5,
+        "model_type": "qwen3_5_moe_text",
+        "num_hidden_layers": 40,
+        "hidden_size": 2048,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 32,
+        "moe_intermediate_size": 512,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+    },
+}
+NAMED_SHAPES = SHAPES | MOE_SHAPES | HYBRID_SHAPES
 # Normal weights hold 0.008% of exceptions to packing. With these they pass SmolLM2's worst matrix.
 PLANTED_EXCEPTIONS = 0.012e-2
+ADDING_ONE = "Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm"  # to their gains
 
 
 def config_of(shape: str) -> Any:
@@ -104,7 +146,7 @@ def random_model(shape: str, device: torch.device) -> Any:
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     decoder = model.model
-    for layer in decoder.layers if shape in MOE_SHAPES else ():
+    for layer in decoder.layers if "num_experts" in NAMED_SHAPES[shape] else ():
         layer.mlp.experts = decoder.layers[0].mlp.experts
     model.to_empty(device=device).tie_weights()
     decoder.rotary_emb = type(decoder.rotary_emb)(config).to(device)
@@ -116,11 +158,14 @@ def random_model(shape: str, device: torch.device) -> Any:
 def draw_weights(model: torch.nn.Module) -> None:
     """Draws the weights of a model without biases as transformers does."""
     generator = torch.Generator(next(model.parameters()).device).manual_seed(0)
-    for weight in model.parameters():
+    for name, weight in model.named_parameters():
         if weight.ndim > 1:
             weight.data.normal_(0, 0.02, generator=generator)
+        elif name.endswith("A_log"):
+            weight.data.uniform_(0.01, 16, generator=generator).log_()
         else:
-            weight.data.fill_(1)
+            owner = type(model.get_submodule(name.rpartition(".")[0])).__name__
+            weight.data.fill_(owner not in ADDING_ONE)
 
 
 def plant_exceptions(model: Any) -> Any:

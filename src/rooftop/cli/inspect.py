@@ -19,6 +19,7 @@ from ..engine.cuda.memory import budget_of
 from ..engine.models import Model, describe
 from ..engine.options import WeightFormat
 from ..engine.program import Program, compile_program
+from ..engine.reference.memory import state_bytes
 from ..engine.weights.binding import choose_formats
 from ..engine.weights.footprint import token_bytes, weight_bytes
 from ..engine.weights.formats import BF16, PACKED
@@ -79,7 +80,8 @@ def _report(
     yield "model", f"{model.layers} layers, {program.parameters():,} parameters"
     if obstacle := _kernel_obstacle(program, card):
         formats = {name: BF16 if each == PACKED else each for name, each in formats.items()}
-    runs_on, unbounded = None if obstacle else card, Budget(sys.maxsize, sizes, lambda _: 0)
+    states = state_bytes(program) * len(model.recurrent_layers)
+    runs_on, unbounded = None if obstacle else card, Budget(sys.maxsize, sizes, lambda _: 0, states)
     budget = budget_of(program, formats, runs_on) if runs_on else unbounded
     capacity = choose_capacity(program, budget, max_context)
     start = capacity.start or capacity
@@ -95,6 +97,14 @@ def _report(
     yield "weights", f"{_bytes(weights)} in {' and '.join(quantised) or BF16.name}{packing}"
     growth = f", and it can grow to {capacity.kv_tokens}" if runs_on else ""
     yield "KV pool", f"{_bytes(pool)} for {start.kv_tokens} tokens at first{growth}"
+    if model.recurrence:
+        state = budget.state_bytes
+        pool += start.states * state
+        most = f"; {capacity.sequences} sequences can run" if runs_on else ""
+        yield (
+            "states",
+            f"{_bytes(state)} for each sequence or snapshot, {start.states} at first{most}",
+        )
     yield "memory", f"{_bytes(weights + pool)} and some scratch{free}"
 
     first, last = (token_bytes(program, formats, at) for at in (1, capacity.context))

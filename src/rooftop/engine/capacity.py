@@ -20,6 +20,8 @@ LARGEST_PAGE = 64
 MEMORY_SHARE = 0.9  # of what is free, for the weights, the pool and the scratch memory
 WINDOWS_SHARE = 2 / 3  # of that pool, and half as much if it would cut the context
 
+STATES_SHARE = 1 / 2  # of the memory for the pool, if the model is recurrent
+
 # A pool that grows starts with some short contexts.
 FIRST_CONTEXT = 4096
 FIRST_CONTEXTS = 16
@@ -35,9 +37,11 @@ class Room(NamedTuple):
 
     context: int
     pages: tuple[int, ...]  # of each cache group
+    states: int = 0  # recurrent ones
 
     def holds(self, other: "Room") -> bool:
-        return other.context <= self.context and all(map(operator.le, other.pages, self.pages))
+        mine, theirs = ((room.context, room.states, *room.pages) for room in (self, other))
+        return all(map(operator.le, theirs, mine))
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class Capacity:
     sequences: int = DEFAULT_SEQUENCES  # that run at a time, each in a slot
     windows: int = MAX_SEQUENCES  # the sequences for which a window's layers have room
     start: "Capacity | None" = None  # the smaller one from which it grows
+    states: int = 0  # recurrent ones, of running sequences and of snapshots
 
     @property
     def longest(self) -> int:
@@ -71,7 +76,9 @@ class Capacity:
 
     def room(self, program: Program, page_tokens: int) -> Room:
         tokens = (self.pool_tokens(cache.mixer.window) for cache in program.caches)
-        return Room(self.context, tuple(ceil_div(each, page_tokens) for each in tokens))
+        return Room(
+            self.context, tuple(ceil_div(each, page_tokens) for each in tokens), self.states
+        )
 
     def first_room(self, program: Program, page_tokens: int) -> Room:
         return (self.start or self).room(program, page_tokens)
@@ -83,6 +90,12 @@ class Budget(NamedTuple):
     free: int
     token_bytes: Sequence[int]  # in one layer of each cache group
     beside_pool: Callable[[Capacity], int]  # the weights and the scratch memory
+    state_bytes: int = 0  # of one sequence in all recurrent layers
+
+
+def states_for(sequences: int) -> int:
+    """Counts the states with which so many can run, and some snapshots remain."""
+    return sequences + 2 + sequences // 4
 
 
 def choose_capacity(
@@ -98,20 +111,38 @@ def choose_capacity(
     whole = ceil_div(least, LARGEST_PAGE) * LARGEST_PAGE
     capacity = Capacity(context, MAX_KV_TOKENS, sequences, max(sequences, FIRST_CONTEXTS))
 
-    if kv_tokens is None or kv_tokens == "max":
-        capacity = _fitted(program, capacity, budget, grows=kv_tokens is None)
-        tokens = max(capacity.kv_tokens, whole)
-    elif isinstance(kv_tokens, str):
-        raise ValueError(f"kv_tokens must be a number, 'max' or None, not {kv_tokens!r:.40}")
-    else:
+    if not (kv_tokens is None or kv_tokens == "max"):
+        if isinstance(kv_tokens, str):
+            raise ValueError(f"kv_tokens must be a number, 'max' or None, not {kv_tokens!r:.40}")
         tokens = integer("kv_tokens", kv_tokens, 2, MAX_KV_TOKENS)
+        capacity = replace(capacity, context=max(least, min(context, tokens)), kv_tokens=tokens)
+        pool = sum(capacity.layer_bytes(program, budget.token_bytes))
+        return _with_states(capacity, budget._replace(free=budget.free - pool))
+
+    states = _with_states(replace(capacity, context=least, kv_tokens=whole), budget)
+    capacity = replace(capacity, sequences=states.sequences, states=states.states)
+    capacity = _fitted(program, capacity, budget, grows=kv_tokens is None)
+    tokens = max(capacity.kv_tokens, whole)
     capacity = replace(capacity, context=max(least, min(context, tokens)), kv_tokens=tokens)
     if kv_tokens is not None:
         return capacity
 
     modest = min(FIRST_CONTEXTS * whole, FIRST_KV_BYTES // program.kv_token_bytes, tokens)
-    start = Capacity(least, max(whole, modest), sequences, min(capacity.windows, FIRST_CONTEXTS))
+    windows = min(capacity.windows, FIRST_CONTEXTS)
+    few = min(states_for(FIRST_CONTEXTS), FIRST_KV_BYTES // max(budget.state_bytes, 1))
+    few = min(max(few, states_for(1)), capacity.states)
+    start = Capacity(least, max(whole, modest), capacity.sequences, windows, states=few)
     return replace(capacity, start=start)
+
+
+def _with_states(capacity: Capacity, budget: Budget) -> Capacity:
+    """Lets only as many sequences run as have room for their states."""
+    if not budget.state_bytes:
+        return capacity
+    room = STATES_SHARE * (MEMORY_SHARE * budget.free - budget.beside_pool(capacity))
+    counts = range(1, capacity.sequences + 1)
+    sequences = max(1, bisect.bisect(counts, room / budget.state_bytes, key=states_for))
+    return replace(capacity, sequences=sequences, states=states_for(sequences))
 
 
 def _checked_context(program: Program, max_context: int | None) -> int:
@@ -155,6 +186,6 @@ def _fitted(program: Program, wanted: Capacity, budget: Budget, grows: bool) -> 
         is_useful = not all(windowed) and fewer.kv_tokens <= fewer.windows * fewer.context
         return fewer if is_useful or is_cut else found
 
-    share = MEMORY_SHARE * budget.free
+    share = MEMORY_SHARE * budget.free - wanted.states * budget.state_bytes
     roughly = largest(wanted, share)  # the scratch memory depends on the pool, but only a little
     return largest(wanted, share - budget.beside_pool(replace(roughly, context=roughly.longest)))

@@ -28,7 +28,15 @@ class Setup:
     generated: Sequence[int]  # before it was preempted
     logits: torch.Tensor | None  # if set, it takes those of every position
     matcher: Matcher | None = None  # of its constraint; it may lag behind `generated`
+    state: int = 0  # the recurrent one that is its own
     tempers_scores: bool = False  # the prompt is scored as if drawn at `sampling`'s temperature
+
+
+class Snapshot(NamedTuple):
+    """A recurrent state is to keep a copy of a sequence's own, as that is before `position`."""
+
+    position: int
+    state: int
 
 
 class Work(NamedTuple):
@@ -43,6 +51,8 @@ class Work(NamedTuple):
     # `position` sees may name anyone's pages.
     pages: Sequence[list[int]]
     scored: range  # the positions whose logits are to score the prompt's next token
+    copies: tuple[tuple[int, int], ...] = ()  # from one recurrent state to another, before all else
+    snapshot: Snapshot | None = None  # after some of `tokens`, but not after all
 
     @property
     def end(self) -> int:

@@ -1,4 +1,4 @@
-"""The memory of the KV pool, for either executor. Each layer has its own, so that it can grow."""
+"""The memory of the KV pool and the recurrent states. Each layer has its own, so it can grow."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -10,19 +10,28 @@ from .program import Program
 
 
 class KvMemory:
-    def __init__(self, program: Program, page_bytes: Sequence[int], device: torch.device) -> None:
-        """`page_bytes` has the size of a page in one layer of each cache group."""
+    def __init__(
+        self, program: Program, page_bytes: Sequence[int], state_bytes: int, device: torch.device
+    ) -> None:
+        """The sizes are those in one layer: of a page of each cache group, and of a state."""
         self._program, self._page_bytes, self.device = program, page_bytes, device
-        self.layers: dict[int, torch.Tensor] = {}  # bytes, page after page
+        self._state_bytes, self._recurrent = state_bytes, program.model.recurrent_layers
+        self._lenders = {n: a.borrows for n, a in program.model.attentions.items()}
+        self.layers: dict[int, torch.Tensor] = {}  # bytes, page after page or state after state
 
     def of(self, layer: int) -> torch.Tensor:
-        """Returns the pages that a layer reads, which may be an earlier layer's."""
-        lender = self._program.model.stack[layer].mixer.borrows
+        """Returns the memory that a layer reads, which may be an earlier layer's."""
+        lender = self._lenders.get(layer)
         return self.layers[layer if lender is None else lender]
 
     def sizes(self, room: Room) -> dict[int, int]:
         groups = zip(self._program.caches, room.pages, self._page_bytes, strict=True)
-        return {layer: pages * size for cache, pages, size in groups for layer in cache.layers}
+        sizes = {layer: pages * size for cache, pages, size in groups for layer in cache.layers}
+        return sizes | dict.fromkeys(self._recurrent, room.states * self._state_bytes)
+
+    def state(self, number: int) -> list[torch.Tensor]:
+        """Lists a state's memory in each recurrent layer."""
+        return [self.layers[n].view(-1, self._state_bytes)[number] for n in self._recurrent]
 
     def growth_bytes(self, room: Room) -> int:
         """Returns the most memory that `resize` takes at any moment, beyond what it has."""

@@ -130,7 +130,9 @@ def _floor(
         case Step(batch=batch, prompt=prompt):
             return token_bytes(program, formats, batch * (prompt + TIMED_TOKENS // 2)) / bandwidth
         case FirstToken(prompt=prompt):
-            width = sum(layer.mixer.heads * layer.mixer.head_size for layer in program.model.stack)
+            width = sum(
+                mixer.heads * mixer.head_size for mixer in program.model.attentions.values()
+            )
             flops = 2 * prompt * (token_products(program) + prompt * width)
             return max(token_bytes(program, formats, 0) / bandwidth, flops / rate)
     return None

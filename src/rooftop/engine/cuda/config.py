@@ -20,10 +20,13 @@ SEQUENCE_ROWS = 16  # of those, for one sequence
 MOST_SPLIT_OUTPUTS = 1 << 20  # of a pass's product whose segments go to different blocks
 TERM = len(Epilogue)  # the epilogue that keeps an expert's product, in a pass
 
+DELTA_SIZE, DELTA_TAPS = 128, 4  # of a DeltaNet's heads and its convolution
+HEAD_STATE_BYTES = 4 * DELTA_SIZE * (DELTA_SIZE + 3 * DELTA_TAPS) + 128
+
 MAX_PHASES = 570  # the program must fit a kernel's 32 KB of arguments
 MAX_HEAD_SIZE = 512
 MAX_VARIANTS = 2
-MAX_EXPERTS = 256
+MAX_EXPERTS = 512  # besides a shared one
 MAX_CHOSEN = 32
 MAX_VOCABULARY = 2**23 - 1  # the sum of fixed-point masses must fit 64 bits
 
@@ -36,6 +39,7 @@ class Op(enum.IntEnum):
     EMBED_LAYERS = enum.auto()
     PRODUCT = enum.auto()
     ATTEND = enum.auto()
+    RECUR = enum.auto()
     JOIN = enum.auto()
     HEAD = enum.auto()
     ADJUST = enum.auto()
@@ -125,6 +129,27 @@ class Shape:
         widest = max(heads.width for heads in self.variants)
         return 64 if widest <= 64 else 32 if widest <= 128 else 16
 
+    @property
+    def attention(self) -> Attention:
+        """Gives one layer's attention. All norm, clip and gate their heads in the same way."""
+        return next(iter(self.model.attentions.values()))
+
+    @property
+    def expert_places(self) -> int:
+        """A pass's routing has room for this many experts. Most models so share its code."""
+        counts = (layer.experts.count for layer in self.model.stack if layer.experts)
+        return round_up(max(32 * WARPS, *counts, 0), 32)
+
+    @property
+    def state_bytes(self) -> int:
+        """A sequence takes this much in each recurrent layer."""
+        return mixer.heads * HEAD_STATE_BYTES if (mixer := self.model.recurrence) else 0
+
+    @property
+    def convolved_bytes(self) -> int:
+        """A prompt's row takes this much on its way through a recurrent layer."""
+        return 4 * mixer.channels + 16 * mixer.heads if (mixer := self.model.recurrence) else 0
+
     def stretch(self, heads: Heads) -> int:
         """Counts the positions that are weighed against one top score: 64, or else 32 KB."""
         return self.page * (1 if self.page == 64 or heads.width > 256 else 2)
@@ -134,8 +159,9 @@ class Shape:
 
     def attention_constants(self) -> dict[str, Constant]:
         """Returns the constants that heads.cuh needs."""
-        mixer = self.model.stack[0].mixer
+        mixer = self.attention
         return {
+            "GATES_HEADS": mixer.is_gated,
             "PAGE": self.page,
             "NORMS_HEADS": mixer.norm == "head",
             "NORMS_PROJECTIONS": mixer.norm == "projection",
@@ -147,6 +173,16 @@ class Shape:
             "HEAD_SIZES": tuple(heads.head_size for heads in self.variants),
             "STRETCHES": tuple(map(self.stretch, self.variants)),
             "WINDOWS": tuple(heads.window for heads in self.variants),
+        }
+
+    def recurrence_constants(self) -> dict[str, Constant]:
+        """Returns the constants that delta.cuh needs."""
+        mixer = self.model.recurrence
+        return {
+            "DELTA_HEADS": mixer.heads if mixer else 1,
+            "DELTA_KEY_HEADS": mixer.key_heads if mixer else 1,
+            "INTERLEAVES": bool(mixer and mixer.is_interleaved),
+            "HEAD_STATE_BYTES": HEAD_STATE_BYTES,
         }
 
     def spans(self, tokens: int) -> int:
@@ -170,7 +206,7 @@ def score_scale(mixer: Attention) -> float:
 
 def shape_of(program: Program) -> Shape:
     model = program.model
-    attentions = [layer.mixer for layer in model.stack]
+    attentions = model.attentions.values()
     variants = tuple(Heads.of(cache.mixer) for cache in program.caches)
     mixtures = {(layer.experts, layer.intermediate) for layer in model.stack if layer.experts}
     per_layer = sum(phase.layer is not None for phase in program.phases) / model.layers
@@ -182,17 +218,25 @@ def shape_of(program: Program) -> Shape:
         ("the number of head shapes and windows", len(variants), MAX_VARIANTS),
         (
             "the number of ways to norm heads",
-            len({(a.norm, a.value_norm, a.clip) for a in attentions}),
+            len({(a.norm, a.value_norm, a.clip, a.is_gated) for a in attentions}),
             1,
         ),
         ("the number of expert shapes", len(mixtures), 1),
-        *(("num_experts", experts.count, MAX_EXPERTS) for experts, _ in mixtures),
+        *(("num_experts", experts.routed, MAX_EXPERTS) for experts, _ in mixtures),
         *(("num_experts_per_tok", experts.chosen, MAX_CHOSEN) for experts, _ in mixtures),
     ):
         if value > limit:
             raise ValueError(f"{name} is {value}, and the kernel's limit is {limit}")
     if model.layer_embedding % 2:
         raise ValueError("the kernel needs an even hidden_size_per_layer_input")
+    if mixer := model.recurrence:
+        for name, value, needed in (
+            ("linear_key_head_dim", mixer.key_size, DELTA_SIZE),
+            ("linear_value_head_dim", mixer.value_size, DELTA_SIZE),
+            ("linear_conv_kernel_dim", mixer.taps, DELTA_TAPS),
+        ):
+            if value != needed:
+                raise ValueError(f"{name} is {value}, and the kernel needs {needed}")
     return Shape(model, variants)
 
 

@@ -144,6 +144,7 @@ class KernelExecutor:
             yield from failures
             return False
         self._slots.update_pages(work)
+        self._slots.copy_states(work)
         records = self._slots.records(work)
         flight.runs.append(run := mailbox.post(work, records, has_pass))
         run.count_misses = self._masks.serve(work)
@@ -187,7 +188,7 @@ class KernelExecutor:
                 self._card.synchronize()
 
     def _prompts_need_pass(self, work: list[Work]) -> bool:
-        if any(each.scored for each in work):
+        if any(each.scored or each.snapshot for each in work):
             return True
         prompts = [len(each.tokens) for each in work if len(each.tokens) > 1]
         # Two steps are quicker than a pass, unless further chunks are to come.

@@ -16,7 +16,6 @@ from ..options import PASS_ROWS, Launch
 from ..program import Buffer, Product, Program
 from ..weights.formats import Formats
 from .config import (
-    MAX_EXPERTS,
     MOST_SPLIT_OUTPUTS,
     ROOT,
     STEP_ROWS,
@@ -49,7 +48,8 @@ class Memory:
         shape, self.device = shape_of(program), device
         self._program, self._shape, self._capacity = program, shape, capacity
         self.operands = Operands(program, shape, formats, NO_CONTEXT, device)
-        self.kv = KvMemory(program, [shape.page * size for size in token_bytes(shape)], device)
+        page_bytes = [shape.page * size for size in token_bytes(shape)]
+        self.kv = KvMemory(program, page_bytes, shape.state_bytes, device)
         self.release()
         self.acquire()
 
@@ -89,7 +89,7 @@ class Memory:
             matrix.bind()
 
     def pages_of(self, layer: int) -> int:
-        """Returns the address of the KV pages that a layer reads."""
+        """Returns the address of the KV pages or the states that a layer reads."""
         return self.kv.of(layer).data_ptr()
 
     def adjustment_table(self, slot: int, size: int) -> Tensor | None:
@@ -130,10 +130,10 @@ def step_bytes(program: Program, shape: Shape, capacity: Capacity) -> dict[str, 
         active = min(phase.experts.count, STEP_ROWS * phase.experts.chosen)
         return active * round_up(layout.written_columns(phase), WARPS * STRIP)
 
-    per_row = _common_bytes(shape) | {
+    per_row = _common_bytes(program, shape) | {
         "sum_squares": 4 * shape.sum_squares_width,
         "products": 4 * max(map(layout.written_columns, _writers(program, Buffer.PRODUCTS))),
-        "gated": 2 * max(map(gated, _writers(program, Buffer.GATED))),
+        "gated": 2 * max(_recurrent_outputs(shape), *map(gated, _writers(program, Buffer.GATED))),
         "span_parts": shape.spans(capacity.longest) * _span_bytes(shape),
         "span_tickets": 4 * max(heads.queries for heads in shape.variants),
         "logits": 4 * shape.model.vocabulary,
@@ -176,7 +176,7 @@ def pass_bytes(program: Program, shape: Shape, capacity: Capacity) -> dict[str, 
         return max(grouped_rows(phase, rows) * layout.written_columns(phase) for phase in phases)
 
     queries = max(heads.queries * heads.width for heads in shape.variants)
-    per_row = _common_bytes(shape) | {"scales": 4, "last_rows": 4, "queries": 2 * queries}
+    per_row = _common_bytes(program, shape) | {"scales": 4, "last_rows": 4, "queries": 2 * queries}
     widest = max(map(layout.expert_rows, program.products()))
     logits = logit_rows(capacity.sequences) * shape.model.vocabulary
     sizes = {
@@ -184,7 +184,9 @@ def pass_bytes(program: Program, shape: Shape, capacity: Capacity) -> dict[str, 
         "totals": ctypes.sizeof(RowTotals) * capacity.sequences,
         "carried_tokens": 4 * capacity.sequences,
         "products": 4 * max(outputs(_writers(program, Buffer.PRODUCTS)), logits),
-        "gated": 2 * outputs(_writers(program, Buffer.GATED)),
+        "gated": 2
+        * max(rows * _recurrent_outputs(shape), outputs(_writers(program, Buffer.GATED))),
+        "convolved": rows * shape.convolved_bytes,
         "terms": 4 * WARPS * min(MOST_SPLIT_OUTPUTS, rows * widest),
         "span_parts": spans * _span_bytes(shape),
     }
@@ -196,7 +198,7 @@ def pass_bytes(program: Program, shape: Shape, capacity: Capacity) -> dict[str, 
         per_place = {"grouped": 2 * shape.hidden_width, "grouped_scales": 4}
         per_place |= {"choices": 8, "weights": 4, "groups": 12}
         sizes |= {name: grouped * size for name, size in per_place.items()}
-        sizes |= {"counts": 4 * MAX_EXPERTS, "group_count": 4}
+        sizes |= {"counts": 4 * shape.expert_places, "group_count": 4}
     return sizes
 
 
@@ -225,7 +227,12 @@ def scratch_bytes(program: Program, capacity: Capacity) -> int:
 
 def budget_of(program: Program, formats: Formats, card: Card) -> Budget:
     sizes, weights = token_bytes(shape_of(program)), layout.weight_bytes(program, formats)
-    return Budget(card.free_bytes(), sizes, lambda each: weights + scratch_bytes(program, each))
+    return Budget(
+        card.free_bytes(),
+        sizes,
+        lambda each: weights + scratch_bytes(program, each),
+        _state_bytes(shape_of(program)),
+    )
 
 
 def check_fit(
@@ -244,7 +251,7 @@ def check_fit(
             f"{card.name} has {card.multiprocessors} multiprocessors"
         )
     first = capacity.start or capacity
-    cache = sum(first.layer_bytes(program, token_bytes(shape)))
+    cache = sum(first.layer_bytes(program, token_bytes(shape))) + first.states * _state_bytes(shape)
     weights = layout.weight_bytes(program, formats)
     scratch = scratch_bytes(program, replace(capacity, context=first.context))
     if weights + cache + scratch > (free := card.free_bytes()):
@@ -259,15 +266,24 @@ def _writers(program: Program, buffer: Buffer) -> list[Product]:
     return [phase for phase in program.products() if phase.writes is buffer]
 
 
+def _state_bytes(shape: Shape) -> int:
+    return shape.state_bytes * len(shape.model.recurrent_layers)
+
+
+def _recurrent_outputs(shape: Shape) -> int:
+    return mixer.values if (mixer := shape.model.recurrence) else 0
+
+
 def _span_bytes(shape: Shape) -> int:
     return 4 * max(heads.queries * (heads.width + 4) for heads in shape.variants)
 
 
-def _common_bytes(shape: Shape) -> dict[str, int]:
+def _common_bytes(program: Program, shape: Shape) -> dict[str, int]:
     """Sizes a row's part of the buffers that a step and a pass both have."""
     return {
         "residual": 4 * shape.hidden_width,
         "normed": 2 * shape.hidden_width,
+        "rates": 4 * max(map(layout.written_columns, _writers(program, Buffer.RATES)), default=0),
         "layer_embeddings": 4 * shape.model.layers * shape.layer_embedding_width,
         **{f"attended {n}": 2 * heads.attended_width for n, heads in enumerate(shape.variants)},
     }

@@ -75,6 +75,11 @@ class Slots:
         if places:
             self._change_pages(places, pages)
 
+    def copy_states(self, work: list[Work]) -> None:
+        for states in (copy for each in work for copy in each.copies):
+            for old, new in zip(*map(self._memory.kv.state, states), strict=True):
+                self._card.copy(new.data_ptr(), old.data_ptr(), len(old))
+
     def records(self, work: list[Work]) -> npt.NDArray[np.void]:
         """Returns a `Sequence` for each, with those fields set that no run changes."""
         return self._records[[each.slot for each in work]]
@@ -107,6 +112,7 @@ class Slots:
             pages=tables.data_ptr() + tables.itemsize * self.table_start(work.slot),
             adjustments=address(table),
             row=-1,
+            state=setup.state,
             inverse_temperature=inverse_temperature(sampling),
             top_k=sampling.top_k if sampling.top_k < self._model.vocabulary else 0,
             top_p=sampling.top_p,

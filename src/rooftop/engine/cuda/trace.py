@@ -12,7 +12,7 @@ import torch
 from ...runtime.integers import ceil_div
 from ..executor import Setup, Stop, Work
 from ..options import Launch, Sampling
-from ..program import Attend, Phase, Product
+from ..program import Attend, Phase, Product, Recur
 from .decode.structs import Mark
 from .executor import KernelExecutor
 
@@ -94,6 +94,7 @@ def record(
             prompt=prompt,
             generated=(),
             logits=None,
+            state=slot,
         )
         tables = [list(range(slot * pages, (slot + 1) * pages))] * len(program.caches)
         work.append(Work(slot, setup, context - 1, prompt[-1:], limit, tables, range(0)))
@@ -116,6 +117,8 @@ def record(
         if isinstance(phase, Attend):
             seen = min(context + (steps + 1) / 2, phase.mixer.window or math.inf)
             return batch * seen * phase.mixer.kv_bytes
+        if isinstance(phase, Recur):
+            return batch * 2 * phase.mixer.state_bytes
         if not isinstance(phase, Product):
             return 0
         experts, size = phase.experts, executor.memory.operands.matrices[phase.matrix.name].nbytes

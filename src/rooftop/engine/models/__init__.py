@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from .config import Config, refuse
-from .families import gemma, llama, mistral, olmoe, phi, qwen
+from .families import gemma, llama, mistral, olmoe, phi, qwen, qwen3_5
 from .generation import with_tokens
-from .model import Activation, Attention, Experts, Layer, Model
+from .model import Activation, Attention, DeltaNet, Experts, Layer, Model
 
-__all__ = ["Activation", "Attention", "Experts", "Layer", "Model", "describe"]
+__all__ = ["Activation", "Attention", "DeltaNet", "Experts", "Layer", "Model", "describe"]
 
 logger = logging.getLogger("rooftop")
 
@@ -24,6 +24,9 @@ FAMILIES: dict[str, Callable[[Config], Model]] = {
     "qwen2": qwen.describe_qwen2,
     "qwen3": qwen.describe_qwen3,
     "qwen3_moe": qwen.describe_qwen3_moe,
+    "qwen3_5_text": qwen3_5.describe,
+    "qwen3_5_moe_text": qwen3_5.describe_moe,
+    "qwen3_next": qwen3_5.describe_next,
     "olmoe": olmoe.describe,
     "phi3": phi.describe,
     "smollm3": llama.describe_smollm3,
@@ -39,8 +42,8 @@ def describe(config_json: Mapping[str, Any], generation_json: Mapping[str, Any])
         shared = ("model_type", "tie_word_embeddings", "eos_token_id")
         inherited = {key: outer.get(key) for key in shared if outer.get(key) is not None}
         config = outer.section("text_config").with_defaults(**inherited)
-        if config.get("model_type") in ("gemma3", "gemma4", "gemma4_unified"):
-            config = config.overridden(model_type=f"{config.get('model_type')}_text")
+        if (of_text := f"{config.get('model_type')}_text") in FAMILIES:
+            config = config.overridden(model_type=of_text)
 
     family = config.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
@@ -58,7 +61,7 @@ def _check_architecture(config: Config, family: str, is_tied: bool) -> None:
     names, code = config.get("architectures", []), config.section("auto_map")
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         config.reject("architectures", "a list of names")
-    stems = "|".join(str(each).replace("_", "") for each in (family, config.get("model_type")))
+    stems = "|".join(str(each).replace("_", "_?") for each in (family, config.get("model_type")))
 
     def has(pattern: str) -> bool:
         return any(re.fullmatch(pattern, name, re.IGNORECASE) for name in names)

@@ -25,6 +25,7 @@ class Attention:
     value_norm: bool = False  # an RMS norm without a gain on each value head
     clip: float | None = None
     borrows: int | None = None  # the earlier layer whose KV it reads, having none of its own
+    is_gated: bool = False  # each query is followed by gates, whose sigmoids scale its result
 
     @property
     def kv_bytes(self) -> int:
@@ -33,15 +34,50 @@ class Attention:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DeltaNet:
+    """A Gated DeltaNet has no KV. It keeps a matrix for each head, which each token rewrites."""
+
+    heads: int  # of values; several share a query and a key
+    key_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # of the causal convolution on the queries, keys and values
+    is_interleaved: bool = False  # the projections are ordered by key head first, and then by kind
+
+    @property
+    def keys(self) -> int:
+        return self.key_heads * self.key_size
+
+    @property
+    def values(self) -> int:
+        return self.heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.keys + self.values
+
+    @property
+    def state_bytes(self) -> int:
+        """A sequence's matrices and the convolution's latest inputs take this much in float32."""
+        return 4 * (self.key_size * self.values + (self.taps - 1) * self.channels)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Experts:
     count: int
     chosen: int  # by each token
     normalised: bool  # the softmax is over the chosen experts, and not over all
+    # The last expert is one that all tokens choose. A sigmoid weighs it, outside the softmax.
+    has_shared: bool = False
+
+    @property
+    def routed(self) -> int:
+        return self.count - self.has_shared
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
-    mixer: Attention  # what lets a token see those before it
+    mixer: Attention | DeltaNet  # what lets a token see those before it
     intermediate: int  # of the MLP, or of one expert
     experts: Experts | None = None
     one_kv_matrix: bool = False  # the keys' matrix projects the values too
@@ -74,7 +110,23 @@ class Model:
     def layers(self) -> int:
         return len(self.stack)
 
-    def with_attention(self, change: Callable[[int, Attention], Attention]) -> "Model":
-        """Returns a copy in which `change` has had each layer's number and attention."""
-        stack = (replace(x, mixer=change(n, x.mixer)) for n, x in enumerate(self.stack))
+    @property
+    def attentions(self) -> dict[int, Attention]:
+        """Maps the number of each layer that has attention to it."""
+        return {n: x.mixer for n, x in enumerate(self.stack) if isinstance(x.mixer, Attention)}
+
+    @property
+    def recurrent_layers(self) -> list[int]:
+        return [n for n, x in enumerate(self.stack) if isinstance(x.mixer, DeltaNet)]
+
+    @property
+    def recurrence(self) -> DeltaNet | None:
+        """Gives the mixer of the recurrent layers, which are all alike."""
+        return next((x.mixer for x in self.stack if isinstance(x.mixer, DeltaNet)), None)
+
+    def with_attention(self, change: Callable[[int, Attention], Attention | DeltaNet]) -> "Model":
+        """Returns a copy in which `change` has had each attention, with its layer's number."""
+        stack = list(self.stack)
+        for number, attention in self.attentions.items():
+            stack[number] = replace(stack[number], mixer=change(number, attention))
         return replace(self, stack=tuple(stack))

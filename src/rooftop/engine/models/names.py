@@ -34,10 +34,13 @@ class Names:
     fused_qkv: str | None = None  # a module that may stand for those three
     head_norms: tuple[str, ...] = "self_attn.q_norm", "self_attn.k_norm"
     attention_out: str = "self_attn.o_proj"
+    delta_net: str = "linear_attn."
     mlp_norm: str = "post_attention_layernorm"
     mlp: str = "mlp."
     router: str = "mlp.gate"
     experts: str = "mlp.experts."
+    shared_expert: str = "mlp.shared_expert."
+    shared_router: str = "mlp.shared_expert_gate"
     output_norms: tuple[str, ...] = ()  # of what each branch adds to the residual, if it has one
     factor: str | None = None  # a number that multiplies the residual after the layer
     layer_embedding: LayerEmbeddingNames | None = None

@@ -66,15 +66,20 @@ def read_attention(config: Config, partial_rope: bool = False) -> Attention:
 
 def read_sliding(config: Config, default: Sequence[bool]) -> list[bool]:
     """Says which layers have a window."""
+    return read_kinds(config, SLIDING, default)
+
+
+def read_kinds(config: Config, other: str, default: Sequence[bool]) -> list[bool]:
+    """Says which layers are of the one `other` kind that a family has beside full attention."""
     kinds = config.get("layer_types")
     if kinds is None:
         return list(default)
     if not isinstance(kinds, list | tuple) or len(kinds) != len(default):
         config.reject("layer_types", f"a list of {len(default)} names")
     for kind in kinds:
-        if kind not in (FULL, SLIDING):
+        if kind not in (FULL, other):
             refuse("layer_types", kind)
-    return [kind == SLIDING for kind in kinds]
+    return [kind == other for kind in kinds]
 
 
 def with_window(model: Model, config: Config, sliding: Sequence[bool] | None = None) -> Model:
@@ -87,14 +92,17 @@ def with_window(model: Model, config: Config, sliding: Sequence[bool] | None = N
     return model.with_attention(lambda n, a: replace(a, window=window) if sliding[n] else a)
 
 
-def read_experts(config: Config, default_count: int, normalised: bool) -> Experts:
+def read_experts(
+    config: Config, default_count: int, normalised: bool, has_shared: bool = False
+) -> Experts:
     key = "num_local_experts" if config.get("num_local_experts") is not None else "num_experts"
     count, chosen = config.count(key, default_count), config.count("num_experts_per_tok")
     if count > MAX_EXPERTS:
         config.reject(key, f"at most {MAX_EXPERTS}")
     if chosen > count:
         config.reject("num_experts_per_tok", f"at most the {count} experts")
-    return Experts(count=count, chosen=chosen, normalised=normalised)
+    count, chosen = count + has_shared, chosen + has_shared
+    return Experts(count=count, chosen=chosen, normalised=normalised, has_shared=has_shared)
 
 
 def with_experts(model: Model, experts: Experts) -> Model:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from ..models import Model
+from ..models import Attention, DeltaNet, Model
 from .phases import (
     FILTER_ROUNDS,
     Advance,
@@ -21,6 +21,8 @@ from .phases import (
     Phase,
     Product,
     Program,
+    Rate,
+    Recur,
     Route,
     Sample,
     Stage,
@@ -58,10 +60,10 @@ def compile_program(model: Model) -> Program:
 
 def _caches(model: Model) -> tuple[CacheSpec, ...]:
     groups: dict[object, list[int]] = defaultdict(list)
-    for number, layer in enumerate(model.stack):
-        if layer.mixer.borrows is None:
-            groups[cache_key(layer.mixer)].append(number)
-    return tuple(CacheSpec(model.stack[own[0]].mixer, tuple(own)) for own in groups.values())
+    for number, mixer in (attentions := model.attentions).items():
+        if mixer.borrows is None:
+            groups[cache_key(mixer)].append(number)
+    return tuple(CacheSpec(attentions[own[0]], tuple(own)) for own in groups.values())
 
 
 def _sampling() -> Iterator[Phase]:
@@ -90,7 +92,10 @@ def _layer_embeddings(model: Model) -> Iterator[Phase]:
 
 def _layer(model: Model, n: int) -> Iterator[Phase]:
     names, at = model.names, model.names.layer.format(n)
-    branches = [_attention(model, n, at), _feed_forward(model, n, at)]
+    if isinstance(mixer := model.stack[n].mixer, DeltaNet):
+        branches = [_delta_net(model, mixer, at), _feed_forward(model, n, at)]
+    else:
+        branches = [_attention(model, mixer, n, at), _feed_forward(model, n, at)]
     if model.layer_embedding:
         branches.append(_gated_embedding(model, at))
     for number, (phases, last) in enumerate(branches):
@@ -107,10 +112,39 @@ def _layer(model: Model, n: int) -> Iterator[Phase]:
         )
 
 
-def _attention(model: Model, n: int, at: str) -> Branch:
-    names, layer, mixer = model.names, model.stack[n], model.stack[n].mixer
+def _delta_net(model: Model, mixer: DeltaNet, layer: str) -> Branch:
+    norm, at = _gain(model, layer + model.names.attention_norm), layer + model.names.delta_net
+    if mixer.is_interleaved:
+        rates, projections = {"ba": 2 * mixer.heads}, {"qkvz": mixer.channels + mixer.values}
+    else:
+        rates = {"b": mixer.heads, "a": mixer.heads}
+        projections = {"qkv": mixer.channels, "z": mixer.values}
+
+    def parts(rows: dict[str, int]) -> tuple[TensorSpec, ...]:
+        return _parts(list(rows), list(rows.values()), model.hidden, f"{at}in_proj_")
+
+    matrix = MatrixSpec(parts(projections), is_quantisable=True)
+    phases: list[Phase] = [
+        Rate(label="rates", matrix=MatrixSpec(parts(rates)), norm=norm, epilogue=Epilogue.STORE),
+        Product(label="qkvz", matrix=matrix, norm=norm, epilogue=Epilogue.STORE),
+        Recur(
+            label="recurrence",
+            mixer=mixer,
+            filters=TensorSpec(f"{at}conv1d.weight", (mixer.channels, 1, mixer.taps)),
+            norm=TensorSpec(f"{at}norm.weight", (mixer.value_size,)),  # the one without an offset
+            log_rate=TensorSpec(f"{at}A_log", (mixer.heads,)),
+            step_bias=TensorSpec(f"{at}dt_bias", (mixer.heads,)),
+        ),
+    ]
+    out = _down(_parts(["out_proj"], [model.hidden], mixer.values, at), has_bias=False)
+    return phases, replace(out, label="recurrence_out")
+
+
+def _attention(model: Model, mixer: Attention, n: int, at: str) -> Branch:
+    names, layer = model.names, model.stack[n]
     queries, keys = mixer.heads * mixer.head_size, mixer.kv_heads * mixer.head_size
-    qkv = _parts(names.qkv, [queries, keys, keys], model.hidden, at, names.fused_qkv)
+    rows = [queries * (1 + mixer.is_gated), keys, keys]
+    qkv = _parts(names.qkv, rows, model.hidden, at, names.fused_qkv)
     norms = tuple(
         _gain(model, at + name, mixer.head_size if mixer.norm == "head" else span)
         for name, span in zip(names.head_norms, (queries, keys), strict=True)
@@ -139,13 +173,18 @@ def _feed_forward(model: Model, n: int, at: str) -> Branch:
     names, hidden, inner = model.names, model.hidden, model.stack[n].intermediate
     norm, phases = _gain(model, at + names.mlp_norm), list[Phase]()
     if experts := model.stack[n].experts:
-        router = MatrixSpec(_parts([names.router], [experts.count], hidden, at))
+        of_all = at + names.experts, experts.routed
+        routers = _parts([names.router], [experts.routed], hidden, at)
+        gate_up = _of_experts(*of_all, names.gate_up, names.stacked_gate_up, (inner, hidden))
+        down = _of_experts(*of_all, [names.down], names.stacked_down, (hidden, inner))
+        if experts.has_shared:
+            routers += _parts([names.shared_router], [1], hidden, at)
+            gate_up += _parts(names.gate_up, [inner, inner], hidden, at + names.shared_expert)
+            down += _parts([names.down], [hidden], inner, at + names.shared_expert)
+        router = MatrixSpec(routers)
         phases.append(
             Route(label="route", matrix=router, norm=norm, epilogue=Epilogue.STORE, among=experts)
         )
-        of_all = at + names.experts, experts.count
-        gate_up = _of_experts(*of_all, names.gate_up, names.stacked_gate_up, (inner, hidden))
-        down = _of_experts(*of_all, [names.down], names.stacked_down, (hidden, inner))
     else:
         gate_up = _parts(names.gate_up, [inner, inner], hidden, at + names.mlp, names.fused_gate_up)
         down = _parts([names.down], [hidden], inner, at + names.mlp)

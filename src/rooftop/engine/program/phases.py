@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, fields
 from typing import ClassVar
 
-from ..models import Activation, Attention, Experts, Model
+from ..models import Activation, Attention, DeltaNet, Experts, Model
 
 FILTER_ROUNDS = 4
 
@@ -15,6 +15,7 @@ class Buffer(enum.Enum):
 
     RESIDUAL = enum.auto()
     PRODUCTS = enum.auto()  # projections, a router's logits, or a branch that awaits its Join
+    RATES = enum.auto()  # at which a DeltaNet's heads write and forget
     ATTENDED = enum.auto()
     GATED = enum.auto()
     LOGITS = enum.auto()
@@ -168,6 +169,27 @@ class Route(Product):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Rate(Product):
+    """This is apart from a DeltaNet's other projections, since checkpoints never quantise it."""
+
+    @property
+    def writes(self) -> Buffer:
+        return Buffer.RATES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recur(_Phase):
+    """The projections update the sequence's state at the rates, and their queries read it."""
+
+    mixer: DeltaNet
+    filters: TensorSpec  # of the convolution
+    norm: TensorSpec  # of each head's output
+    log_rate: TensorSpec  # a head decays by exp(-exp(log_rate) * softplus(its rate + step_bias))
+    step_bias: TensorSpec
+    writes: ClassVar = Buffer.GATED
+
+
+@dataclass(frozen=True, kw_only=True)
 class Attend(_Phase):
     """The projections' queries attend to the sequence's KV, which their keys and values join."""
 
@@ -193,7 +215,7 @@ class Sample(_Phase):
 
 
 # Every `match` on a phase ends in `assert_never`, so mypy lists the places that lack a new one.
-Phase = Advance | Embed | EmbedLayers | Product | Attend | Join | Sample
+Phase = Advance | Embed | EmbedLayers | Product | Attend | Recur | Join | Sample
 
 
 def cache_key(mixer: Attention) -> object:
@@ -215,6 +237,11 @@ class Program:
         return {
             p.matrix.name: p for p in self.phases if isinstance(p, Embed | EmbedLayers | Product)
         }
+
+    def vectors(self) -> list[TensorSpec]:
+        """Lists the tensors that are in no matrix. Executors hold them flat, in float32."""
+        in_matrices = {part for phase in self.matrices().values() for part in phase.matrix.parts}
+        return [tensor for tensor in self.tensors() if tensor not in in_matrices]
 
     def products(self) -> list[Product]:
         return [phase for phase in self.phases if isinstance(phase, Product)]

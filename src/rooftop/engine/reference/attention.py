@@ -41,16 +41,16 @@ def rms_norm(x: torch.Tensor, epsilon: float) -> torch.Tensor:
 
 class PagedAttention:
     def __init__(self, program: Program, kv: KvMemory, room: Room, dtype: torch.dtype) -> None:
-        self._mixers = [layer.mixer for layer in program.model.stack]
+        self._mixers = program.model.attentions
         self._epsilon, self._kv, self._dtype = program.model.epsilon, kv, dtype
-        self._groups = list(map(program.group_of, self._mixers))
+        self._groups = {n: program.group_of(mixer) for n, mixer in self._mixers.items()}
         self.room = Room(0, ())
         self.resize(room)
 
     def resize(self, room: Room) -> None:
         moves, self.room = room.context != self.room.context, room
         if moves:
-            ropes = {mixer.rope for mixer in self._mixers if mixer.rope}
+            ropes = {mixer.rope for mixer in self._mixers.values() if mixer.rope}
             self._tables = {rope: rope.table(room.context).to(self._kv.device) for rope in ropes}
         self._kv.resize(room)
 
@@ -77,6 +77,7 @@ class PagedAttention:
             mixer, group = phase.mixer, self._groups[phase.layer]
             pool = self._kv.of(phase.layer).view(self._dtype)
             pool = pool.view(-1, 2 * mixer.kv_heads, mixer.head_size)
+            qkv, gates = _without_gates(qkv, mixer) if mixer.is_gated else (qkv, None)
             heads = self._prepare(qkv, mixer, gain, turns)
             if mixer.borrows is None:
                 pool.index_copy_(0, fresh[group], heads[:, mixer.heads :].to(pool.dtype))
@@ -86,7 +87,7 @@ class PagedAttention:
                 cells, visible = sight_of(run, group, mixer.window)
                 queries, entries = heads[run.rows, : mixer.heads], pool.index_select(0, cells)
                 outputs.append(_attend(queries, entries.float(), visible, mixer.scale))
-            return torch.cat(outputs)
+            return torch.cat(outputs) if gates is None else torch.cat(outputs) * gates.sigmoid()
 
         return attend
 
@@ -115,6 +116,12 @@ class PagedAttention:
             x, (cos, sin) = turned[..., : rope.size], turns[rope]
             x.copy_(x * cos + x.roll(rope.size // 2, -1) * sin)
         return heads
+
+
+def _without_gates(qkv: torch.Tensor, mixer: Attention) -> tuple[torch.Tensor, torch.Tensor]:
+    end = 2 * mixer.heads * mixer.head_size
+    queries, gates = qkv[:, :end].unflatten(1, (mixer.heads, 2, -1)).unbind(2)
+    return torch.cat([queries.flatten(1), qkv[:, end:]], 1), gates.flatten(1)
 
 
 def _attend(

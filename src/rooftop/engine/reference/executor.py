@@ -3,6 +3,7 @@
 It promises accuracy, not the same bits. Matrices and KV are in `dtype`, and all else in float32.
 """
 
+import math
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -30,6 +31,7 @@ from ..program import (
     Phase,
     Product,
     Program,
+    Recur,
     Route,
     Sample,
     TensorSpec,
@@ -37,7 +39,8 @@ from ..program import (
 from ..weights.binding import Parts, Weights
 from ..weights.formats import as_tensor
 from .attention import PagedAttention, Run, rms_norm
-from .memory import free_bytes, scratch_bytes, token_bytes
+from .memory import free_bytes, scratch_bytes, state_bytes, token_bytes
+from .recurrence import recur
 from .sampling import NOT_FINITE, process_for_scoring, sample, score
 
 DEFAULT_CHUNK = 256
@@ -61,6 +64,7 @@ class Routes:
 
 @dataclass
 class Step:
+    runs: list[Run]
     tokens: list[int]
     attend: Callable[[torch.Tensor, Attend, torch.Tensor], torch.Tensor]
     buffers: dict[Buffer, torch.Tensor]
@@ -87,7 +91,7 @@ class TorchExecutor:
         self._model, self._formats = program.model, weights.formats
         self._widens = device.type == "cpu" and not _cpu_has_bf16()
         page_bytes = [self.page_tokens * size for size in token_bytes(program, dtype)]
-        self.kv = KvMemory(program, page_bytes, device)
+        self.kv = KvMemory(program, page_bytes, state_bytes(program), device)
         room = self._first_room = capacity.first_room(program, self.page_tokens)
         self._attention = PagedAttention(program, self.kv, room, dtype)
         self._generated: dict[int, tuple[Setup, list[int]]] = {}  # by slot, for the penalties
@@ -96,9 +100,8 @@ class TorchExecutor:
             for name, phase in program.matrices().items()
         }
         self._vectors = {
-            tensor.name: torch.empty(tensor.shape, dtype=torch.float32, device=device)
-            for tensor in program.tensors()
-            if len(tensor.shape) == 1
+            tensor.name: torch.empty(math.prod(tensor.shape), dtype=torch.float32, device=device)
+            for tensor in program.vectors()
         }
         self._parking = Parking(device, partial(torch.empty, dtype=torch.uint8, device="cpu"))
         self.update(weights.parts)
@@ -134,7 +137,7 @@ class TorchExecutor:
                     if part.name in parts:
                         piece.copy_(as_tensor(parts[part.name], self._formats[name]))
             for name in self._vectors.keys() & parts.keys():
-                self._vectors[name].copy_(as_tensor(parts[name]))
+                self._vectors[name].copy_(as_tensor(parts[name]).flatten())
             self._synchronize()
 
     def run(
@@ -142,9 +145,11 @@ class TorchExecutor:
     ) -> Generator[Progress, None, None]:
         """Takes one step."""
         with beside_captures(self.device):
+            for source, target in (copy for each in work for copy in each.copies):
+                torch._foreach_copy_(self.kv.state(target), self.kv.state(source))
             runs = self._runs(work)
             tokens = [token for each in work for token in each.tokens]
-            step = Step(tokens, self._attention.for_step(runs), {})
+            step = Step(runs, tokens, self._attention.for_step(runs), {})
             for phase in self.program.phases:
                 if should_stop() is Stop.NOW:
                     return  # a step of a long prompt can take seconds
@@ -173,6 +178,11 @@ class TorchExecutor:
             case Attend():
                 gains = self._stacked(phase.norms)
                 buffers[phase.writes] = step.attend(buffers[Buffer.PRODUCTS], phase, gains)
+            case Recur():
+                inputs = buffers[Buffer.PRODUCTS], buffers[Buffer.RATES], self._vectors
+                buffers[phase.writes] = recur(
+                    phase, *inputs, step.runs, self.kv, self._model.epsilon
+                )
             case Join():
                 buffers[phase.writes] += self._norm(buffers[Buffer.PRODUCTS], phase.norm)
                 if phase.factor:
@@ -294,10 +304,14 @@ def _epilogue(phase: Product, y: torch.Tensor, step: Step) -> torch.Tensor:
 
 def _route(logits: torch.Tensor, experts: Experts) -> Routes:
     """Of equal experts the first is chosen."""
-    chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : experts.chosen]
+    logits, shared = logits.split([experts.routed, int(experts.has_shared)], 1)
+    ranked = logits.argsort(dim=1, descending=True, stable=True)
+    chosen = ranked[:, : experts.chosen - experts.has_shared]
     weights = logits.softmax(1).gather(1, chosen)
     if experts.normalised:
         weights /= weights.sum(1, keepdim=True)
+    chosen = functional.pad(chosen, (0, shared.shape[1]), value=experts.routed)
+    weights = torch.cat([weights, shared.sigmoid()], 1)
     order = chosen.flatten().argsort(stable=True)
     counts = chosen.flatten().bincount(minlength=experts.count).tolist()
     return Routes(order // experts.chosen, weights.reshape(-1, 1)[order], counts)

@@ -23,11 +23,16 @@ def budget_of(program: Program, chunk: int, device: torch.device, dtype: torch.d
         free_bytes(device),
         token_bytes(program, dtype),
         lambda capacity: weights + scratch_bytes(program, chunk, capacity.context),
+        state_bytes(program) * len(program.model.recurrent_layers),
     )
 
 
 def token_bytes(program: Program, dtype: torch.dtype) -> list[int]:
     return [cache.mixer.kv_bytes // 2 * dtype.itemsize for cache in program.caches]
+
+
+def state_bytes(program: Program) -> int:
+    return mixer.state_bytes if (mixer := program.model.recurrence) else 0
 
 
 def scratch_bytes(program: Program, chunk: int, context: int) -> int:

@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ...runtime.integers import ceil_div
+from ..capacity import Room
 from .pages import PagePool, Prefix, Table, Tokens
 from .request import Request
+from .states import States
 
 
 class Match(NamedTuple):
@@ -13,12 +15,21 @@ class Match(NamedTuple):
 
     found: list[list[Prefix]]
     pages: int
+    known: int  # pages of KV, which are more if a recurrent model has no snapshot after them
+
+    @property
+    def prefix(self) -> Prefix | None:
+        """Snapshots hang on the prefixes of the first group."""
+        return self.found[0][-1] if self.pages else None
 
 
 class Cache:
     """A request holds some number of pages, of which a window's group has only those in sight."""
 
-    def __init__(self, pools: Sequence[PagePool], page_tokens: int, keeps_prefixes: bool) -> None:
+    def __init__(
+        self, pools: Sequence[PagePool], states: int, page_tokens: int, keeps_prefixes: bool
+    ) -> None:
+        self.states = States(states, page_tokens) if states else None
         self.pools, self.page_tokens, self.keeps_prefixes = pools, page_tokens, keeps_prefixes
         self.held = 0  # by all requests, where a shared page counts for each
 
@@ -42,10 +53,13 @@ class Cache:
             pool.find(request.cache_salt, (self._content(request, n) for n in numbers))
             for pool in self.pools
         ]
-        pages, groups = min(map(len, found)), list(zip(self.pools, found, strict=True))
-        while (fewer := min(pool.resumable(own, pages) for pool, own in groups)) < pages:
-            pages = fewer
-        return Match([own[:pages] for own in found], pages)
+        holders: list[tuple[PagePool | States, list[Prefix]]] = [
+            *zip(self.pools, found, strict=True)
+        ]
+        pages = known = _resumable(holders, min(map(len, found)))
+        if self.states:
+            pages = _resumable([*holders, (self.states, found[0])], known)
+        return Match([own[:pages] for own in found], pages, known)
 
     def cost_of_start(self, match: Match, pages: int) -> list[int]:
         """Counts the available pages of each group that it takes to resume and hold `pages`."""
@@ -65,6 +79,9 @@ class Cache:
         request.held_pages = request.committed_pages = match.pages
         request.position = request.sound_tokens = match.pages * self.page_tokens
         self.held += match.pages
+        if self.states:
+            known = match.known * self.page_tokens if self.shares(request) else None
+            self.states.start(request, match.prefix, known)
 
     def resize(self, request: Request, pages: int) -> None:
         self.held += pages - request.held_pages
@@ -90,6 +107,10 @@ class Cache:
             for pool, table in zip(self.pools, request.tables, strict=True):
                 pool.commit(table, number, content)
             request.committed_pages += 1
+            if self.states and isinstance(prefix := request.tables[0].prefix, Prefix):
+                self.states.commit(request, (number + 1) * self.page_tokens, prefix)
+        if self.states:
+            self.states.settle(request)
 
     def slide(self, request: Request, is_pressed: bool = False) -> None:
         """Lets go of pages that have left a window. Unless pressed, they wait to be cached."""
@@ -103,11 +124,29 @@ class Cache:
         for pool, table in zip(self.pools, request.tables, strict=True):
             pool.release(table)
         request.tables = []
+        if self.states:
+            self.states.release(request)
 
     def forget(self) -> None:
         """Empties the prefix cache. No request may hold pages."""
         for pool in self.pools:
             pool.forget()
+        if self.states:
+            self.states.forget()
+
+    def grow(self, room: Room) -> None:
+        for pool, pages in zip(self.pools, room.pages, strict=True):
+            pool.grow(pages)
+        if self.states:
+            self.states.grow(room.states)
+
+    def shrink(self, room: Room) -> None:
+        """Forgets all. No request may be running."""
+        self.forget()
+        for pool, pages in zip(self.pools, room.pages, strict=True):
+            pool.shrink(pages)
+        if self.states:
+            self.states.shrink(room.states)
 
     def _has_prompt(self, request: Request) -> bool:
         return request.committed_pages >= request.prompt_length // self.page_tokens
@@ -119,3 +158,9 @@ class Cache:
 
     def _content(self, request: Request, number: int) -> Tokens:
         return tuple(request.tokens[number * self.page_tokens : (number + 1) * self.page_tokens])
+
+
+def _resumable(holders: Sequence[tuple[PagePool | States, list[Prefix]]], pages: int) -> int:
+    while (fewer := min(holder.resumable(found, pages) for holder, found in holders)) < pages:
+        pages = fewer
+    return pages

@@ -52,8 +52,10 @@ class Growth:
         context = self.room.context
         while context < needed.context:
             context *= 2
-        pages = (
-            now if need <= now else min(max(need, now + int(now * surplus)), most)
-            for need, now, most in zip(needed.pages, self.room.pages, self._most.pages, strict=True)
-        )
-        return Room(min(context, self._most.context), tuple(pages))
+
+        def enough(need: int, now: int, most: int) -> int:
+            return now if need <= now else min(max(need, now + int(now * surplus)), most)
+
+        pages = map(enough, needed.pages, self.room.pages, self._most.pages)
+        states = enough(needed.states, self.room.states, self._most.states)
+        return Room(min(context, self._most.context), tuple(pages), states)

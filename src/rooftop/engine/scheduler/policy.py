@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 
-from ..capacity import Capacity, Room
+from ..capacity import Capacity, Room, states_for
 from ..executor import Progress, Promises, Work
 from ..options import PASS_ROWS
 from ..program import Program
@@ -44,7 +44,7 @@ class Policy:
         room = self._first_room = capacity.first_room(program, page_tokens)
         groups = zip(room.pages, program.caches, strict=True)
         pools = [PagePool(pages, page_tokens, group.mixer.window) for pages, group in groups]
-        self.cache = Cache(pools, page_tokens, keeps_prefixes)
+        self.cache = Cache(pools, room.states, page_tokens, keeps_prefixes)
         self.waiting = Queue()
         self.running: list[Request] = []  # the oldest first
         self.command: Command | None = None  # whose turn it is, with nothing running
@@ -157,10 +157,8 @@ class Policy:
 
     def start_afresh(self) -> None:
         """Follows an executor that has lost its KV, and will have its first room. Nothing runs."""
-        self.cache.forget()
+        self.cache.shrink(self._first_room)
         self._growth.room = self._first_room
-        for pool, pages in zip(self.cache.pools, self._first_room.pages, strict=True):
-            pool.shrink(pages)
 
     def fail_running(self, error: BaseException) -> None:
         for request in self.running:
@@ -225,8 +223,7 @@ class Policy:
         for request in self.running:
             request.take_slot(request.slot)
         if has_grown:
-            for pool, pages in zip(self.cache.pools, room.pages, strict=True):
-                pool.grow(pages)
+            self.cache.grow(room)
         return has_grown
 
     def _context_fits(self, request: Request) -> bool:
@@ -263,7 +260,7 @@ class Policy:
                 break
             elif refusal := self.readiness.refusal():
                 ticket.finish(refusal)
-            elif not self._growth.reach(self._room_alone(ticket)):
+            elif not self._growth.reach(self._room_for(ticket)):
                 self._passed.add(ticket.events)
             elif leader := self._leader_of(ticket, match := self.cache.match(ticket)):
                 self._passed.add(ticket.events)
@@ -277,9 +274,11 @@ class Policy:
     def _has_slot_for(self, request: Request) -> bool:
         return bool(self._free_slots or self._victim_for(request))
 
-    def _room_alone(self, request: Request) -> Room:
+    def _room_for(self, request: Request) -> Room:
+        """It needs the pages to run alone, since others give theirs up, but a state beside them."""
         pages = self.cache.pages_for(length := request.next_length)
-        return Room(length, tuple(len(pool.seen(0, pages)) for pool in self.cache.pools))
+        states = states_for(len(self.running) + bool(self._free_slots)) if self.cache.states else 0
+        return Room(length, tuple(len(pool.seen(0, pages)) for pool in self.cache.pools), states)
 
     def _start(self, request: Request, match: Match) -> bool:
         cache, pages = self.cache, self._lender.pages_for(request)
@@ -313,13 +312,28 @@ class Policy:
         return held[victim.events] > held[request.events] + pages
 
     def _leader_of(self, request: Request, match: Match) -> Request | None:
-        """Finds a request that is about to cache the same first tokens, as n samples do."""
-        length = (match.pages + 1) * self.cache.page_tokens
-        if not self.cache.shares(request) or length > request.reusable_tokens:
+        """Finds a request whose first token will bring what this one needs, as with n samples.
+
+        That is the KV of its next page, or a snapshot on its way. Or else it is any state at all,
+        if the snapshots of prompts in progress have taken the last.
+        """
+        if (
+            (states := self.cache.states)
+            and self._free_slots
+            and not states.can_start(match.prefix)
+        ):
+            return next(r for r in self.running if r.snapshots or r.origin)
+        page, salt = self.cache.page_tokens, request.cache_salt
+        if not self.cache.shares(request) or (match.pages + 1) * page > request.reusable_tokens:
             return None
-        salt, prefix = request.cache_salt, request.tokens[:length]
+
+        def brings(other: Request, length: int) -> bool:
+            is_useful = match.pages * page < length <= request.reusable_tokens
+            return is_useful and other.tokens[:length] == request.tokens[:length]
+
         fresh = (r for r in self._turns if _is_fresh(r) and r.cache_salt == salt)
-        return next((r for r in fresh if r.tokens[:length] == prefix), None)
+        unknown = (match.known + 1) * page
+        return next((r for r in fresh if any(brings(r, n) for n in (unknown, *r.snapshots))), None)
 
 
 def _is_fresh(request: Request) -> bool:

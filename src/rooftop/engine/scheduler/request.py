@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from ..executor import PROMISED, Executor, Progress, Sampled, Samples, Setup, Work
+from ..executor import PROMISED, Executor, Progress, Sampled, Samples, Setup, Snapshot, Work
 from ..options import Sampling
 from ..results import FinishReason
 from ..text.grammars import Matcher
@@ -88,6 +88,11 @@ class Request(Ticket):
     limit: int = 0  # the length to which its pages reach
     review_at: int = 0  # the length at which a plan must look at it again
 
+    # Likewise, if the model is recurrent.
+    state: int = 0
+    origin: tuple[int, int] | None = None  # the position and the snapshot that it starts from
+    snapshots: dict[int, int] = field(default_factory=dict)  # by position, until they are cached
+
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
 
@@ -127,20 +132,34 @@ class Request(Ticket):
             generated=self.tokens[self.prompt_length :],
             logits=self.logits,
             matcher=self.matcher,
+            state=self.state,
             tempers_scores=self.tempers_scores,
         )
         if self.cached_tokens is None:
             self.cached_tokens = self.position
 
     def work(self, count: int, has_backlog: bool) -> Work:
-        """Describes a run in which it reads `count` tokens."""
+        """Describes a run in which it reads `count` tokens, or fewer to leave each snapshot."""
         start, end, limit, scored = self.position, self.position + count, self.limit, range(0)
+        copies, snapshot = list[tuple[int, int]](), None
+        if self.origin or self.snapshots:
+            # A run may be given up before it has begun, so these are repeated until it has moved.
+            if self.origin and self.origin[0] == start:
+                copies.append((self.origin[1], self.state))
+            if start in self.snapshots:
+                copies.append((self.state, self.snapshots[start]))
+            if ahead := sorted(at for at in self.snapshots if start < at < end):
+                snapshot = Snapshot(ahead[0], self.snapshots[ahead[0]])
+            if len(ahead) > 1:
+                end, has_backlog = ahead[1], True
         if has_backlog:  # so that the next chunk need not wait
             limit = min(limit, end + (end >= len(self.tokens)))
         if self.scores is not None:
             scored = range(max(start, self.unscored.start), min(end, self.unscored.stop))
         tokens = self.tokens[start:end] or [PROMISED]
-        return Work(self.slot, self.setup, start, tokens, limit, self.pages, scored)
+        return Work(
+            self.slot, self.setup, start, tokens, limit, self.pages, scored, tuple(copies), snapshot
+        )
 
     def advance(self, progress: Progress) -> None:
         _, position, samples, scores, error = progress

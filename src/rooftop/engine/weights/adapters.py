@@ -214,7 +214,7 @@ def _take_factors(
         layer = base.stack[min(int(found[1]), base.layers - 1)]
         is_down = (len(b), a.shape[1]) == (base.hidden, layer.intermediate)
         target = f"{module}.{'down_proj' if is_down else 'gate_up_proj'}"
-        stacked = layer.experts.count if layer.experts else 1
+        stacked = layer.experts.routed if layer.experts else 1
     is_parameter = bool(found) or settings.lists("target_parameters", target)
     if not is_parameter and not settings.targets(module):
         raise ValueError(f"the adapter holds a LoRA for {module}, which its config does not target")

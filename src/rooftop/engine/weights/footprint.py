@@ -2,7 +2,7 @@
 
 import math
 
-from ..program import Attend, Buffer, Embed, EmbedLayers, Phase, Product, Program
+from ..program import Attend, Buffer, Embed, EmbedLayers, Phase, Product, Program, Recur
 from .formats import Formats
 
 
@@ -18,6 +18,8 @@ def token_bytes(program: Program, formats: Formats, context: int) -> int:
         match phase:
             case Attend(mixer=mixer):
                 return mixer.kv_bytes * min(context, mixer.window or context)
+            case Recur(mixer=recurrent):
+                return 2 * recurrent.state_bytes  # and writes
             case Embed(matrix=table) | EmbedLayers(matrix=table):
                 return formats[table.name].nbytes(1, table.shape[1])
             case Product():

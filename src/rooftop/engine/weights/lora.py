@@ -161,7 +161,7 @@ def _experts_in(model: Model, name: str) -> list[list[str]]:
         return []
     experts = model.stack[int(found[2])].experts
     matrices = ("gate_proj", "up_proj") if found[3] == "gate_up_proj" else ("down_proj",)
-    count = experts.count if experts else 0
+    count = experts.routed if experts else 0
     return [[f"{found[1]}.{e}.{matrix}.weight" for matrix in matrices] for e in range(count)]
 
 

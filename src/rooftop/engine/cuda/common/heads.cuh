@@ -29,8 +29,10 @@ struct Heads {
   __device__ static int first_span(int position) { return oldest_seen(position) / SPAN; }
   __device__ static int spans_of(int position) { return position / SPAN + 1 - first_span(position); }
 
-  // Of a row of projections. A layer that borrows its KV has only the queries.
-  __device__ static int projected(bool borrows) { return (QUERIES + (borrows ? 0 : 2 * KV)) * WIDTH; }
+  // Of a row of projections. A layer that borrows its KV has only the queries. If there are gates, they follow each query.
+  __device__ static int projected(bool borrows) { return ((1 + GATES_HEADS) * QUERIES + (borrows ? 0 : 2 * KV)) * WIDTH; }
+  __device__ static int place_of(int head) { return head + (GATES_HEADS ? min(head, int(QUERIES)) : 0); }
+  __device__ static int gate_of(int column) { return column + (column / WIDTH + 1) * WIDTH; }  // a column of the result
 };
 
 // One query, key or value on its way from the projections to bf16: normed, clipped and turned. A warp takes one,
@@ -60,7 +62,7 @@ class HeadVector {
   __device__ void fetch_by(Load load, int head) {
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i)
-      if (has_pair(i)) x[i] = load(head * PAIRS + i * 32 + lane_id());
+      if (has_pair(i)) x[i] = load(H::place_of(head) * PAIRS + i * 32 + lane_id());
   }
 
   __device__ void fetch(const float* row, int head) {
@@ -98,6 +100,19 @@ class HeadVector {
     return rms_scale(sum_squares, HEADS * H::SIZE, epsilon);
   }
 };
+
+static_assert(!(GATES_HEADS && NORMS_PROJECTIONS));
+
+// Attention's results have been rounded to bf16 when their gates scale them.
+__device__ inline u32 gated_pair(u32 attended, float2 gates) {
+  const float2 x = unpack_bf16(attended);
+  return ptx::pack_bf16(x.x * sigmoid_of_log2(gates.x * LOG2_E), x.y * sigmoid_of_log2(gates.y * LOG2_E));
+}
+
+__device__ inline uint2 gated_quad(uint2 attended, const float* gates) {
+  const float4 g = __ldcg(reinterpret_cast<const float4*>(gates));
+  return make_uint2(gated_pair(attended.x, make_float2(g.x, g.y)), gated_pair(attended.y, make_float2(g.z, g.w)));
+}
 
 // A weight of zero would not cancel a value's NaN, which would so reach queries that cannot see it. In the key, the mask does.
 __device__ inline void move_nan(u32& values, u32& keys) {

@@ -1,5 +1,6 @@
 // One row's choice of experts, by one warp, for decoding and prefill alike.
 #pragma once
+#include "common/arithmetic.cuh"
 #include "common/ordered.cuh"
 
 // Lane l speaks for the experts l, l + 32 and so on. Of equal ones the first is chosen.
@@ -11,7 +12,10 @@ class Choice {
   u32 chosen[WORDS] = {};  // a bit for each expert
 
   // `sums_chosen`: the softmax is over the chosen experts, and not over all.
-  __device__ Choice(const float* logits, int experts, int count, bool sums_chosen) {
+  // `shares`: the last expert is always among them, and is weighed by its sigmoid.
+  __device__ Choice(const float* logits, int experts, int count, bool sums_chosen, bool shares) {
+    experts -= shares, count -= shares;
+    const float shared_logit = shares ? __ldcg(logits + experts) : 0;
     u32 keys[WORDS];
 #pragma unroll
     for (int i = 0; i < WORDS; ++i) {
@@ -42,7 +46,10 @@ class Choice {
     }
     const float scale = ptx::reciprocal(lanes_sum(total));
 #pragma unroll
-    for (float& weight : weights) weight *= scale;
+    for (int i = 0; i < WORDS; ++i) {
+      weights[i] = shares && 32 * i + lane_id() == experts ? sigmoid_of_log2(shared_logit * LOG2_E) : weights[i] * scale;
+      chosen[i] |= shares && experts / 32 == i ? 1u << experts % 32 : 0;
+    }
   }
 
   // Calls visit(k, expert, weight) for this lane's chosen experts. k counts the row's in rising order.

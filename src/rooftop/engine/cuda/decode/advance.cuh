@@ -62,6 +62,7 @@ __device__ inline void plan_step(const Arguments& args, bool halts) {
     Row row = {logits, sequence.pages, owner, position, token, first_fresh};
 #pragma unroll
     for (int variant = 0; variant < VARIANTS; ++variant) row.page[variant] = sequence.pages[position / PAGE * VARIANTS + variant];
+    row.state = sequence.state;
     step.row[lane] = row;
     RowTotals& totals = args.totals[lane];
     totals.best = totals.drawn = totals.mass = 0;

@@ -1,6 +1,7 @@
 // A block's threads and shared memory: WARPS computing warps, one that signals to other blocks, and those that load.
 #pragma once
 #include <warp.cuh>
+#include "common/delta.cuh"
 #include "common/pages.cuh"
 #include "decode/structs.cuh"
 #include "sampler/sampling.cuh"
@@ -36,11 +37,15 @@ struct AttentionScratch {
   alignas(16) uint4 steps[WARPS][PAGE / 16][32];  // two pairs of weights, the lane's entry, and in the first its sum of weights
 };
 
+template <bool IS_WIDE> struct Number { using Type = u8; };
+template <> struct Number<true> { using Type = u16; };
+using ExpertNumber = Number<(EXPERTS > 256)>::Type;
+
 struct Routing {
   u64 wanted, listed;  // barriers: the loader waits for a list of active experts, and it is there
   u32 turn;
   int count;
-  unsigned char active[32 * EXPERT_WORDS];
+  ExpertNumber active[32 * EXPERT_WORDS];
   u32 chosen[STEP_ROWS][EXPERT_WORDS];
   float weights[STEP_ROWS][EXPERTS ? CHOSEN : 1];
 };
@@ -50,6 +55,7 @@ struct Scratch {
     LinearScratch linear;
     AttentionScratch<Heads<0>> attention;
     AttentionScratch<Heads<VARIANTS - 1>> second_attention;
+    DeltaScratch<SEQUENCE_ROWS> recurrence;
     SamplingScratch sampling;
     Sequence sequences[STEP_ROWS];
   };

@@ -3,16 +3,18 @@
 #include "decode/advance.cuh"
 #include "decode/phases/attention.cuh"
 #include "decode/phases/linear.cuh"
+#include "decode/phases/recurrence.cuh"
 
 constexpr int ADVANCE_PHASE = 0, EMBED_PHASE = 1;
 
 __device__ inline int workers_of(const Phase& phase) {
   const Step& step = shared().step;
   if (!(step.ops >> phase.op & 1)) return 0;
+  if (phase.is(RECUR)) return min(recurrence_items(), int(gridDim.x));
   return phase.op == ATTEND ? min(attention_items(phase.variant()), int(gridDim.x)) : phase.workers;
 }
 
-__device__ inline int rank_in(const Phase& phase) { return phase.op == ATTEND ? attention_rank() : blockIdx.x; }
+__device__ inline int rank_in(const Phase& phase) { return phase.op == ATTEND || phase.is(RECUR) ? attention_rank() : blockIdx.x; }
 
 __device__ inline int first_planned(const Arguments& args) { return max(args.first, EMBED_PHASE); }
 
@@ -104,6 +106,7 @@ __device__ inline bool run_phase(const Arguments& args, const Phase& phase, Slot
   if (phase.is_product())
     return shared().step.rows <= 8 ? linear<1>(args, phase, slot, deadline) : linear<2>(args, phase, slot, deadline);
   if (phase.op == ATTEND) return with_attention(phase, [&](auto attention) { return attention.run(args, phase, slot, deadline); });
+  if (phase.is(RECUR)) return recur(args, phase, rank_in(phase));
   if (!await_inputs()) return false;
   const Step& step = shared().step;
   if (phase.op == EMBED) embed(args, phase), clear_histograms(step.drawers, [&](int i) -> RowTotals& { return args.totals[step.drawer[i]]; });

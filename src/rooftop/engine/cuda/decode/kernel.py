@@ -19,6 +19,8 @@ from ...program import (
     Phase,
     Product,
     Program,
+    Rate,
+    Recur,
     Sample,
 )
 from ...weights.formats import BF16, Format, Formats
@@ -60,6 +62,8 @@ def op_of(phase: Phase) -> Op:
             return Op.HEAD if phase.writes is Buffer.LOGITS else Op.PRODUCT
         case Attend():
             return Op.ATTEND
+        case Recur():
+            return Op.RECUR
         case Join():
             return Op.JOIN
         case Sample():
@@ -73,6 +77,7 @@ def flags_of(phase: Phase, shape: Shape) -> Flag:
     if isinstance(phase, Product):
         holds[Flag.SPARSE], holds[Flag.SUMS_EXPERTS] = bool(phase.experts), phase.sums_experts
         holds[Flag.UNNORMED] = not phase.norm and phase.epilogue is not Epilogue.ADD
+        holds[Flag.GIVES_RATES] = isinstance(phase, Rate)
     elif isinstance(phase, Attend):
         holds[Flag.BORROWS] = phase.mixer.borrows is not None
         holds[Flag.SECOND_VARIANT] = shape.variant_of(phase.mixer) == 1
@@ -92,6 +97,7 @@ def kernel_source(program: Program, formats: Formats, card: Card) -> Source:
     slot_units = max(unit_bytes(BF16), *(2 * unit_bytes(f) * f.is_quantised for f in held))
     return source("decode/engine.cu").where(
         **shape.attention_constants(),
+        **shape.recurrence_constants(),
         **layout_constants(held),
         **sampler.CONSTANTS,
         **constants_of(Op, Flag),
@@ -113,6 +119,7 @@ def kernel_source(program: Program, formats: Formats, card: Card) -> Source:
         EXPERTS=experts.count if experts else 0,
         CHOSEN=experts.chosen if experts else 0,
         SUMS_CHOSEN=bool(experts and experts.normalised),
+        SHARES_EXPERT=bool(experts and experts.has_shared),
         EXPERT_TILES=layout.expert_rows(sparse) // TILE if sparse else 1,
         TEAM_SIZES=tuple(heads.team for heads in shape.variants),
         PORTABLE=card.is_portable,
@@ -135,7 +142,7 @@ class PersistentKernel:
             timeout_ns=TIMEOUT_SECONDS * 10**9,
             slice_ns=round(SLICE_SECONDS * 1e9),
             epsilon=model.epsilon,
-            clip=model.stack[0].mixer.clip or 0,
+            clip=self._shape.attention.clip or 0,
             cap=model.logit_cap or 0,
         )
 
@@ -186,6 +193,9 @@ class PersistentKernel:
             encoded.matrix.data = memory.pages_of(phase.layer or 0)
             encoded.rows = buffers[shape.attended_name(phase.mixer)].data_ptr()
             encoded.scale = score_scale(phase.mixer)
+        elif isinstance(phase, Recur):
+            encoded.matrix.data = memory.pages_of(phase.layer or 0)
+            encoded.rows = buffers["gated"].data_ptr()
         return encoded
 
     def _workers(self, phase: Phase) -> int:

@@ -4,9 +4,9 @@
 #include "weights/matrix.cuh"
 
 struct Phase {
-  Matrix matrix;        // attention: its data are the layer's KV pages
-  u16* rows;            // [STEP_ROWS][columns]: a product's input, or attention's output
-  const float* vector;  // a product's bias or null, attention's rotary table, or the gain of the phase's own norm
+  Matrix matrix;        // attention: its data are the layer's KV pages, and a recurrence's its states
+  u16* rows;            // [STEP_ROWS][columns]: a product's input, or a mixer's output
+  const float* vector;  // a product's bias or null, attention's rotary table, DeltaVectors, or the gain of the phase's own norm
   const float* gain;    // of the next norm; attention: of each query and key head, or null
   u8 op, epilogue;
   u16 flags;
@@ -30,6 +30,7 @@ struct Row {
   int sequence, position, token;
   int first_fresh;        // the sequence's first position in this step; earlier ones are in the cache
   int page[VARIANTS];     // that holds `position`
+  int state;              // the sequence's recurrent one
 };
 
 // The plan of one step. Block 0 writes it, and every block keeps a copy.
@@ -57,6 +58,7 @@ struct Arguments {
   u16* normed;               // [STEP_ROWS][HIDDEN_WIDTH]: residual times gain, still to be scaled
   float* sum_squares;        // [STEP_ROWS][SUM_SQUARES_WIDTH]: of the residual, by tile
   float* products;           // [STEP_ROWS][rows of the matrix]: projections, a router's logits, or a branch
+  float* rates;              // [STEP_ROWS][RATES]
   u16* gated;                // [STEP_ROWS][columns of the next matrix]
   float* layer_embeddings;   // [STEP_ROWS][LAYERS][LAYER_EMBEDDING_WIDTH]
   float* span_parts;         // [attention items][TEAM][PART_WIDTH]

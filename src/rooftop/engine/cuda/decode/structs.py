@@ -26,6 +26,7 @@ class Flag(enum.IntFlag):
     UNNORMED = enum.auto()  # a product that neither follows a norm nor adds to the residual
     BORROWS = enum.auto()
     SECOND_VARIANT = enum.auto()
+    GIVES_RATES = enum.auto()  # a product that stores them
 
 
 def step_struct(shape: Shape) -> type[Struct]:

@@ -96,6 +96,16 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, NORMS_PROJECTIONS) plac
 // First adds the terms of the blocks that shared the product's sum. A norm of whole projections cannot follow that.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) add_and_place_heads(const __grid_constant__ Arguments args) { place<true>(args); }
 
+// After all attention, of decoding rows too. A thread takes four dimensions of a head.
+extern "C" __global__ void __launch_bounds__(32 * WARPS) gate_heads(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
+  constexpr int OF_A_ROW = H::QUERIES * H::WIDTH / 4;
+  const int number = blockIdx.x * 32 * WARPS + threadIdx.x, row = number / OF_A_ROW, column = number % OF_A_ROW * 4;
+  if (row >= args.row_count || args.rows[row].position == NO_POSITION) return;
+  uint2& attended = *reinterpret_cast<uint2*>(args.attended + swizzled_offset(row, column, args.capacity));
+  attended = gated_quad(attended, args.products + u64(row) * H::projected(false) + H::gate_of(column));
+}
+
 // A block's work.
 struct Tile : QueryTile {
   int head, slice, oldest, last;  // the last two are positions

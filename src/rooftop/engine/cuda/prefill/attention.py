@@ -159,3 +159,7 @@ class Attention:
         if decoders is Decoders.LONG:
             blocks = ceil_div(min(rows, self._sequences) * heads.queries * heads.width, 128 * WARPS)
             yield Call(kernel(self._spans.source, "fold_rows"), blocks, 32 * WARPS, arguments)
+        if mixer.is_gated:
+            blocks = ceil_div(rows * heads.queries * heads.width, 128 * WARPS)
+            arguments = self._for_tiles.bytes_with(row_count=rows)
+            yield Call(kernel(plan.source, "gate_heads"), blocks, 32 * WARPS, arguments)

@@ -20,6 +20,7 @@ from ...program import (
     Phase,
     Product,
     Program,
+    Recur,
     Route,
     Sample,
     Stage,
@@ -30,7 +31,8 @@ from ..memory import Memory, grouped_rows
 from ..weights import layout
 from . import gemm
 from .attention import Attention, Decoders, SpanPlan, TilePlan
-from .rows import SOURCE, TABLE_FORMATS, RowKernels
+from .recurrence import Recurrence, recurrence_source
+from .rows import TABLE_FORMATS, RowKernels, rows_source
 from .steps import Steps, steps_source
 
 
@@ -40,6 +42,7 @@ class Size(NamedTuple):
     rows: int
     decoders: Decoders
     tiles: tuple[int, ...]  # of prompts' queries, for each variant of attention
+    chunks: int = 0  # of prompts, if the model is recurrent
 
 
 def pass_sources(program: Program, formats: Formats, card: Card) -> Iterator[Source]:
@@ -48,7 +51,9 @@ def pass_sources(program: Program, formats: Formats, card: Card) -> Iterator[Sou
         yield from gemm.gemm_sources(program, format, card).values()
     for variant in range(len(shape.variants)):
         yield from (plan(shape, variant, card).source for plan in (TilePlan, SpanPlan))
-    yield from (SOURCE, steps_source(program.model.vocabulary))
+    if program.model.recurrence:
+        yield recurrence_source(shape)
+    yield from (rows_source(shape), steps_source(program.model.vocabulary))
 
 
 class Launches:
@@ -65,6 +70,8 @@ class Launches:
             Attention(shape, variant, buffers, self._capacity, card, blocks)
             for variant in range(len(shape.variants))
         ]
+        if shape.model.recurrence:
+            self._recurrence = Recurrence(shape, buffers, self._capacity, card)
         phases = enumerate(program.phases)
         self._products = {n: self._product(n, p) for n, p in phases if isinstance(p, Product)}
         self._head = max(self._products)
@@ -135,6 +142,9 @@ class Launches:
                 yield from self._attentions[variant].calls(
                     phase.mixer, pages, vector, gain, rows, tiles, size.decoders, **terms
                 )
+            case Recur():
+                states, decodes = self._memory.pages_of(phase.layer or 0), bool(size.decoders)
+                yield from self._recurrence.calls(states, vector, rows, decodes, size.chunks)
             case Join():
                 yield self._rows.call("join", rows, gain=vector)
             case Advance() | Sample():
@@ -178,6 +188,7 @@ class Launches:
             "experts": experts.count,
             "chosen": experts.chosen,
             "sums_chosen": experts.normalised,
+            "shares_expert": experts.has_shared,
             "grouped_capacity": product.capacity,
             "group_rows": cut.tokens,
         }
@@ -213,6 +224,8 @@ class Launches:
                 )
             case Buffer.LOGITS:
                 target, width = "products", shape.model.vocabulary
+            case Buffer.RATES:
+                target, width = "rates", layout.expert_rows(phase)
             case _:
                 target, width = "products", layout.expert_rows(phase)
         arguments = gemm.Arguments(
@@ -237,4 +250,4 @@ class Launches:
 def _leaves_terms(phase: Phase) -> bool:
     """Tells whether these are projections whose terms attention can add, a head at a time."""
     mixer = phase.mixer if isinstance(phase, Product) and phase.reads is Buffer.RESIDUAL else None
-    return mixer is not None and mixer.norm != "projection"
+    return mixer is not None and mixer.norm != "projection" and not mixer.is_gated

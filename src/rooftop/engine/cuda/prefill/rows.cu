@@ -28,7 +28,7 @@ struct Arguments {
   float epsilon, scale;
   int row_count, capacity, hidden, hidden_width, width, layers, layer_embedding_size;
   int threads, term_count;  // of a norm
-  int experts, chosen, sums_chosen, grouped_capacity, group_rows;
+  int experts, chosen, sums_chosen, shares_expert, grouped_capacity, group_rows;
 };
 
 __device__ inline float2* residual_of(const Arguments& args) { return reinterpret_cast<float2*>(args.residual + u64(blockIdx.x) * args.hidden_width); }
@@ -51,8 +51,8 @@ __device__ inline void normalise_row(const Arguments& args, Complete complete) {
   float* const sum_squares = reinterpret_cast<float*>(ptx::dynamic_shared());
   const int row = blockIdx.x, sum_squares_width = ceil_div(args.hidden_width / TILE, 128) * 128;
   float* const residual = args.residual + u64(args.sources ? args.sources[row] : row) * args.hidden_width;
-  static_assert(MAX_EXPERTS == THREADS);
-  if (row == 0 && args.counts && threadIdx.x < MAX_EXPERTS) args.counts[threadIdx.x] = 0;  // a router may follow
+  if (row == 0 && args.counts)  // a router may follow
+    for (int expert = threadIdx.x; expert < EXPERT_PLACES; expert += args.threads) args.counts[expert] = 0;
   for (int column = 4 * threadIdx.x; column < sum_squares_width * TILE; column += 4 * args.threads) {
     float half = 0;
     if (column < args.hidden_width) {
@@ -130,7 +130,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) route(const __grid_constan
   ptx::follow_previous();
   const int row = blockIdx.x * WARPS + warp_id();
   if (row >= args.row_count || is_unused(args, row)) return;
-  Choice<MAX_EXPERTS / 32>(args.products + u64(row) * args.width, args.experts, args.chosen, args.sums_chosen).for_each([&](int k, int expert, float weight) {
+  Choice<EXPERT_PLACES / 32>(args.products + u64(row) * args.width, args.experts, args.chosen, args.sums_chosen, args.shares_expert).for_each([&](int k, int expert, float weight) {
     const int at = row * args.chosen + k;
     args.choices[2 * at] = expert, args.choices[2 * at + 1] = atomicAdd(args.counts + expert, 1), args.weights[at] = weight;
   });
@@ -140,7 +140,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) route(const __grid_constan
 extern "C" __global__ void __launch_bounds__(THREADS) gather(const __grid_constant__ Arguments args) {
   ptx::follow_previous();
   int* const starts = reinterpret_cast<int*>(ptx::dynamic_shared());
-  int* const places = starts + MAX_EXPERTS;
+  int* const places = starts + EXPERT_PLACES;
   const int row = blockIdx.x, chosen = is_unused(args, row) ? 0 : args.chosen;
   if (warp_id() == 0) {
     int rows_before = 0, groups_before = 0;

@@ -3,25 +3,30 @@
 from torch import Tensor
 
 from ....runtime.card import Card
+from ....runtime.compiler import Source
 from ....runtime.graph import Call
 from ....runtime.integers import ceil_div
 from ....runtime.structs import read_struct
 from ...weights.formats import BF16, PACKED
-from ..config import MAX_EXPERTS, TILE, WARPS, Shape, round_up, source
+from ..config import TILE, WARPS, Shape, round_up, source
 from ..weights.matrix import MatrixArgument, layout_constants
 
 THREADS, MOST_THREADS = 32 * WARPS, 1024
 TABLE_FORMATS = BF16, PACKED
-SOURCE = source("prefill/rows.cu").where(**layout_constants(TABLE_FORMATS), MAX_EXPERTS=MAX_EXPERTS)
+SOURCE = source("prefill/rows.cu")
 ROWS_A_BLOCK = {"route": WARPS}
 
 Arguments = read_struct(SOURCE.path, "Arguments", MatrixArgument)
 
 
+def rows_source(shape: Shape) -> Source:
+    return SOURCE.where(**layout_constants(TABLE_FORMATS), EXPERT_PLACES=shape.expert_places)
+
+
 class RowKernels:
     def __init__(self, shape: Shape, buffers: dict[str, Tensor], capacity: int, card: Card) -> None:
-        self._card, self._shared = card, 4 * max(shape.sum_squares_width, 2 * MAX_EXPERTS)
-        self._hidden = shape.hidden_width
+        self._card, self._shared = card, 4 * max(shape.sum_squares_width, 2 * shape.expert_places)
+        self._hidden, self._source = shape.hidden_width, rows_source(shape)
         self._common = Arguments(
             epsilon=shape.model.epsilon,
             capacity=capacity,
@@ -45,4 +50,4 @@ class RowKernels:
         self, name: str, blocks: int, threads: int, rows: int, given: dict[str, object]
     ) -> Call:
         arguments = self._common.bytes_with(row_count=rows, threads=threads, **given)
-        return Call(self._card.kernel(SOURCE, name), blocks, threads, arguments, self._shared)
+        return Call(self._card.kernel(self._source, name), blocks, threads, arguments, self._shared)

@@ -14,6 +14,7 @@ import numpy.typing as npt
 import torch
 
 from ....runtime.card import Card
+from ....runtime.integers import ceil_div
 from ...capacity import Capacity
 from ...executor import Progress, Sampled, Work
 from ...program import Program, Stage
@@ -24,6 +25,7 @@ from ..memory import Memory, logit_rows, pass_rows
 from ..staging import Staging
 from .attention import Decoders, PassRow, QueryTile, TilePlan
 from .launches import Launches, Size
+from .recurrence import Chunk
 from .steps import PassPlan
 
 KEPT_GRAPHS = 128
@@ -33,6 +35,11 @@ SPARE_TILES = 16  # for the prompts that end inside a tile
 def body_rows(rows: int) -> int:
     """Rounds up to the products' tiles, which therefore costs little."""
     return round_up(rows, 32 if rows <= 256 else 64 if rows <= 512 else 128)
+
+
+def _listed_chunks(count: int) -> int:
+    """Rounds up to a power of four, so that few graphs serve all."""
+    return count and 4 ** ceil_div((count - 1).bit_length(), 2)
 
 
 class Passes:
@@ -53,10 +60,11 @@ class Passes:
         for variant, plan in enumerate(self._plans):
             most = plan.whole_tiles(rows) + capacity.sequences + SPARE_TILES
             lists[f"tiles {variant}"] = QueryTile, most
+        lists["chunks"] = Chunk, _listed_chunks(capacity.sequences) * bool(program.model.recurrence)
         lists["rows"] = PassRow, rows
         sizes = [round_up(ctypes.sizeof(kind) * count, 16) for kind, count in lists.values()]
         staging = self._staging = Staging(card, sum(sizes))
-        self._plan, self._slot_numbers, *self._tiles, self._rows = (
+        self._plan, self._slot_numbers, *self._tiles, self._chunks, self._rows = (
             np.frombuffer(part.numpy(), np.dtype(kind), count)
             for part, (kind, count) in zip(staging.host.split(sizes), lists.values(), strict=True)
         )
@@ -122,8 +130,19 @@ class Passes:
             count = whole + round_up(max(1, len(listed) - whole), SPARE_TILES) if listed else 0
             tiles[:count] = listed + [(0, 0, 0)] * (count - len(listed))
             counts.append(count)
+        recurrent = self._list_chunks(work[decoders:], decoders) if self._model.recurrence else 0
         self._staging.upload(self._first_row + row * self._rows.itemsize)
-        return Size(body_rows(row), self._decoders if decoders else Decoders.NONE, tuple(counts))
+        kind = self._decoders if decoders else Decoders.NONE
+        return Size(body_rows(row), kind, tuple(counts), recurrent)
+
+    def _list_chunks(self, prompts: list[Work], row: int) -> int:
+        listed = self._chunks[: _listed_chunks(len(prompts))]
+        listed["count"] = 0
+        for number, each in enumerate(prompts):
+            at, snapshot = each.snapshot or (each.position, 0)
+            chunk = row, len(each.tokens), each.position, each.setup.state
+            listed[number], row = (*chunk, snapshot, at - each.position), row + len(each.tokens)
+        return len(listed)
 
     def _write_logits(self, row: int, logits: torch.Tensor) -> None:
         for call in self._launches.logits(self._residual[row], logits):

@@ -50,6 +50,7 @@ struct Sequence {
   int limit;                  // the length at which it ends
   int sampled;                // tokens sampled in this run
   int row;                    // the row of this step that yields its next token, or -1
+  int state;                  // the recurrent one that is its own
   float inverse_temperature;  // 0: greedy
   int top_k;                  // 0: off
   float top_p;                // 1: off

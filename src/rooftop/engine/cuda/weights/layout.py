@@ -68,7 +68,12 @@ def row_places(phase: Reader) -> list[Places]:
     if mixer := _written_heads(phase):
         edges = np.cumsum(sizes)[:-1]
         paired, plain = (np.split(head_places(mixer, sum(sizes), p), edges) for p in (True, False))
+        if mixer.is_gated:  # RoPE leaves alone the gates that follow each query
+            is_gate = np.arange(sizes[0]) // mixer.head_size % 2 == 1
+            paired[0] = np.where(is_gate, plain[0], paired[0])
         return paired[:2] + plain[2:]
+    if experts_in(phase) == 1 and not (isinstance(phase, Product) and parts_a_column(phase) == 2):
+        return np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
     # Rows of an expert's parts alternate, which puts each gate beside its up.
     parts, rows = len(sizes) // experts_in(phase), expert_rows(phase)
     return [np.arange(size) * parts + i % parts + i // parts * rows for i, size in enumerate(sizes)]

@@ -20,6 +20,7 @@ from ...program import (
     Phase,
     Product,
     Program,
+    Recur,
     Sample,
     TensorSpec,
 )
@@ -43,7 +44,7 @@ class Vector:
         """A part that is shorter than its places repeats, as one gain serves all heads."""
         for part, places in self.parts:
             if part.name in given:
-                values = as_tensor(given[part.name]).to(self.values)
+                values = as_tensor(given[part.name]).to(self.values).flatten()
                 self.values[places] = values.repeat(len(places) // len(values))
 
     def data_ptr(self) -> int:
@@ -103,6 +104,12 @@ class Operands:
                 return self._vector(layout.padded_size(phase)[0], list(places))
             case Attend(mixer=mixer):
                 return Vector(self._rotaries[mixer.rope, Heads.of(mixer).width], [])
+            case Recur():  # as the kernels' DeltaVectors
+                specs = phase.filters, phase.norm, phase.log_rate, phase.step_bias
+                *starts, size = np.cumsum([0, *(np.prod(spec.shape) for spec in specs)]).tolist()
+                return self._vector(
+                    size, [p for pair in zip(starts, specs, strict=True) for p in _at(*pair)]
+                )
             case EmbedLayers():
                 return self._vector(self._shape.layer_embedding_width, _at(0, phase.norm))
             case Join():
@@ -129,12 +136,12 @@ class Operands:
 
 def rotaries(program: Program) -> list[tuple[Rope | None, int]]:
     """Lists the RoPE and the heads' width of each rotary table."""
-    mixers = (layer.mixer for layer in program.model.stack)
+    mixers = program.model.attentions.values()
     return list(dict.fromkeys((mixer.rope, Heads.of(mixer).width) for mixer in mixers))
 
 
 def _at(start: int, part: TensorSpec | None) -> Placed:
-    return [(part, start + np.arange(part.shape[0]))] if part else []
+    return [(part, start + np.arange(np.prod(part.shape)))] if part else []
 
 
 def _rotary(rope: Rope | None, width: int, context: int) -> Tensor:

@@ -86,6 +86,7 @@ def describe_gemma4(config: Config) -> Model:
     is_wide, one_matrix = config.flag("use_double_wide_mlp"), config.flag("attention_k_eq_v")
 
     def finish(layer: Layer, slides: bool, lender: int | None) -> Layer:
+        assert isinstance(layer.mixer, Attention)
         if lender is not None and model.stack[lender].mixer != layer.mixer:
             refuse("per_layer_config", config.get("per_layer_config"), ": shared KV needs one size")
         return Layer(
@@ -122,7 +123,7 @@ def _read(config: Config, views: list[Config], sliding: list[bool], scale: float
     activation = config.get("hidden_activation", "gelu_pytorch_tanh")
     model = read_decoder(views[0].overridden(hidden_activation=activation), "hidden_activation")
     model = model.with_attention(attention_of)
-    ropes = [rope for layer in model.stack if (rope := layer.mixer.rope)]
+    ropes = [rope for mixer in model.attentions.values() if (rope := mixer.rope)]
     model = replace(
         model,
         rope=min(ropes, key=lambda rope: (rope.steady_context(), rope.longest)),

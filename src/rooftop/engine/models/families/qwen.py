@@ -31,8 +31,13 @@ def describe_qwen3_moe(config: Config) -> Model:
     model = _as_qwen3(read_decoder(config), config)
     if config.flag("use_sliding_window"):
         model = with_window(model, config)  # this family ignores max_window_layers
+    return with_sparse_layers(model, config, 128)
 
-    experts = read_experts(config, 128, config.flag("norm_topk_prob"))
+
+def with_sparse_layers(
+    model: Model, config: Config, default_count: int, has_shared: bool = False
+) -> Model:
+    experts = read_experts(config, default_count, config.flag("norm_topk_prob"), has_shared)
     inner, step = config.count("moe_intermediate_size"), config.count("decoder_sparse_step", 1)
     dense = config.counts("mlp_only_layers")
     stack = (

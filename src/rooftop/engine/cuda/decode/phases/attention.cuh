@@ -206,10 +206,15 @@ struct Attention {
     float* const records = args.span_parts + u64(shared().first_item[H::NUMBER][item.row] + item.team) * RECORDS;
     float* const own = records + (item.span - H::first_span(position)) * (TEAMS * RECORDS);
     u16* const attended = phase.rows + item.row * COLUMNS + item.team * TEAM * H::WIDTH;
+    const auto gate = [&](int column) { return args.products + item.row * H::projected(false) + H::gate_of(item.team * TEAM * H::WIDTH + column); };
     const Softmax softmax = sums.softmax.of_quad();
     if (spans == 1) {
       const float2 totals = of_own_heads(softmax.total);
-      return sums.for_each([&](int head, int dimension, float value, bool is_odd) { attended[head * H::WIDTH + dimension] = attended_pair(value, 0, is_odd ? totals.y : totals.x); });
+      return sums.for_each([&](int head, int dimension, float value, bool is_odd) {
+        const int column = head * H::WIDTH + dimension;
+        const u32 result = attended_pair(value, 0, is_odd ? totals.y : totals.x);
+        attended[column] = GATES_HEADS ? gated_pair(result, make_float2(__ldcg(gate(column)), 0)) : result;
+      });
     }
     sums.for_each([&](int head, int dimension, float value, bool) { own[head * PART_WIDTH + dimension] = value; });
     if (threadIdx.x < 4 * TEAM && threadIdx.x % 4 == 0) *reinterpret_cast<Softmax*>(own + threadIdx.x / 4 * PART_WIDTH + H::WIDTH) = softmax;
@@ -218,8 +223,10 @@ struct Attention {
     u32* ticket = args.span_tickets + item.row * TEAMS + item.team;
     if (!compute_any(threadIdx.x == 0 && ptx::add_acquire_release(ticket, 1) == spans - 1)) return;
     if (threadIdx.x == 0) *ticket = 0;
-    for (int i = threadIdx.x; i < TEAM * QUADS; i += COMPUTE_THREADS)
-      reinterpret_cast<uint2*>(attended)[i] = fold_spans<H, TEAMS * RECORDS>(records + i / QUADS * PART_WIDTH, spans, i % QUADS * 4);
+    for (int i = threadIdx.x; i < TEAM * QUADS; i += COMPUTE_THREADS) {
+      const uint2 results = fold_spans<H, TEAMS * RECORDS>(records + i / QUADS * PART_WIDTH, spans, i % QUADS * 4);
+      reinterpret_cast<uint2*>(attended)[i] = GATES_HEADS ? gated_quad(results, gate(4 * i)) : results;
+    }
   }
 
   __device__ static void await_pages(Slot first, int slots, Deadline deadline) {

@@ -33,7 +33,7 @@ __device__ inline void route(const Arguments& args, Deadline deadline) {
   Routing& routing = shared().routing;
   const int rows = shared().step.rows;
   for (int row = warp_id(); row < rows; row += WARPS) {
-    const Choice<EXPERT_WORDS> choice(args.products + row * ceil_div(EXPERTS, TILE) * TILE, EXPERTS, CHOSEN, SUMS_CHOSEN);
+    const Choice<EXPERT_WORDS> choice(args.products + row * ceil_div(EXPERTS, TILE) * TILE, EXPERTS, CHOSEN, SUMS_CHOSEN, SHARES_EXPERT);
     choice.for_each([&](int k, int, float weight) { routing.weights[row][k] = weight; });
 #pragma unroll
     for (int i = 0; i < EXPERT_WORDS; ++i)

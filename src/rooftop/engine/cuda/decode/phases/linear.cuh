@@ -27,7 +27,7 @@ __device__ inline void load_matrix(const Arguments& args, Loader& loader, const 
     for (int term = 0; term < terms; ++term)
       for (int slab = 0; slab * WARPS < matrix.strips; ++slab) {
         const auto source = [&](u32 tile) {
-          const unsigned char* const active = shared().routing.active;
+          const ExpertNumber* const active = shared().routing.active;
           if (phase.is_sparse()) tile = phase.sums_experts() ? active[term] * tiles + tile : active[tile / EXPERT_TILES] * EXPERT_TILES + tile % EXPERT_TILES;
           return matrix.unit(tile, slab * WARPS);
         };
@@ -43,7 +43,7 @@ __device__ inline u64 store_logit(int row, int token, float logit) {
 }
 
 __device__ inline void store_result(const Arguments& args, const Phase& phase, int row, u32 column, float2 pair) {
-  *reinterpret_cast<float2*>(args.products + row * phase.matrix.tiles * TILE + column) = pair;
+  *reinterpret_cast<float2*>((phase.has(GIVES_RATES) ? args.rates : args.products) + row * phase.matrix.tiles * TILE + column) = pair;
 }
 
 __device__ inline void store_result(const Arguments& args, const Phase& phase, int row, u32 column, u32 pair) {
