@@ -202,7 +202,7 @@ def test_a_window_that_hides_nothing_passes(case, change):
 
 @pytest.mark.parametrize(
     "change",
-    [{"num_hidden_layers": 112}, {"head_dim": 514}, {"vocab_size": 1 << 23}, {"num_experts": 257}],
+    [{"num_hidden_layers": 112}, {"head_dim": 514}, {"vocab_size": 1 << 23}, {"num_experts": 513}],
     ids=str,
 )
 def test_the_kernels_limits_are_named(change):

@@ -95,13 +95,31 @@ class Columns {
 
   __device__ static float chain(float4 a, float4 b, float sum) { return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum)))); }
 
-  __device__ void multiply(const float4 (&vector)[4], float (&sums)[COUNT]) const {
+  __device__ void chains(const float4* vector, float* sums) const {
+    const float4 x[] = {vector[quad(0)], vector[quad(1)], vector[quad(2)], vector[quad(3)]};
 #pragma unroll
-    for (int c = 0; c < COUNT; ++c) sums[c] = chain(memory[c][3], vector[3], chain(memory[c][2], vector[2], chain(memory[c][1], vector[1], chain(memory[c][0], vector[0], 0))));
+    for (int c = 0; c < COUNT; ++c) sums[c] = chain(memory[c][3], x[3], chain(memory[c][2], x[2], chain(memory[c][1], x[1], chain(memory[c][0], x[0], 0))));
+  }
+
+  template <int SUMS>
+  __device__ static void butterflies(float (&sums)[SUMS]) {
 #pragma unroll
     for (int distance = 1; distance < 8; distance *= 2)
 #pragma unroll
       for (float& sum : sums) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+  }
+
+  // `held` is what the memory gives for the key.
+  __device__ void correct(const float4* key, const float* held, const float* values, Rates rates) {
+#pragma unroll
+    for (int c = 0; c < COUNT; ++c) {
+      const float change = rates.beta * fmaf(-rates.decay, held[c], values[c]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float4 k = key[quad(i)], kept = times(memory[c][i], rates.decay);
+        memory[c][i] = make_float4(fmaf(k.x, change, kept.x), fmaf(k.y, change, kept.y), fmaf(k.z, change, kept.z), fmaf(k.w, change, kept.w));
+      }
+    }
   }
 
  public:
@@ -120,21 +138,20 @@ class Columns {
 
   // `values` are those of these columns.
   __device__ void write(const float4* key, const float* values, Rates rates) {
-    const float4 k[] = {key[quad(0)], key[quad(1)], key[quad(2)], key[quad(3)]};
     float held[COUNT];
-    multiply(k, held);
-#pragma unroll
-    for (int c = 0; c < COUNT; ++c) {
-      const float change = rates.beta * fmaf(-rates.decay, held[c], values[c]);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float4 kept = times(memory[c][i], rates.decay);
-        memory[c][i] = make_float4(fmaf(k[i].x, change, kept.x), fmaf(k[i].y, change, kept.y), fmaf(k[i].z, change, kept.z), fmaf(k[i].w, change, kept.w));
-      }
-    }
+    read(key, held), correct(key, held, values, rates);
   }
 
-  __device__ void read(const float4* query, float (&outputs)[COUNT]) const { multiply({query[quad(0)], query[quad(1)], query[quad(2)], query[quad(3)]}, outputs); }
+  __device__ void read(const float4* query, float (&outputs)[COUNT]) const { chains(query, outputs), butterflies(outputs); }
+
+  // One token's query and the next one's key meet the same memory, so their shuffles can wait together.
+  __device__ void read_and_write(const float4* query, float (&outputs)[COUNT], const float4* key, const float* values, Rates rates) {
+    float sums[2 * COUNT];
+    chains(key, sums), chains(query, sums + COUNT), butterflies(sums);
+    correct(key, sums, values, rates);
+#pragma unroll
+    for (int c = 0; c < COUNT; ++c) outputs[c] = sums[COUNT + c];
+  }
 };
 
 // A head's outputs, normed and then gated, as the next product takes them.

@@ -113,14 +113,16 @@ __device__ inline void scan_rows(const Arguments& args, Columns<2>& columns, int
   for (int first = begin, stage = 0; first < end; first += STAGED_ROWS, stage ^= 1) {
     ptx::wait_copies(), __syncthreads();
     ask_for(first + STAGED_ROWS, stage ^ 1);
-    const int count = min(STAGED_ROWS, end - first);
-#pragma unroll 4
-    for (int i = 0; i < count; ++i) {
-      const StagedRow& row = stages[stage][i];
-      float outputs[2];
-      columns.write(row.key, row.values + columns.first % SCANNED_COLUMNS, row.rates), columns.read(row.query, outputs);
+    const auto& rows = stages[stage];
+    const int last = min(STAGED_ROWS, end - first) - 1, own = columns.first % SCANNED_COLUMNS;
+    float outputs[2];
+    const auto store = [&](int i) {
       if (lane_id() % 8 == 0) *reinterpret_cast<float2*>(convolved(args, first + i).channels + channel_of(VALUE, head) + columns.first) = make_float2(outputs[0], outputs[1]);
-    }
+    };
+    columns.write(rows[0].key, rows[0].values + own, rows[0].rates);
+#pragma unroll 3
+    for (int i = 0; i < last; ++i) columns.read_and_write(rows[i].query, outputs, rows[i + 1].key, rows[i + 1].values + own, rows[i + 1].rates), store(i);
+    columns.read(rows[last].query, outputs), store(last);
   }
 }
 
