@@ -113,6 +113,9 @@ MORE_CASES = {
     "gemma4-31b": _gemma("gemma4_text", "sf", PROPORTIONAL, global_head_dim=512)
     | {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 4.0}
     | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "gemma4-26b": _gemma("gemma4_text", "sf", PROPORTIONAL, global_head_dim=64)
+    | {"hidden_size_per_layer_input": 0, "enable_moe_block": True, "num_experts": 12}
+    | {"top_k_experts": 3, "moe_intermediate_size": 40},
     **HYBRIDS,
 }
 
@@ -148,6 +151,8 @@ def random_model(settings, seed=0):
             values = (1 + 0.3 * noise) / len(noise) ** 0.5
         elif "norm" in name:
             values = (not _has_offset_gains(config) or "linear_attn" in name) + 0.3 * noise
+        elif name.endswith(("router.scale", "per_expert_scale")):
+            values = (1 + 0.3 * noise) * (len(noise) ** 0.5 if "router.scale" in name else 1)
         elif name.endswith("A_log"):  # so that heads remember from a few tokens to hundreds
             values = torch.linspace(-5, -1, len(noise)) + 0.3 * noise
         elif name.endswith("bias"):

@@ -33,7 +33,7 @@ class Judge:
     @torch.no_grad()
     def __init__(self, model, ids, in_place=False, separated=False):
         assert len(ids) >= 200
-        may_flip = hasattr(model.config, "num_experts_per_tok") and not separated
+        may_flip = any("experts" in name for name in model.state_dict()) and not separated
         self.errors = median_token_errors if may_flip else errors
         model = model if in_place else copy.deepcopy(model)
         batch = torch.tensor([ids], device=model.device)

@@ -63,7 +63,8 @@ def changed(case, **settings):
 
 
 @pytest.mark.parametrize(
-    ("case", "where"), runs(MORE_CASES, quick=["qwen3-moe", "gemma4-e2b", "qwen3-next"])
+    ("case", "where"),
+    runs(MORE_CASES, quick=["qwen3-moe", "gemma4-e2b", "qwen3-next", "gemma4-26b"]),
 )
 def test_a_saved_checkpoint_meets_the_rule(case, where, tmp_path):
     model_of(case).save_pretrained(tmp_path)
@@ -123,6 +124,7 @@ def test_the_rules_catch_a_window_off_by_one(case, where):
         ("gemma3", {"hidden_activation": "silu"}),
         ("qwen3-next", {"norm_topk_prob": True}),
         ("qwen3.5", {"rope_parameters": {"rope_theta": 500.0, "partial_rotary_factor": 0.5}}),
+        ("gemma4-26b", {"top_k_experts": 2}),
         ("gemma4-31b", {"final_logit_softcapping": None}),
     ],
     ids=str,
@@ -132,7 +134,9 @@ def test_the_rules_catch_a_changed_setting(case, fault):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["olmoe", "phi3", "gemma3", "gemma4-e2b", "gemma4-31b", *HYBRIDS])
+@pytest.mark.parametrize(
+    "case", ["olmoe", "phi3", "gemma3", "gemma4-e2b", "gemma4-31b", "gemma4-26b", *HYBRIDS]
+)
 def test_every_tensor_moves_the_logits(case):
     for name in model_of(case).state_dict():
         model = copy.deepcopy(model_of(case))

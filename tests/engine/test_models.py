@@ -158,7 +158,7 @@ SECOND = ["full_attention", "sliding_attention"]
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"hidden_activation": "gelu"}, "hidden_activation = 'gelu'"),
         ("gemma3", {"rope_parameters": {"rope_theta": 9.0}}, "rope_parameters must be an object"),
-        ("gemma4-e2b", {"enable_moe_block": True}, "enable_moe_block"),
+        ("gemma4-e2b", {"enable_moe_block": True}, "num_experts"),
         ("gemma4-e2b", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4-e2b", {"num_kv_shared_layers": 3}, "num_kv_shared_layers must be small enough"),
         ("gemma4-e2b", {"vocab_size_per_layer_input": 9}, "vocab_size_per_layer_input = 9"),

@@ -196,7 +196,12 @@ class Shape:
         """Names the buffer that holds what a product reads, in bf16."""
         if phase.reads is Buffer.ATTENDED and phase.mixer:
             return self.attended_name(phase.mixer)
-        return {Buffer.RESIDUAL: "normed", Buffer.GATED: "gated"}[phase.reads]
+        return normed_name(phase.norm_number) if phase.reads is Buffer.RESIDUAL else "gated"
+
+
+def normed_name(number: int) -> str:
+    """Names the buffer of the residual under one of its norms."""
+    return f"normed {number}" if number else "normed"
 
 
 def score_scale(mixer: Attention) -> float:

@@ -22,6 +22,7 @@ from .config import (
     STRIP,
     WARPS,
     Shape,
+    normed_name,
     round_up,
     shape_of,
 )
@@ -282,8 +283,8 @@ def _common_bytes(program: Program, shape: Shape) -> dict[str, int]:
     """Sizes a row's part of the buffers that a step and a pass both have."""
     return {
         "residual": 4 * shape.hidden_width,
-        "normed": 2 * shape.hidden_width,
-        "rates": 4 * max(map(layout.written_columns, _writers(program, Buffer.RATES)), default=0),
+        **{normed_name(p.norm_number): 2 * shape.hidden_width for p in program.products()},
+        "aside": 4 * max(map(layout.written_columns, _writers(program, Buffer.ASIDE)), default=0),
         "layer_embeddings": 4 * shape.model.layers * shape.layer_embedding_width,
         **{f"attended {n}": 2 * heads.attended_width for n, heads in enumerate(shape.variants)},
     }

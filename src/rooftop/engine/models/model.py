@@ -80,6 +80,7 @@ class Layer:
     mixer: Attention | DeltaNet  # what lets a token see those before it
     intermediate: int  # of the MLP, or of one expert
     experts: Experts | None = None
+    dense_intermediate: int = 0  # of an MLP beside the experts
     one_kv_matrix: bool = False  # the keys' matrix projects the values too
 
 

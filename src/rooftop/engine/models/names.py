@@ -20,6 +20,16 @@ class LayerEmbeddingNames:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TwoBranchNames:
+    """A layer that has an MLP beside its experts has these too."""
+
+    experts_norm: str
+    output_norms: tuple[str, str]  # of the MLP, and of the experts
+    router_norm: str  # this and the next name tensors, not modules
+    expert_factors: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Names:
     """These name modules, whose tensors end in ".weight" and ".bias". The defaults are Llama's."""
 
@@ -43,6 +53,7 @@ class Names:
     shared_router: str = "mlp.shared_expert_gate"
     output_norms: tuple[str, ...] = ()  # of what each branch adds to the residual, if it has one
     factor: str | None = None  # a number that multiplies the residual after the layer
+    two_branches: TwoBranchNames | None = None
     layer_embedding: LayerEmbeddingNames | None = None
 
     # Within an MLP or an expert.

@@ -93,14 +93,18 @@ def with_window(model: Model, config: Config, sliding: Sequence[bool] | None = N
 
 
 def read_experts(
-    config: Config, default_count: int, normalised: bool, has_shared: bool = False
+    config: Config,
+    default_count: int | None,
+    normalised: bool,
+    has_shared: bool = False,
+    chosen_key: str = "num_experts_per_tok",
 ) -> Experts:
     key = "num_local_experts" if config.get("num_local_experts") is not None else "num_experts"
-    count, chosen = config.count(key, default_count), config.count("num_experts_per_tok")
+    count, chosen = config.count(key, default_count), config.count(chosen_key)
     if count > MAX_EXPERTS:
         config.reject(key, f"at most {MAX_EXPERTS}")
     if chosen > count:
-        config.reject("num_experts_per_tok", f"at most the {count} experts")
+        config.reject(chosen_key, f"at most the {count} experts")
     count, chosen = count + has_shared, chosen + has_shared
     return Experts(count=count, chosen=chosen, normalised=normalised, has_shared=has_shared)
 

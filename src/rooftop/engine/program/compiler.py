@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from ..models import Attention, DeltaNet, Model
+from ..models import Attention, DeltaNet, Experts, Layer, Model
 from .phases import (
     FILTER_ROUNDS,
     Advance,
@@ -21,7 +21,6 @@ from .phases import (
     Phase,
     Product,
     Program,
-    Rate,
     Recur,
     Route,
     Sample,
@@ -91,11 +90,11 @@ def _layer_embeddings(model: Model) -> Iterator[Phase]:
 
 
 def _layer(model: Model, n: int) -> Iterator[Phase]:
-    names, at = model.names, model.names.layer.format(n)
-    if isinstance(mixer := model.stack[n].mixer, DeltaNet):
-        branches = [_delta_net(model, mixer, at), _feed_forward(model, n, at)]
+    names, at, layer = model.names, model.names.layer.format(n), model.stack[n]
+    if isinstance(layer.mixer, DeltaNet):
+        branches = [_delta_net(model, layer.mixer, at), _feed_forward(model, layer, at)]
     else:
-        branches = [_attention(model, mixer, n, at), _feed_forward(model, n, at)]
+        branches = [_attention(model, layer.mixer, n, at), _feed_forward(model, layer, at)]
     if model.layer_embedding:
         branches.append(_gated_embedding(model, at))
     for number, (phases, last) in enumerate(branches):
@@ -104,10 +103,17 @@ def _layer(model: Model, n: int) -> Iterator[Phase]:
             yield last
             continue
         has_factor = names.factor and number == len(branches) - 1
+        is_double = any(phase.writes is Buffer.ASIDE for phase in phases)
+        of_branches = names.two_branches.output_norms if is_double and names.two_branches else ()
+        readers = (phase for later, _ in branches[number + 1 : number + 2] for phase in later)
         yield replace(last, epilogue=Epilogue.STORE)
         yield Join(
             label="join",
             norm=_gain(model, at + names.output_norms[number]),
+            branch_norms=tuple(_gain(model, at + name) for name in of_branches),
+            further_norms=tuple(
+                p.norm for p in readers if isinstance(p, Product) and p.norm and p.norm_number
+            ),
             factor=TensorSpec(f"{at}{names.factor}", (1,)) if has_factor else None,
         )
 
@@ -124,9 +130,11 @@ def _delta_net(model: Model, mixer: DeltaNet, layer: str) -> Branch:
         return _parts(list(rows), list(rows.values()), model.hidden, f"{at}in_proj_")
 
     matrix = MatrixSpec(parts(projections), is_quantisable=True)
+    project = Product(label="qkvz", matrix=matrix, norm=norm, epilogue=Epilogue.STORE)
     phases: list[Phase] = [
-        Rate(label="rates", matrix=MatrixSpec(parts(rates)), norm=norm, epilogue=Epilogue.STORE),
-        Product(label="qkvz", matrix=matrix, norm=norm, epilogue=Epilogue.STORE),
+        # The rates are a product of their own, since checkpoints never quantise them.
+        replace(project, label="rates", matrix=MatrixSpec(parts(rates)), is_aside=True),
+        project,
         Recur(
             label="recurrence",
             mixer=mixer,
@@ -169,35 +177,61 @@ def _attention(model: Model, mixer: Attention, n: int, at: str) -> Branch:
     )
 
 
-def _feed_forward(model: Model, n: int, at: str) -> Branch:
-    names, hidden, inner = model.names, model.hidden, model.stack[n].intermediate
-    norm, phases = _gain(model, at + names.mlp_norm), list[Phase]()
-    if experts := model.stack[n].experts:
-        of_all = at + names.experts, experts.routed
-        routers = _parts([names.router], [experts.routed], hidden, at)
-        gate_up = _of_experts(*of_all, names.gate_up, names.stacked_gate_up, (inner, hidden))
-        down = _of_experts(*of_all, [names.down], names.stacked_down, (hidden, inner))
-        if experts.has_shared:
-            routers += _parts([names.shared_router], [1], hidden, at)
-            gate_up += _parts(names.gate_up, [inner, inner], hidden, at + names.shared_expert)
-            down += _parts([names.down], [hidden], inner, at + names.shared_expert)
-        router = MatrixSpec(routers)
-        phases.append(
-            Route(label="route", matrix=router, norm=norm, epilogue=Epilogue.STORE, among=experts)
-        )
-    else:
-        gate_up = _parts(names.gate_up, [inner, inner], hidden, at + names.mlp, names.fused_gate_up)
-        down = _parts([names.down], [hidden], inner, at + names.mlp)
-    gated = Product(
+def _feed_forward(model: Model, layer: Layer, at: str) -> Branch:
+    norm, names = _gain(model, at + model.names.mlp_norm), model.names.two_branches
+    if not layer.experts:
+        gated, down = _dense(model, layer.intermediate, norm, at)
+        return [gated], down
+    route, gated, down = _sparse(model, layer.experts, layer.intermediate, norm, at)
+    if not (layer.dense_intermediate and names):
+        return [route, gated], down
+    # Gemma 4 adds a dense MLP to the experts, and each of the three readers has gains of its own.
+    router_norm = TensorSpec(at + names.router_norm, (model.hidden,), scale=model.hidden**-0.5)
+    factors = TensorSpec(at + names.expert_factors, (layer.experts.count,))
+    dense_gated, dense_down = _dense(model, layer.dense_intermediate, norm, at)
+    return [
+        replace(route, norm=router_norm, factors=factors),
+        replace(gated, norm=_gain(model, at + names.experts_norm), norm_number=1),
+        replace(down, epilogue=Epilogue.STORE, is_aside=True),
+        replace(dense_gated, label="dense_gate_up", norm_number=2),
+    ], replace(dense_down, label="dense_down")
+
+
+def _dense(model: Model, inner: int, norm: TensorSpec, layer: str) -> tuple[Product, Product]:
+    names, hidden, at = model.names, model.hidden, layer + model.names.mlp
+    gate_up = _parts(names.gate_up, [inner, inner], hidden, at, names.fused_gate_up)
+    down = _down(_parts([names.down], [hidden], inner, at), model.mlp_bias)
+    return _gate_up(model, gate_up, norm), down
+
+
+def _sparse(
+    model: Model, experts: Experts, inner: int, norm: TensorSpec, at: str
+) -> tuple[Route, Product, Product]:
+    names, hidden = model.names, model.hidden
+    of_all = at + names.experts, experts.routed
+    routers = _parts([names.router], [experts.routed], hidden, at)
+    gate_up = _of_experts(*of_all, names.gate_up, names.stacked_gate_up, (inner, hidden))
+    down = _of_experts(*of_all, [names.down], names.stacked_down, (hidden, inner))
+    if experts.has_shared:
+        routers += _parts([names.shared_router], [1], hidden, at)
+        gate_up += _parts(names.gate_up, [inner, inner], hidden, at + names.shared_expert)
+        down += _parts([names.down], [hidden], inner, at + names.shared_expert)
+    route = Route(
+        label="route", matrix=MatrixSpec(routers), norm=norm, epilogue=Epilogue.STORE, among=experts
+    )
+    gated = replace(_gate_up(model, gate_up, norm), experts=experts)
+    return route, gated, replace(_down(down, model.mlp_bias), experts=experts)
+
+
+def _gate_up(model: Model, parts: tuple[TensorSpec, ...], norm: TensorSpec) -> Product:
+    return Product(
         label="gate_up",
-        matrix=MatrixSpec(gate_up, is_quantisable=True),
-        biases=_biases(gate_up, model.mlp_bias),
+        matrix=MatrixSpec(parts, is_quantisable=True),
+        biases=_biases(parts, model.mlp_bias),
         norm=norm,
         epilogue=Epilogue.GATE,
-        experts=experts,
         activation=model.activation,
     )
-    return [*phases, gated], replace(_down(down, model.mlp_bias), experts=experts)
 
 
 def _gated_embedding(model: Model, at: str) -> Branch:

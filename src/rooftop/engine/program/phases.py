@@ -15,7 +15,7 @@ class Buffer(enum.Enum):
 
     RESIDUAL = enum.auto()
     PRODUCTS = enum.auto()  # projections, a router's logits, or a branch that awaits its Join
-    RATES = enum.auto()  # at which a DeltaNet's heads write and forget
+    ASIDE = enum.auto()  # products that must outlast the next: a DeltaNet's rates, or a branch
     ATTENDED = enum.auto()
     GATED = enum.auto()
     LOGITS = enum.auto()
@@ -151,10 +151,12 @@ class Product(_Phase):
     activation: Activation | None = None
     scale: float = 1.0
     cap: float | None = None
+    is_aside: bool = False  # it stores its products there
+    norm_number: int = 0  # which of the residual's norms its own is
 
     @property
     def writes(self) -> Buffer:
-        return WRITTEN_BY[self.epilogue]
+        return Buffer.ASIDE if self.is_aside else WRITTEN_BY[self.epilogue]
 
     @property
     def sums_experts(self) -> bool:
@@ -166,15 +168,7 @@ class Route(Product):
     """The softmax of this product chooses and weighs each row's experts for those that follow."""
 
     among: Experts
-
-
-@dataclass(frozen=True, kw_only=True)
-class Rate(Product):
-    """This is apart from a DeltaNet's other projections, since checkpoints never quantise it."""
-
-    @property
-    def writes(self) -> Buffer:
-        return Buffer.RATES
+    factors: TensorSpec | None = None  # of each expert's weight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,9 +194,14 @@ class Attend(_Phase):
 
 @dataclass(frozen=True, kw_only=True)
 class Join(_Phase):
-    """The residual becomes (residual + norm(products)) * factor."""
+    """The residual becomes (residual + norm(products)) * factor.
+
+    If two branches meet, the products are first their own norm plus that of those aside.
+    """
 
     norm: TensorSpec
+    branch_norms: tuple[TensorSpec, ...] = ()
+    further_norms: tuple[TensorSpec, ...] = ()  # under which products read it, after `next_norm`
     factor: TensorSpec | None = None
     writes: ClassVar = Buffer.RESIDUAL
 

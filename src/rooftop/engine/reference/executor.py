@@ -174,17 +174,22 @@ class TorchExecutor:
             case Product():
                 buffers[phase.writes] = y = self._product(phase, buffers[phase.reads], step)
                 if isinstance(phase, Route):
-                    step.routes = _route(y, phase.among)
+                    factors = phase.factors and self._vectors[phase.factors.name]
+                    step.routes = _route(y, phase.among, factors)
             case Attend():
                 gains = self._stacked(phase.norms)
                 buffers[phase.writes] = step.attend(buffers[Buffer.PRODUCTS], phase, gains)
             case Recur():
-                inputs = buffers[Buffer.PRODUCTS], buffers[Buffer.RATES], self._vectors
+                inputs = buffers[Buffer.PRODUCTS], buffers[Buffer.ASIDE], self._vectors
                 buffers[phase.writes] = recur(
                     phase, *inputs, step.runs, self.kv, self._model.epsilon
                 )
             case Join():
-                buffers[phase.writes] += self._norm(buffers[Buffer.PRODUCTS], phase.norm)
+                branch = buffers[Buffer.PRODUCTS]
+                if phase.branch_norms:
+                    own, other = phase.branch_norms
+                    branch = self._norm(branch, own) + self._norm(buffers[Buffer.ASIDE], other)
+                buffers[phase.writes] += self._norm(branch, phase.norm)
                 if phase.factor:
                     buffers[phase.writes] *= self._vectors[phase.factor.name]
             case Advance() | Sample():
@@ -302,7 +307,7 @@ def _epilogue(phase: Product, y: torch.Tensor, step: Step) -> torch.Tensor:
             assert_never(phase.epilogue)
 
 
-def _route(logits: torch.Tensor, experts: Experts) -> Routes:
+def _route(logits: torch.Tensor, experts: Experts, factors: torch.Tensor | None) -> Routes:
     """Of equal experts the first is chosen."""
     logits, shared = logits.split([experts.routed, int(experts.has_shared)], 1)
     ranked = logits.argsort(dim=1, descending=True, stable=True)
@@ -310,6 +315,8 @@ def _route(logits: torch.Tensor, experts: Experts) -> Routes:
     weights = logits.softmax(1).gather(1, chosen)
     if experts.normalised:
         weights /= weights.sum(1, keepdim=True)
+    if factors is not None:
+        weights *= factors[chosen]
     chosen = functional.pad(chosen, (0, shared.shape[1]), value=experts.routed)
     weights = torch.cat([weights, shared.sigmoid()], 1)
     order = chosen.flatten().argsort(stable=True)

@@ -34,6 +34,16 @@ class Join {
   }
 };
 
+// Leaves norm(branch) + norm(other) in the first. A thread writes the columns that it reads in a Join.
+// Their gains follow those of the join itself. `of_warps` is 2 * WARPS floats.
+template <class Sync>
+__device__ inline void add_branches(float* branch, const float* other, const float* gains, int size, float epsilon, float* of_warps, Sync sync) {
+  const int stride = ceil_div(size, STRIP) * STRIP + 2;
+  const Join first(branch, gains + stride, size, epsilon, of_warps, sync), second(other, gains + 2 * stride, size, epsilon, of_warps + WARPS, sync);
+#pragma unroll 4
+  for (int column = 2 * threadIdx.x; column < size; column += 2 * JOINING_THREADS) *reinterpret_cast<float2*>(branch + column) = second(first({}, column), column);
+}
+
 // One layer's own embedding of a token, by one warp: its part of the projection, normed, plus its part of the table.
 __device__ inline void embed_for_layer(float* embedding, const float* projection, const float* gains, const Matrix& table, float table_scale,
                                        int token, int layer, int size, float epsilon) {

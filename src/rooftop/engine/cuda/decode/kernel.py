@@ -19,8 +19,8 @@ from ...program import (
     Phase,
     Product,
     Program,
-    Rate,
     Recur,
+    Route,
     Sample,
 )
 from ...weights.formats import BF16, Format, Formats
@@ -33,6 +33,7 @@ from ..config import (
     Shape,
     constants_of,
     epilogue_constants,
+    normed_name,
     score_scale,
     shape_of,
     source,
@@ -77,7 +78,11 @@ def flags_of(phase: Phase, shape: Shape) -> Flag:
     if isinstance(phase, Product):
         holds[Flag.SPARSE], holds[Flag.SUMS_EXPERTS] = bool(phase.experts), phase.sums_experts
         holds[Flag.UNNORMED] = not phase.norm and phase.epilogue is not Epilogue.ADD
-        holds[Flag.GIVES_RATES] = isinstance(phase, Rate)
+        holds[Flag.ASIDE] = phase.is_aside
+        holds[Flag.HAS_FACTORS] = isinstance(phase, Route) and bool(phase.factors)
+    elif isinstance(phase, Join):
+        holds[Flag.TWO_BRANCHES] = bool(phase.branch_norms)
+        holds[Flag.THREE_NORMS] = bool(phase.further_norms)
     elif isinstance(phase, Attend):
         holds[Flag.BORROWS] = phase.mixer.borrows is not None
         holds[Flag.SECOND_VARIANT] = shape.variant_of(phase.mixer) == 1
@@ -150,6 +155,8 @@ class PersistentKernel:
         """Points the kernel at the memory, and must be repeated whenever that has moved."""
         self.blocks, self._per_phase = launch.blocks or self._card.multiprocessors, launch.per_phase
         self.arguments.point_to(memory.step_buffers | mailbox.buffers)
+        further = (memory.step_buffers.get(normed_name(number)) for number in (1, 2))
+        self.arguments.further_normed[:] = list(map(address, further))
         numbers = range(len(self._program.phases))
         self.arguments.program[:] = [self._encode(number, memory) for number in numbers]
 

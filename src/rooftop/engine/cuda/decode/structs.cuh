@@ -7,7 +7,7 @@ struct Phase {
   Matrix matrix;        // attention: its data are the layer's KV pages, and a recurrence's its states
   u16* rows;            // [STEP_ROWS][columns]: a product's input, or a mixer's output
   const float* vector;  // a product's bias or null, attention's rotary table, DeltaVectors, or the gain of the phase's own norm
-  const float* gain;    // of the next norm; attention: of each query and key head, or null
+  const float* gain;    // of the next norm; attention: of each query and key head, or null; a router: of each expert
   u8 op, epilogue;
   u16 flags;
   u16 index;            // the layer, or a filter's round
@@ -56,9 +56,10 @@ struct Arguments {
   Step* step;
   float* residual;           // [STEP_ROWS][HIDDEN_WIDTH]
   u16* normed;               // [STEP_ROWS][HIDDEN_WIDTH]: residual times gain, still to be scaled
+  u16* further_normed[2];    // the same under other gains
   float* sum_squares;        // [STEP_ROWS][SUM_SQUARES_WIDTH]: of the residual, by tile
   float* products;           // [STEP_ROWS][rows of the matrix]: projections, a router's logits, or a branch
-  float* rates;              // [STEP_ROWS][RATES]
+  float* aside;              // likewise: a DeltaNet's rates, or a second branch
   u16* gated;                // [STEP_ROWS][columns of the next matrix]
   float* layer_embeddings;   // [STEP_ROWS][LAYERS][LAYER_EMBEDDING_WIDTH]
   float* span_parts;         // [attention items][TEAM][PART_WIDTH]

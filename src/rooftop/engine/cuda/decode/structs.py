@@ -26,7 +26,10 @@ class Flag(enum.IntFlag):
     UNNORMED = enum.auto()  # a product that neither follows a norm nor adds to the residual
     BORROWS = enum.auto()
     SECOND_VARIANT = enum.auto()
-    GIVES_RATES = enum.auto()  # a product that stores them
+    ASIDE = enum.auto()  # a product that is stored there
+    HAS_FACTORS = enum.auto()  # a router's, for each expert
+    TWO_BRANCHES = enum.auto()  # meet in a join
+    THREE_NORMS = enum.auto()  # follow a join
 
 
 def step_struct(shape: Shape) -> type[Struct]:

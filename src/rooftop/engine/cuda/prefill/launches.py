@@ -26,7 +26,7 @@ from ...program import (
     Stage,
 )
 from ...weights.formats import Format, Formats
-from ..config import TERM, TILE, round_up, shape_of
+from ..config import TERM, TILE, normed_name, round_up, shape_of
 from ..memory import Memory, grouped_rows
 from ..weights import layout
 from . import gemm
@@ -124,11 +124,11 @@ class Launches:
                     scale=phase.scale,
                     width=round_up(model.layers * model.layer_embedding, TILE),
                 )
-            case Product() if phase.writes is Buffer.RESIDUAL:
+            case Product() if phase.writes is Buffer.RESIDUAL or phase.sums_experts:
                 yield from self._add(phase, *self._products[number], rows, gain)
                 return
             case Product() if phase.experts or isinstance(phase, Route):
-                yield from self._sparse(phase, *self._products[number], rows)
+                yield from self._sparse(phase, *self._products[number], rows, gain)
             case Product() if _leaves_terms(phase):
                 product, format = self._products[number]
                 cut = self._gemm.cut(product, format, rows, leaves_terms=True)
@@ -146,7 +146,11 @@ class Launches:
                 states, decodes = self._memory.pages_of(phase.layer or 0), bool(size.decoders)
                 yield from self._recurrence.calls(states, vector, rows, decodes, size.chunks)
             case Join():
-                yield self._rows.call("join", rows, gain=vector)
+                yield self._rows.call("join", rows, gain=vector, has_two=bool(phase.branch_norms))
+                for norm in range(1, 1 + len(phase.further_norms)):
+                    normed = self._buffers[normed_name(norm)].data_ptr()
+                    own = (gain or 0) + 4 * norm * self._shape.hidden_width
+                    yield self._rows.norm("normalise", rows, gain=own, normed=normed)
             case Advance() | Sample():
                 pass  # `Steps` has these
             case _:
@@ -169,7 +173,7 @@ class Launches:
         """The norm after a product also adds the terms that it has left."""
         if experts := phase.experts:
             cut = self._cut_of_groups(experts, rows)
-            name = "combine_and_normalise"
+            name = "combine_aside" if phase.is_aside else "combine_and_normalise"
             given = {"chosen": experts.chosen, "grouped_capacity": product.capacity}
         else:
             cut = self._gemm.cut(product, format, rows, leaves_terms=True)
@@ -179,7 +183,9 @@ class Launches:
         yield self._gemm.call(product, format, rows, cut)
         yield self._rows.norm(name, rows, gain=gain, **given)
 
-    def _sparse(self, phase: Product, product: Struct, format: Format, rows: int) -> Iterator[Call]:
+    def _sparse(
+        self, phase: Product, product: Struct, format: Format, rows: int, factors: int | None
+    ) -> Iterator[Call]:
         experts = phase.among if isinstance(phase, Route) else phase.experts
         assert experts
         cut = self._cut_of_groups(experts, rows)
@@ -194,9 +200,10 @@ class Launches:
         }
         if isinstance(phase, Route):
             yield from self._gemm.calls(product, format, rows)
-            yield self._rows.call("route", rows, **given)
+            yield self._rows.call("route", rows, gain=factors, **given)
         else:
-            yield self._rows.call("gather", rows, **given)
+            normed = self._buffers[self._shape.input_name(phase)].data_ptr()
+            yield self._rows.call("gather", rows, normed=normed, **given)
             yield self._gemm.call(product, format, rows, cut)
 
     def _cut_of_groups(self, experts: Experts, rows: int) -> gemm.Cut:
@@ -212,7 +219,7 @@ class Launches:
             source, scales = "grouped", "grouped_scales"
         layer_width, operand = shape.layer_embedding_width, None
         match phase.writes:
-            case Buffer.RESIDUAL if phase.sums_experts:  # the next norm adds them to it
+            case _ if phase.sums_experts:  # the next kernel adds them up
                 target, width = "grouped", shape.hidden_width
             case Buffer.RESIDUAL:
                 target, width = "residual", shape.hidden_width
@@ -224,8 +231,8 @@ class Launches:
                 )
             case Buffer.LOGITS:
                 target, width = "products", shape.model.vocabulary
-            case Buffer.RATES:
-                target, width = "rates", layout.expert_rows(phase)
+            case Buffer.ASIDE:
+                target, width = "aside", layout.expert_rows(phase)
             case _:
                 target, width = "products", layout.expert_rows(phase)
         arguments = gemm.Arguments(

@@ -18,7 +18,7 @@ struct Arguments {
   const int* decoders;
   const Chunk* chunks;
   const float* products;  // [rows][PROJECTED]
-  const float* rates;     // [rows][RATES]
+  const float* aside;     // [rows][RATES]
   const float* vectors;
   char* states;           // of the layer
   char* convolved;        // a ConvolvedRow for each
@@ -51,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) recur_decoders(const
   ptx::follow_previous();
   const int row = blockIdx.x / DELTA_HEADS, head = blockIdx.x % DELTA_HEADS;
   if (row >= *args.decoders || args.rows[row].position == NO_POSITION) return;
-  const DeltaRows rows = {args.products + u64(row) * PROJECTED, args.rates + row * RATES, args.rows[row].position, 1};
+  const DeltaRows rows = {args.products + u64(row) * PROJECTED, args.aside + row * RATES, args.rows[row].position, 1};
   recur_in_block(head_state(args.states, args.sequences[row].state, head), vectors_of(args), head, rows, args.epsilon, *reinterpret_cast<DeltaScratch<1>*>(ptx::dynamic_shared()),
                  [] { return true; }, [] { __syncthreads(); }, [&](int, uint2 outputs) { store_gated(args, row, head, outputs); });
 }
@@ -82,7 +82,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) convolve(const __grid_c
     for (int j = 0; j < CONVOLVED_ROWS; ++j)
       if (begin + j < end) reinterpret_cast<float4*>(convolved(args, chunk.row + begin + j).channels + vector * DELTA_SIZE)[lane_id()] = convolution(projections[j]);
     if (const int row = chunk.row + begin + lane_id(); kind == VALUE && begin + lane_id() < end)
-      convolved(args, row).rates[head] = rates_of(args.rates + row * RATES, vectors_of(args), head);
+      convolved(args, row).rates[head] = rates_of(args.aside + row * RATES, vectors_of(args), head);
   }
 }
 

@@ -13,7 +13,8 @@ struct Arguments {
   float* residual;        // [rows][hidden_width]
   char* normed;           // swizzled: residual times gain
   float* scales;          // of each row's norm
-  const float* products;  // [rows][width]
+  float* products;        // [rows][width]
+  float* aside;           // likewise
   float* layer_embeddings;  // [rows][layers][layer_embedding_size, padded]
   float2* softmax;        // of each row of logits: the largest, and the log of the mass
 
@@ -28,6 +29,7 @@ struct Arguments {
   float epsilon, scale;
   int row_count, capacity, hidden, hidden_width, width, layers, layer_embedding_size;
   int threads, term_count;  // of a norm
+  int has_two;              // branches, in a join
   int experts, chosen, sums_chosen, shares_expert, grouped_capacity, group_rows;
 };
 
@@ -89,32 +91,45 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1) add_and_normalise(
   });
 }
 
-// First adds the experts' weighted products, which have taken the places of their inputs.
+// Adds the experts' weighted products, which have taken the places of their inputs, to four columns of this block's row.
+__device__ inline float4 combined(const Arguments& args, int column, float4 start) {
+  float2 low = make_float2(start.x, start.y), high = make_float2(start.z, start.w);
+#pragma unroll 1
+  for (int first = blockIdx.x * args.chosen, end = first + args.chosen; first < end; first += WARPS) {
+    uint2 terms[WARPS];
+    float weights[WARPS];
+#pragma unroll
+    for (int i = 0; i < WARPS; ++i) {
+      const int at = min(first + i, end - 1);
+      terms[i] = *reinterpret_cast<const uint2*>(args.grouped + swizzled_offset(args.choices[2 * at + 1], column, args.grouped_capacity)), weights[i] = args.weights[at];
+    }
+#pragma unroll
+    for (int i = 0; i < WARPS; ++i)
+      if (first + i < end) low = weighted_sum(low, weights[i], unpack_bf16(terms[i].x)), high = weighted_sum(high, weights[i], unpack_bf16(terms[i].y));
+  }
+  return make_float4(low.x, low.y, high.x, high.y);
+}
+
 extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1) combine_and_normalise(const __grid_constant__ Arguments args) {
   normalise_row(args, [&](int column, float4& residual) {
     if (column >= args.width || is_unused(args, blockIdx.x)) return residual;
-    float2 low = make_float2(residual.x, residual.y), high = make_float2(residual.z, residual.w);
-#pragma unroll 1
-    for (int first = blockIdx.x * args.chosen, end = first + args.chosen; first < end; first += WARPS) {
-      uint2 terms[WARPS];
-      float weights[WARPS];
-#pragma unroll
-      for (int i = 0; i < WARPS; ++i) {
-        const int at = min(first + i, end - 1);
-        terms[i] = *reinterpret_cast<const uint2*>(args.grouped + swizzled_offset(args.choices[2 * at + 1], column, args.grouped_capacity)), weights[i] = args.weights[at];
-      }
-#pragma unroll
-      for (int i = 0; i < WARPS; ++i)
-        if (first + i < end) low = weighted_sum(low, weights[i], unpack_bf16(terms[i].x)), high = weighted_sum(high, weights[i], unpack_bf16(terms[i].y));
-    }
-    return residual = make_float4(low.x, low.y, high.x, high.y);
+    return residual = combined(args, column, residual);
   });
+}
+
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1) combine_aside(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
+  if (is_unused(args, blockIdx.x)) return;
+  for (int column = 4 * threadIdx.x; column < args.width; column += 4 * args.threads)
+    *reinterpret_cast<float4*>(args.aside + u64(blockIdx.x) * args.width + column) = combined(args, column, {});
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) join(const __grid_constant__ Arguments args) {
   ptx::follow_previous();
-  const Join joined(args.products + u64(blockIdx.x) * args.width, args.gain, args.hidden, args.epsilon,
-                    reinterpret_cast<float*>(ptx::dynamic_shared()), [] { __syncthreads(); });
+  float *const branch = args.products + u64(blockIdx.x) * args.width, *const of_warps = reinterpret_cast<float*>(ptx::dynamic_shared());
+  const auto sync = [] { __syncthreads(); };
+  if (args.has_two) add_branches(branch, args.aside + u64(blockIdx.x) * args.width, args.gain, args.hidden, args.epsilon, of_warps + WARPS, sync);
+  const Join joined(branch, args.gain, args.hidden, args.epsilon, of_warps, sync);
   for (int pair = threadIdx.x; pair < args.hidden_width / 2; pair += THREADS) residual_of(args)[pair] = joined(residual_of(args)[pair], 2 * pair);
 }
 
@@ -132,7 +147,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) route(const __grid_constan
   if (row >= args.row_count || is_unused(args, row)) return;
   Choice<EXPERT_PLACES / 32>(args.products + u64(row) * args.width, args.experts, args.chosen, args.sums_chosen, args.shares_expert).for_each([&](int k, int expert, float weight) {
     const int at = row * args.chosen + k;
-    args.choices[2 * at] = expert, args.choices[2 * at + 1] = atomicAdd(args.counts + expert, 1), args.weights[at] = weight;
+    args.choices[2 * at] = expert, args.choices[2 * at + 1] = atomicAdd(args.counts + expert, 1), args.weights[at] = args.gain ? weight * __ldg(args.gain + expert) : weight;
   });
 }
 

@@ -21,6 +21,7 @@ from ...program import (
     Product,
     Program,
     Recur,
+    Route,
     Sample,
     TensorSpec,
 )
@@ -113,9 +114,11 @@ class Operands:
             case EmbedLayers():
                 return self._vector(self._shape.layer_embedding_width, _at(0, phase.norm))
             case Join():
-                width = self._shape.hidden_width  # the factor comes after the padding
-                parts = _at(0, phase.norm) + _at(width, phase.factor)
-                return self._vector(width + 1, parts, ones=slice(-1, None))
+                width, norms = self._shape.hidden_width, (phase.norm, *phase.branch_norms)
+                stride = width + 2  # each norm has a factor after its padding
+                parts = [p for n, norm in enumerate(norms) for p in _at(n * stride, norm)]
+                parts += _at(width, phase.factor)
+                return self._vector(len(norms) * stride, parts, ones=slice(width, None, stride))
             case Product() | Advance() | Embed() | Sample():
                 return None
             case _:
@@ -123,8 +126,12 @@ class Operands:
 
     def _gain(self, phase: Phase) -> Vector | None:
         if phase.writes is Buffer.RESIDUAL:
-            ones = slice(self._shape.model.hidden)
-            return self._vector(self._shape.hidden_width, _at(0, phase.next_norm), ones)
+            width, ones = self._shape.hidden_width, slice(self._shape.model.hidden)
+            norms = phase.next_norm, *(phase.further_norms if isinstance(phase, Join) else ())
+            parts = [part for n, norm in enumerate(norms) for part in _at(n * width, norm)]
+            return self._vector(len(norms) * width, parts, ones)
+        if isinstance(phase, Route) and phase.factors:
+            return self._vector(phase.among.count, _at(0, phase.factors))
         if isinstance(phase, Attend) and phase.norms:
             mixer = phase.mixer
             count = mixer.heads + mixer.kv_heads

@@ -1,17 +1,18 @@
-"""The text models of Gemma 3 and of the dense Gemma 4."""
+"""The text models of Gemma 3 and Gemma 4."""
 
 import math
 from dataclasses import replace
 
 from ..config import Config, refuse
 from ..model import Attention, Layer, Model
-from ..names import UNUSED, LayerEmbeddingNames, Names
+from ..names import UNUSED, LayerEmbeddingNames, Names, TwoBranchNames
 from ..readers import (
     FULL,
     SLIDING,
     count_layers,
     read_attention,
     read_decoder,
+    read_experts,
     read_sliding,
     with_window,
 )
@@ -36,6 +37,14 @@ NAMES = Names(
         "post_attention_layernorm",
         "post_feedforward_layernorm",
         "post_per_layer_input_norm",
+    ),
+    router="router.proj",
+    experts="experts.",
+    two_branches=TwoBranchNames(
+        experts_norm="pre_feedforward_layernorm_2",
+        output_norms=("post_feedforward_layernorm_1", "post_feedforward_layernorm_2"),
+        router_norm="router.scale",
+        expert_factors="router.per_expert_scale",
     ),
     layer_embedding=LayerEmbeddingNames(
         table="model.embed_tokens_per_layer",
@@ -70,8 +79,6 @@ def describe_gemma4(config: Config) -> Model:
     config = config.with_defaults(
         **DEFAULTS, num_hidden_layers=30, vocab_size=262144, sliding_window=512
     )
-    if config.flag("enable_moe_block"):
-        refuse("enable_moe_block", True)
     if config.get("use_bidirectional_attention") == "vision":  # text stays causal
         config = config.overridden(use_bidirectional_attention=None)
     ropes = _ropes(config) if config.get("rope_parameters") else Config(GEMMA4_ROPES)
@@ -102,6 +109,13 @@ def describe_gemma4(config: Config) -> Model:
     ):
         refuse("vocab_size_per_layer_input", rows, ": it differs from vocab_size")
     stack = tuple(map(finish, model.stack, sliding, lenders))
+    if config.flag("enable_moe_block"):
+        experts = read_experts(config, None, normalised=True, chosen_key="top_k_experts")
+        inner = config.count("moe_intermediate_size")
+        stack = tuple(
+            replace(x, experts=experts, intermediate=inner, dense_intermediate=x.intermediate)
+            for x in stack
+        )
     # The files keep the key and value weights of the layers that borrow their KV.
     borrowers = [n for n, lender in enumerate(lenders) if lender is not None]
     unused = (rf"model\.layers\.{n}\.self_attn\.[kv]_(proj|norm)\..*" for n in borrowers)

@@ -29,12 +29,13 @@ __device__ inline bool await_routing(Loader& loader) {
   return loader.on_time;
 }
 
-__device__ inline void route(const Arguments& args, Deadline deadline) {
+__device__ inline void route(const Arguments& args, const Phase& phase, Deadline deadline) {
+  const Phase& router = (&phase)[phase.sums_experts() ? -2 : -1];
   Routing& routing = shared().routing;
   const int rows = shared().step.rows;
   for (int row = warp_id(); row < rows; row += WARPS) {
     const Choice<EXPERT_WORDS> choice(args.products + row * ceil_div(EXPERTS, TILE) * TILE, EXPERTS, CHOSEN, SUMS_CHOSEN, SHARES_EXPERT);
-    choice.for_each([&](int k, int, float weight) { routing.weights[row][k] = weight; });
+    choice.for_each([&](int k, int expert, float weight) { routing.weights[row][k] = router.has(HAS_FACTORS) ? weight * __ldg(router.gain + expert) : weight; });
 #pragma unroll
     for (int i = 0; i < EXPERT_WORDS; ++i)
       if (lane_id() == 0) routing.chosen[row][i] = choice.chosen[i];

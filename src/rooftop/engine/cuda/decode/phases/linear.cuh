@@ -43,7 +43,8 @@ __device__ inline u64 store_logit(int row, int token, float logit) {
 }
 
 __device__ inline void store_result(const Arguments& args, const Phase& phase, int row, u32 column, float2 pair) {
-  *reinterpret_cast<float2*>((phase.has(GIVES_RATES) ? args.rates : args.products) + row * phase.matrix.tiles * TILE + column) = pair;
+  float* const outputs = phase.has(ASIDE) ? args.aside + row * tiles_of(phase) * TILE : args.products + row * phase.matrix.tiles * TILE;
+  *reinterpret_cast<float2*>(outputs + column) = pair;
 }
 
 __device__ inline void store_result(const Arguments& args, const Phase& phase, int row, u32 column, u32 pair) {
@@ -77,7 +78,7 @@ __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& s
   const int workers = phase.workers, rows = shared().step.rows;
   const bool adds_to_residual = phase.epilogue == ADD;
   const bool routes_first = routes(args, phase) && phase.sums_experts(), routes_later = routes(args, phase) && !phase.sums_experts();
-  if (routes_first) route(args, deadline);
+  if (routes_first) route(args, phase, deadline);
   const int terms = terms_of(phase);
   Input<HALVES> input(phase.rows, phase.sums_experts() ? terms * EXPERT_COLUMNS : phase.matrix.columns(), rows);
   const auto own_tiles = [&] { return ceil_div(tiles_of(phase) - int(blockIdx.x), workers); };
@@ -86,7 +87,7 @@ __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& s
   if (!await_inputs()) return false;
 
   input.fill(0);
-  if (routes_later) route(args, deadline), tiles_left = own_tiles();
+  if (routes_later) route(args, phase, deadline), tiles_left = own_tiles();
   if (!adds_to_residual && warp_id() < rows) {
     float sum_squares[HALVES];
 #pragma unroll

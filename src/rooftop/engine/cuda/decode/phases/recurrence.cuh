@@ -17,7 +17,7 @@ __device__ inline bool recur(const Arguments& args, const Phase& phase, int rank
     const int first = item / DELTA_HEADS, head = item % DELTA_HEADS;
     const Row& plan = step.row[first];
     if (plan.position != plan.first_fresh) continue;
-    DeltaRows rows = {args.products + first * PROJECTED, args.rates + first * RATES, plan.position, 1};
+    DeltaRows rows = {args.products + first * PROJECTED, args.aside + first * RATES, plan.position, 1};
     while (first + rows.count < step.rows && step.row[first + rows.count].sequence == plan.sequence) ++rows.count;
     const auto store = [&](int row, uint2 outputs) { reinterpret_cast<uint2*>(phase.rows + ((first + row) * DELTA_HEADS + head) * DELTA_SIZE)[lane_id()] = outputs; };
     const auto& vectors = *reinterpret_cast<const DeltaVectors*>(phase.vector);

@@ -42,7 +42,9 @@ __device__ inline void embed(const Arguments& args, const Phase& phase) {
 __device__ inline void join(const Arguments& args, const Phase& phase) {
   static_assert(JOINING_THREADS == COMPUTE_THREADS);
   for (int row = blockIdx.x; row < shared().step.rows; row += phase.workers) {
-    const Join joined(args.products + row * ceil_div(HIDDEN, TILE) * TILE, phase.vector, HIDDEN, args.epsilon, shared().linear.scale, compute_sync);
+    const int start = row * ceil_div(HIDDEN, TILE) * TILE;
+    if (phase.has(TWO_BRANCHES)) add_branches(args.products + start, args.aside + start, phase.vector, HIDDEN, args.epsilon, shared().linear.sums[0][0][0], compute_sync);
+    const Join joined(args.products + start, phase.vector, HIDDEN, args.epsilon, shared().linear.scale, compute_sync);
     constexpr int TURNS = ceil_div(HIDDEN_WIDTH, 2 * COMPUTE_THREADS);
     float2 values[TURNS] = {}, gains[TURNS] = {};  // all loads come before the first store
 #pragma unroll
@@ -53,6 +55,10 @@ __device__ inline void join(const Arguments& args, const Phase& phase) {
     for (int i = 0; i < TURNS; ++i) {
       const int column = 2 * (i * COMPUTE_THREADS + threadIdx.x);
       store_residual(args, column < HIDDEN_WIDTH, row, column, values[i], gains[i]);
+#pragma unroll
+      for (int norm = 0; norm < 2; ++norm)
+        if (phase.has(THREE_NORMS) && column < HIDDEN_WIDTH)
+          *reinterpret_cast<u32*>(args.further_normed[norm] + row * HIDDEN_WIDTH + column) = times_gain(values[i], __ldg(reinterpret_cast<const float2*>(phase.gain + (norm + 1) * HIDDEN_WIDTH + column)));
     }
     compute_sync();
   }
