@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -64,3 +65,85 @@ def save_nf4(model, folder, **options):
             values = bitsandbytes.functional.dequantize_4bit(weight.data, state)
             judged.get_parameter(name).copy_(values)
     return judged
+
+
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+class Scheme(NamedTuple):
+    kind: str  # int4, int8, nvfp4, mxfp4 or mxfp8
+    group: int
+    dtype: torch.dtype = torch.bfloat16  # of an integer's scales
+    is_symmetric: bool = True
+
+    def settings(self, target):
+        is_integer = self.kind.startswith("int")
+        weights = {"num_bits": int(self.kind[-1]), "type": "int" if is_integer else "float"}
+        weights |= {"strategy": "group", "group_size": self.group, "symmetric": self.is_symmetric}
+        layouts = {"mxfp8": "mxfp8-quantized"} | {
+            k: f"{k}-pack-quantized" for k in ("nvfp4", "mxfp4")
+        }
+        return {
+            "targets": [target],
+            "weights": weights,
+            "format": layouts.get(self.kind, "pack-quantized"),
+        }
+
+
+def save_mixed(model, folder, schemes):
+    """With random codes, in the tensors of compressed-tensors, which need not be installed.
+
+    `schemes` has one for each pattern of modules. The twin goes to the folder that is returned.
+    """
+    model.save_pretrained(twin := folder / "twin")
+    tensors = {name: t.bfloat16() for name, t in load_file(twin / "model.safetensors").items()}
+    published, generator = dict(tensors), torch.Generator().manual_seed(0)
+    for name, weight in tensors.items():
+        module = name.removesuffix(".weight")
+        if scheme := next((s for p, s in schemes.items() if re.match(p, module)), None):
+            del published[name]
+            own, tensors[name] = _random_matrix(scheme, *weight.shape, generator)
+            published |= {f"{module}.{key}": tensor.contiguous() for key, tensor in own.items()}
+    save_file(tensors, twin / "model.safetensors", {"format": "pt"})
+    save_file(published, folder / "model.safetensors", {"format": "pt"})
+    groups = {f"group_{n}": s.settings(f"re:{p}") for n, (p, s) in enumerate(schemes.items())}
+    settings = {"quant_method": "compressed-tensors", "config_groups": groups}
+    config = json.loads((twin / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+    return twin
+
+
+def _random_matrix(scheme, rows, columns, generator):
+    bits, grid = int(scheme.kind[-1]), (rows, -(-columns // scheme.group))
+    codes = torch.randint(1 << bits, (rows, columns), generator=generator)
+    sizes = (0.5 + torch.rand(grid, generator=generator)) / columns**0.5
+    zeros = torch.zeros(grid)
+    if scheme.kind.startswith("int"):
+        scales, levels = (sizes * 3 / 2**bits).to(scheme.dtype), codes
+        own = {"weight_packed": _words(codes, bits), "weight_scale": scales}
+        own["weight_shape"] = torch.tensor([rows, columns])
+        zeros += 1 << bits - 1
+        if not scheme.is_symmetric:
+            zeros += torch.randint(-3, 4, grid, generator=generator)
+            own["weight_zero_point"] = _words(zeros.long().T, bits).T
+    elif scheme.kind == "mxfp8":
+        codes = codes.masked_fill(codes % 128 == 127, 0).byte().view(torch.float8_e4m3fn)
+        powers = (sizes / 100).log2().round()
+        scales, levels = 2**powers, codes.float()
+        own = {"weight": codes, "weight_scale": (powers + 127).byte()}
+    else:
+        levels, own = E2M1[codes], {"weight_packed": (codes[:, ::2] + 16 * codes[:, 1::2]).byte()}
+        if scheme.kind == "mxfp4":
+            powers = (sizes / 3).log2().round()
+            scales, own["weight_scale"] = 2**powers, (powers + 127).byte()
+        else:
+            own["weight_global_scale"] = divisor = 448 / sizes.max().reshape(1) * 3
+            own["weight_scale"] = (sizes / 3 * divisor).to(torch.float8_e4m3fn)
+            scales = own["weight_scale"].float() / divisor.expand(grid).clone()
+    of_column = torch.arange(columns) // scheme.group
+    return own, ((levels - zeros[:, of_column]) * scales.float()[:, of_column]).bfloat16()
+
+
+def _words(codes, bits):
+    padded = torch.nn.functional.pad(codes, (0, -codes.shape[1] % (32 // bits)))
+    return (padded.unflatten(1, (-1, 32 // bits)) << torch.arange(0, 32, bits)).sum(2).int()

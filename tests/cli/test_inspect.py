@@ -52,8 +52,8 @@ def test_what_is_not_supported_is_named(tmp_path, no_gpu):
     lines = run(only_config(tmp_path, CASES["llama"] | {"head_dim": 2048}))
     assert lines["kernel"].startswith("no: head_dim is 2048")
     assert lines["PyTorch"] == "supported"
-    awq = CASES["llama"] | {"quantization_config": {"quant_method": "awq"}}
-    assert "quant_method = 'awq'" in run(only_config(tmp_path, awq), status=1)["supported"]
+    awq = CASES["llama"] | {"quantization_config": {"quant_method": "awq", "version": "gemv"}}
+    assert "version = 'gemv'" in run(only_config(tmp_path, awq), status=1)["supported"]
 
 
 def test_only_the_chosen_experts_count_towards_the_time():
@@ -64,7 +64,10 @@ def test_only_the_chosen_experts_count_towards_the_time():
     assert lines["a token takes"].startswith(f"at least {quantity(seconds, 's')} at first")
 
 
-@pytest.mark.parametrize(("format", "bits"), [("fp8", 8 + 32 / 128), ("nf4", 4 + 32 / 64)])
+@pytest.mark.parametrize(
+    ("format", "bits"),
+    [("fp8", 8 + 32 / 128), ("nf4", 4 + 32 / 64), ("int4", 4 + 32 / 128), ("nvfp4", 4 + 16 / 16)],
+)
 def test_a_format_shrinks_the_layers_only(format, bits, no_gpu):
     layers, tables = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336), 2 * 128256 * 4096
     program = compile_program(describe(SHAPES["Llama-3.1-8B"], {}))
@@ -73,6 +76,19 @@ def test_a_format_shrinks_the_layers_only(format, bits, no_gpu):
     assert weight_bytes(program, formats) == layers * bits / 8 + 2 * tables
     assert f"GB in {format}" in lines["weights"]
     assert "dequantised to 16.1 GB" in lines["PyTorch"]
+
+
+def test_a_mixed_checkpoint_is_sized_by_its_config(tmp_path, no_gpu):
+    """An estimate, like NVIDIA's mix: FP8 in attention, and NVFP4 in the MLPs and output layer."""
+    kinds = {"self_attn": "FP8", "mlp": "NVFP4"}
+    layers = {f"model.layers.{n}.{part}": kinds[part] for n in range(32) for part in kinds}
+    layers = {name: {"quant_algo": kind} for name, kind in (layers | {"lm_head": "NVFP4"}).items()}
+    settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    table, attention, mlps = 128256 * 4096, 32 * 4096 * 10240, 32 * 4096 * 3 * 14336
+    size = quantity((12.125 * table + 8.25 * attention + 5 * (mlps + table)) / 8, "B")
+    lines = run(only_config(tmp_path, SHAPES["Llama-3.1-8B"]))
+    assert lines["weights"].startswith(f"{size} in fp8 and nvfp4")
 
 
 def test_bad_options_are_named(tmp_path, no_gpu):

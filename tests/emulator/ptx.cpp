@@ -156,6 +156,20 @@ u32 pack_bf16(float low, float high) {
   return round(low) | round(high) << 16;
 }
 
+// Rounding to an odd float32 first leaves the second rounding the only one that counts.
+u32 fma_bf16(u32 a, u32 b, u32 c) {
+  const auto one = [](double x, double y, double z) {
+    const double product = x * y, sum = product + z, of_z = sum - product;
+    const float near = sum;
+    const double lost = (sum - near) + ((product - (sum - of_z)) + (z - of_z));
+    if (!std::isfinite(near) || lost == 0 || __float_as_uint(near) & 1) return near;
+    return std::nextafter(near, lost > 0 ? INFINITY : -INFINITY);
+  };
+  double x[2], y[2], z[2];
+  widen(a, x[0], x[1]), widen(b, y[0], y[1]), widen(c, z[0], z[1]);
+  return pack_bf16(one(x[0], y[0], z[0]), one(x[1], y[1], z[1]));
+}
+
 float2 unpack_e4m3(u16 pair) {
   const auto one = [](int code) { return std::ldexp((code & 7) + (code & 120 ? 8.f : 0.f), std::max(code >> 3 & 15, 1) - 10) * (code & 128 ? -1 : 1); };
   return {one(pair), one(pair >> 8)};

@@ -75,6 +75,10 @@ void mma_tf32(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]);
 inline void subtract_if(u32& value, u32 amount, u32 condition) { value -= condition ? amount : 0; }
 u32 round_tf32(float value);
 u32 pack_bf16(float low, float high);
+u32 fma_bf16(u32 a, u32 b, u32 c);
+inline u32 low_twice(u32 pair) { return (pair & 0xffff) * 0x10001; }
+inline u32 high_twice(u32 pair) { return (pair >> 16) * 0x10001; }
+inline u32 and_or(u32 value, u32 kept, u32 set) { return value & kept | set; }
 float2 unpack_e4m3(u16 pair);
 
 inline float exp2(float x) { return std::exp2(x); }

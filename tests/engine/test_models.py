@@ -131,7 +131,7 @@ SECOND = ["full_attention", "sliding_attention"]
         ("llama", {"model_type": "gpt2"}, "model_type = 'gpt2'.*llama, mistral"),
         ("llama", {"model_type": ["llama"]}, "model_type"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
-        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config.*gptq"),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, "quantization_config.*hqq"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("llama", {"rope_scaling": {"type": "mrope"}}, "rope_scaling.rope_type = 'mrope'"),

@@ -16,7 +16,7 @@ from rooftop.engine.program import Epilogue
 from rooftop.engine.scheduler.policy import ROWS_BESIDE_DECODING
 from rooftop.engine.scheduler.request import Request
 from rooftop.engine.scheduler.worker import Worker
-from rooftop.engine.weights.formats import BF16, FP8, NF4, PACKED
+from rooftop.engine.weights.formats import BF16, FP8, NF4, NVFP4, PACKED, integers
 
 from ..checkpoints import CASES, MORE_CASES, WIDE_CASES, model_of, random_ids, random_model
 from ..emulator import EMULATED, GPU, KERNELS, SLOW_KERNELS, on_kernels
@@ -127,7 +127,7 @@ def test_a_relay_gives_the_same_bits(where, monkeypatch):
             assert {Epilogue.ADD, Epilogue.GATE} <= epilogues
 
 
-@pytest.mark.parametrize("format", [BF16, PACKED, FP8, NF4])
+@pytest.mark.parametrize("format", [BF16, PACKED, FP8, NF4, NVFP4, integers(8, 16)])
 @pytest.mark.parametrize("is_portable", [False, True])
 def test_any_shared_memory_has_pieces_whose_rings_fit(format, is_portable):
     for size in range(101376, 232449, 4096):

@@ -15,7 +15,8 @@ from rooftop.engine.program import Route, compile_program
 from rooftop.engine.reference.executor import TorchExecutor
 from rooftop.engine.weights import formats
 from rooftop.engine.weights.binding import bind, choose_formats, read_parts
-from rooftop.engine.weights.formats import BF16, NAMED_FORMATS, NF4_LEVELS, as_quantised
+from rooftop.engine.weights.codes import NF4_LEVELS, Scale
+from rooftop.engine.weights.formats import BF16, NAMED_FORMATS, as_quantised
 from rooftop.engine.weights.sources import open_source
 
 from ..checkpoints import CASES, model_of, random_ids
@@ -27,7 +28,7 @@ from .test_checkpoint import edit_tensors
 
 IDS = random_ids(200)
 DOWN = "model.layers.0.mlp.down_proj.weight"
-FORMATS = ["fp8", "nf4"]
+FORMATS = ["fp8", "nf4", "int4", "nvfp4"]
 NESTED = {"bnb_4bit_use_double_quant": True}
 
 # The case, the format and how it is saved. Sizes fall on both sides of the blocks.
@@ -96,10 +97,10 @@ def test_a_published_checkpoint_is_its_dequantised_twin(name, where, tmp_path, c
 @pytest.mark.parametrize(
     ("name", "formats"),
     [
-        ("fp8", "8888 8888"),
-        ("fp8-spared", "8888 -888"),
-        ("nf4-head-too", "444- 444-"),
-        ("nf4-ragged", "---- ----"),
+        ("fp8", "- 8888 8888 -"),
+        ("fp8-spared", "- 8888 -888 -"),
+        ("nf4-head-too", "- 444- 444- 4"),
+        ("nf4-ragged", "- ---- ---- -"),
     ],
 )
 def test_a_phase_keeps_the_codes_if_all_its_matrices_have_them(name, formats, tmp_path):
@@ -107,8 +108,7 @@ def test_a_phase_keeps_the_codes_if_all_its_matrices_have_them(name, formats, tm
     program, weights = bound(tmp_path)
     marks = {"bf16": "-", "fp8": "8", "nf4": "4"}
     found = "".join(marks[format.name] for format in weights.formats.values())
-    assert found == f"-{formats.replace(' ', '')}-"[: len(found)]
-    assert len(found) == 10 - program.model.tied
+    assert found == formats.replace(" ", "")
     for matrix, phase in program.matrices().items():
         format = weights.formats[matrix]
         for part in (weights.parts[p.name] for p in phase.matrix.parts if format.is_quantised):
@@ -140,7 +140,7 @@ def weights_of_all_sizes(rows, columns):
 
 
 @pytest.mark.parametrize("columns", [1, 127, 256, 321])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ["fp8", "nf4"])
 def test_every_weight_takes_the_nearest_level(format, columns, monkeypatch):
     monkeypatch.setattr(formats, "PIECE_ELEMENTS", 1000)
     matrix = weights_of_all_sizes(11, columns)
@@ -159,6 +159,31 @@ def test_every_weight_takes_the_nearest_level(format, columns, monkeypatch):
     assert torch.equal(result[3:7].dequantise(), values[3:7])
 
 
+@pytest.mark.parametrize(
+    ("format", "worst"),
+    [
+        *((formats.integers(4, 32, scale), 1 / 13) for scale in Scale),
+        *((formats.integers(8, 128, scale), 1 / 90) for scale in Scale),
+        (formats.NVFP4, 1 / 5),
+        (formats.MXFP4, 1 / 4),
+        (formats.MXFP8, 1 / 26),
+    ],
+)
+def test_no_weight_moves_by_more_than_half_a_step(format, worst):
+    """`worst` is that share of its group's largest weight, with room for the roundings to bf16."""
+    sizes = torch.logspace(-2, 0, 11)[:, None]
+    matrix = (torch.randn(11, 321, generator=torch.Generator().manual_seed(0)) * sizes).bfloat16()
+    matrix[1], matrix[2] = 0, matrix[2].abs()
+    errors = formats.quantise(matrix, format).dequantise().float() - matrix
+    for error, exact in zip(*(t.split(format.group, 1) for t in (errors, matrix)), strict=True):
+        assert (error.abs().amax(1) <= worst * exact.float().abs().amax(1)).all()
+
+
+def test_weights_beyond_the_range_of_nvfp4_are_refused():
+    with pytest.raises(ValueError, match=r"nvfp4 holds weights below 23.9, .* one of 30"):
+        quantise(torch.full((1, 16), 30.0), "nvfp4")
+
+
 def test_nf4_is_that_of_bitsandbytes():
     bitsandbytes = pytest.importorskip("bitsandbytes")
     matrix = weights_of_all_sizes(40, 192)[2:]
@@ -171,7 +196,7 @@ def test_nf4_is_that_of_bitsandbytes():
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_gpu_quantises_to_the_same_bits(format):
-    matrix = weights_of_all_sizes(300, 1000)
+    matrix = weights_of_all_sizes(300, 1000) * (2**-20 if format == "nvfp4" else 1)
     there = quantise(matrix, format, torch.device("cuda")).dequantise()
     assert there.is_cuda
     assert torch.equal(there.cpu(), quantise(matrix, format).dequantise())
@@ -187,7 +212,7 @@ def test_a_nan_is_not_quantised_away(format):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"quant_method": "compressed-tensors"}, "quant_method = 'compressed-tensors'"),
+        ({"quant_method": "mxfp4"}, "quant_method = 'mxfp4'"),
         ({"bits": 4}, "quant_method = None"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt = 'e5m2'"),
         ({"quant_method": "fp8", "activation_scheme": "static"}, "activation_scheme = 'static'"),
@@ -242,4 +267,4 @@ def test_what_the_formats_cost_in_perplexity(smollm):
             perplexities[format] = math.exp(-sum(engine.score(ids)) / (len(ids) - 1))
     print(len(ids), "tokens", perplexities)
     assert perplexities["fp8"] < 1.05 * perplexities["bf16"] < perplexities["nf4"]
-    assert perplexities["nf4"] < 2 * perplexities["bf16"]
+    assert max(perplexities.values()) < 2 * perplexities["bf16"]

@@ -87,7 +87,7 @@ class Engine:
             memory. Default: a pool that starts small, and grows that far if sequences need it.
         weight_format: how the kernel holds the matrices. "packed" takes about 12 bits a weight and
             gives the bits of "bf16"; "auto" takes the faster, or a quantised checkpoint's own.
-            "fp8" and "nf4" quantise while loading, which changes the results.
+            "fp8", "nf4", "int4" and "nvfp4" quantise while loading, which changes the results.
         prefix_cache: keeps the KV of finished sequences, for prompts that start the same way.
         max_sequences: the most sequences that run at a time, up to 1024. More wait their turn.
         revision, token: a branch, tag or commit of the hub id, and the hub's access token.

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from ..runtime.checks import integer
 from .forms import FORMS
 
-WeightFormat = Literal["auto", "bf16", "packed", "fp8", "nf4"]
+WeightFormat = Literal["auto", "bf16", "packed", "fp8", "nf4", "int4", "nvfp4"]
 
 PASS_ROWS = 2048  # the most tokens that an executor is given to read at once, of all sequences
 MAX_STEPS = 65536

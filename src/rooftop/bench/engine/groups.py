@@ -47,10 +47,10 @@ class Subject(NamedTuple):
 
 
 LOSSLESS: tuple[WeightFormat, ...] = "bf16", "packed"
+QUANTISED: tuple[WeightFormat, ...] = "fp8", "nf4", "int4", "nvfp4"
 SUBJECTS = {
     **{shape: Subject(shape, LOSSLESS) for shape in NAMED_SHAPES},
-    "Llama-3.1-8B-fp8": Subject("Llama-3.1-8B", ("fp8",)),
-    "Llama-3.1-8B-nf4": Subject("Llama-3.1-8B", ("nf4",)),
+    **{f"Llama-3.1-8B-{format}": Subject("Llama-3.1-8B", (format,)) for format in QUANTISED},
     **{
         f"{shape}-wide": Subject(shape, ("auto",), is_wide=True)
         for shape in ("Qwen3-0.6B", "Llama-3.1-8B", "Qwen3-30B-A3B")

@@ -11,13 +11,14 @@ from ..models import Model
 from ..options import WeightFormat
 from ..program import MatrixSpec, Program, TensorSpec, compile_program
 from .dialects import dialect_of
-from .formats import BF16, NAMED_FORMATS, PACKED, Format, Formats, Part, Quantised
+from .formats import BF16, NAMED_FORMATS, PACKED, Coded, Format, Formats, Part, Widened
 
 Tensors = Mapping[str, torch.Tensor]
 Parts = dict[str, Part]
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 PACKS_ABOVE_HIDDEN = 1024  # packing pays where a step is bound by its bytes
+SAMPLED_PARTS = 3  # of a matrix, for an estimate: q, k and v, or the first experts
 
 logger = logging.getLogger("rooftop")
 
@@ -45,7 +46,10 @@ def bind(model: Model, stored: Parts, asked: WeightFormat = "auto") -> tuple[Pro
         names = [t.name + (f" (or {t.within.name})" if t.within else "") for t in missing]
         raise ValueError(f"the checkpoint lacks tensors that its config needs: {_some(names)}")
     parts = _cut(program, found)
-    return program, Weights(parts, choose_formats(program, asked, parts))
+    weights = Weights(parts, choose_formats(program, asked, parts))
+    if asked != "bf16":
+        _report_widening(program, found, weights)
+    return program, weights
 
 
 def bind_update(program: Program, state_dict: object) -> Parts:
@@ -71,27 +75,28 @@ def bind_update(program: Program, state_dict: object) -> Parts:
 def choose_formats(program: Program, asked: WeightFormat, parts: Parts | None = None) -> Formats:
     """Before there are `parts`, the config has to say which matrices a checkpoint quantised."""
     dialect, wanted = dialect_of(program.model), NAMED_FORMATS.get(asked)
-    if dialect and wanted and wanted.is_quantised and wanted != dialect.format:
+    own = sorted({format.name for format in dialect.formats}) if dialect else []
+    if own and wanted and wanted.is_quantised and own != [asked]:
         raise ValueError(
             f"weight_format={asked!r} needs a checkpoint that is not quantised, "
-            f"and this one is in {dialect.format.name}"
+            f"and this one is in {' and '.join(own)}"
         )
     is_large = program.model.hidden > PACKS_ABOVE_HIDDEN
     plain = PACKED if wanted == PACKED or (wanted != BF16 and is_large) else BF16
 
     def stored_format(tensor: TensorSpec) -> Format:
         if parts is None:
-            name = (tensor.within or tensor).name
-            return dialect.format if dialect and not dialect.spares(name) else plain
+            return (dialect and dialect.expects(_spellings(program.model, tensor))) or plain
         part = parts[tensor.name]
-        return part.format if isinstance(part, Quantised) else plain
+        return part.format if isinstance(part, Coded) else plain
 
     def format_of(matrix: MatrixSpec) -> Format:
-        if not matrix.is_quantisable or wanted == BF16:
+        if not own:
+            return wanted if wanted and matrix.is_quantisable else plain
+        if wanted == BF16 or not _may_keep_codes(program, matrix):
             return plain
-        if not dialect:
-            return wanted or plain
-        stored = set(map(stored_format, matrix.parts))  # what was left in full must stay so
+        judged = matrix.parts[:SAMPLED_PARTS] if parts is None else matrix.parts
+        stored = set(map(stored_format, judged))  # what was left in full must stay so
         return stored.pop() if len(stored) == 1 else plain
 
     return {name: format_of(phase.matrix) for name, phase in program.matrices().items()}
@@ -99,7 +104,7 @@ def choose_formats(program: Program, asked: WeightFormat, parts: Parts | None = 
 
 def report_conversion(weights: Weights, dtype: torch.dtype) -> None:
     """Vectors stay in float32, so only matrices can lose bits."""
-    floats = (part for part in weights.parts.values() if not isinstance(part, Quantised))
+    floats = (part for part in weights.parts.values() if not isinstance(part, Coded))
     matrices = {part.dtype for part in floats if len(part.shape) > 1}
     if rounded := [t for t in matrices if torch.promote_types(t, dtype) != dtype]:
         names = " and ".join(sorted(_short(t) for t in rounded))
@@ -117,8 +122,14 @@ def read_parts(model: Model, stored: Tensors) -> Parts:
         if tensor.is_meta:
             raise ValueError(f"{name} has no data: it is offloaded or on the meta device")
         named[name] = tensor
-    dialect = dialect_of(model)
-    return {**(dialect.gather(named) if dialect else {}), **named}
+    if not (dialect := dialect_of(model)):
+        return dict(named)
+    gathered = dialect.gather(named)
+    if dialect.adds_biases:
+        _drop_added_biases(model, named)
+    if twice := [name for name in gathered if name in named]:
+        raise ValueError(f"the checkpoint has {_some(twice)} both quantised and in full")
+    return {**gathered, **named}
 
 
 def canonical(model: Model, name: str) -> str:
@@ -131,6 +142,46 @@ def canonical(model: Model, name: str) -> str:
 
 def is_unused(model: Model, name: str) -> bool:
     return bool(re.fullmatch("|".join(model.names.unused), name))
+
+
+def _spellings(model: Model, tensor: TensorSpec) -> tuple[str, ...]:
+    """Lists the names of a tensor's module that `canonical` would turn into ours."""
+    names = [spec.name for spec in (tensor, tensor.within) if spec]
+    for name in names[:]:
+        for theirs, ours in model.names.aliases:
+            name = name.replace(ours, theirs)
+        names.append(name)
+    names += [f"language_model.{name}" for name in names] + [
+        name.replace("model.", "model.language_model.", 1) for name in names
+    ]
+    return tuple(dict.fromkeys(name.removesuffix(".weight") for name in names))
+
+
+def _may_keep_codes(program: Program, matrix: MatrixSpec) -> bool:
+    """We quantise no output layer, but keep a checkpoint's. A table's rows are read in bf16."""
+    return matrix.is_quantisable or matrix.name == f"{program.model.names.output}.weight"
+
+
+def _drop_added_biases(model: Model, named: dict[str, torch.Tensor]) -> None:
+    if empty := [name for name, t in named.items() if name.endswith(".bias") and not t.any()]:
+        needed = {tensor.name for tensor in compile_program(model).tensors()}
+        for name in set(empty) - needed:
+            del named[name]
+
+
+def _report_widening(program: Program, found: Parts, weights: Weights) -> None:
+    reasons = {name: part.reason for name, part in found.items() if isinstance(part, Widened)}
+    for name, phase in program.matrices().items():
+        if _may_keep_codes(program, phase.matrix) and not weights.formats[name].is_quantised:
+            coded = (p.name for p in phase.matrix.parts if isinstance(weights.parts[p.name], Coded))
+            reasons |= dict.fromkeys(coded, "others in its product have another format")
+    if reasons:
+        logger.warning(
+            "%d of the checkpoint's quantised matrices are dequantised, and take more memory. "
+            "One is %s: %s.",
+            len(reasons),
+            *next(iter(reasons.items())),
+        )
 
 
 def _tie(model: Model, found: Parts) -> bool:
@@ -169,7 +220,7 @@ def _cut(program: Program, found: Parts) -> Parts:
 
 def _checked(name: str, found: Part, shape: tuple[int, ...]) -> Part:
     """Stacked experts come back as one tall matrix."""
-    if isinstance(found, Quantised):
+    if isinstance(found, Coded):
         shape = (shape[0] * shape[1], shape[2]) if len(shape) == 3 else shape
     elif found.dtype not in FLOATS:
         raise ValueError(f"{name} is {found.dtype}, which no quantization_config accounts for")

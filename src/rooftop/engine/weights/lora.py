@@ -11,7 +11,7 @@ import torch
 from ..models import Model
 from ..program import compile_program
 from .binding import Parts, Tensors, canonical, is_unused, read_parts
-from .formats import Deferred, Part, Quantised, as_tensor
+from .formats import Coded, Deferred, Part, as_tensor
 
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 STACKED_EXPERTS = re.compile(r"(model\.layers\.(\d+)\.mlp\.experts)\.(gate_up_proj|down_proj)")
@@ -134,11 +134,11 @@ def _changed(part: Part, changes: list[Change]) -> Part:
                 change.apply(merged)
         return merged.to("cpu", dtype)  # the card is to hold the engine's copy
 
-    if not changes and not isinstance(part, Quantised):
+    if not changes and not isinstance(part, Coded):
         return part
     if len(part.shape) == 1:  # executors hold vectors in float32
         return applied(torch.float32)
-    dtype = torch.bfloat16 if isinstance(part, Quantised) else part.dtype
+    dtype = torch.bfloat16 if isinstance(part, Coded) else part.dtype
     return Deferred(torch.empty(part.shape, dtype=dtype, device="meta"), partial(applied, dtype))
 
 

@@ -15,6 +15,7 @@ Token = str | bool | None
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 ADAPTER_CONFIG, TOKENIZER_CONFIG = "adapter_config.json", "tokenizer_config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 TEMPLATES = "additional_chat_templates"
 VOCABULARIES = ("tokenizer.json", "tekken.json", "tokenizer.model", "tiktoken.model", "vocab.json")
 TOKENIZER_FILES = (
@@ -27,7 +28,7 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     f"{TEMPLATES}/*.jinja",
 )
-SMALL_FILES = (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, *TOKENIZER_FILES)
+SMALL_FILES = (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, MODELOPT_CONFIG, *TOKENIZER_FILES)
 # A model runs without these, but differently, so a cache must know whether they exist.
 DECISIVE_FILES = (
     GENERATION_CONFIG,

@@ -28,6 +28,7 @@ from .repository import (
     ADAPTER_CONFIG,
     CONFIG,
     GENERATION_CONFIG,
+    MODELOPT_CONFIG,
     TOKENIZER_FILES,
     Repository,
     Token,
@@ -102,6 +103,8 @@ def _from_files(repository: Repository, token: Token) -> Source:
 
 def _base(repository: Repository) -> Source:
     config = repository.read_json(CONFIG)
+    if MODELOPT_CONFIG in repository.files and not config.get("quantization_config"):
+        config["quantization_config"] = repository.read_json(MODELOPT_CONFIG)  # as it once was
     generation = None
     if GENERATION_CONFIG in repository.files:
         generation = repository.read_json(GENERATION_CONFIG)

@@ -290,6 +290,31 @@ __device__ inline u32 pack_bf16(float low, float high) {
   return pair;
 }
 
+// a * b + c in each half, rounded once. Subnormal numbers are kept.
+__device__ inline u32 fma_bf16(u32 a, u32 b, u32 c) {
+  u32 pair;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
+}
+
+// As operands of the above, these two take no instruction.
+
+__device__ inline u32 low_twice(u32 pair) {
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low};}" : "+r"(pair));
+  return pair;
+}
+
+__device__ inline u32 high_twice(u32 pair) {
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high};}" : "+r"(pair));
+  return pair;
+}
+
+// One instruction, where the compiler would take one for each constant.
+__device__ inline u32 and_or(u32 value, u32 kept, u32 set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(value) : "r"(kept), "r"(set));
+  return value;
+}
+
 // Two e4m3 numbers, the first in the low byte. Their NaN comes out finite before sm_89.
 __device__ inline float2 unpack_e4m3(u16 pair) {
   float2 values;

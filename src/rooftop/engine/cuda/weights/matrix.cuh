@@ -1,6 +1,6 @@
 // Reading a matrix, in any of the FORMATS that the kernel is compiled for. matrix.py has the layout.
 #pragma once
-#include "weights/unpacking.cuh"
+#include "weights/pairs.cuh"
 
 constexpr int SLAB = WARPS * STRIP;
 

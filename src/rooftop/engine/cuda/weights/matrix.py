@@ -14,9 +14,10 @@ from torch import Tensor
 
 from ....runtime.compiler import Constant
 from ....runtime.structs import Struct, read_struct
-from ...weights.formats import BF16, NF4_LEVELS, PACKED, Code, Format
+from ...weights.codes import NF4_LEVELS, Code, Scale
+from ...weights.formats import BF16, PACKED, Format
 from ..config import ROOT, STRIP, TILE, WARPS, constants_of
-from . import packing
+from . import packing, pairs
 
 BLOCK_ELEMENTS = 1 << 23
 MOST_SPILLED = 1 / 64  # of a packed matrix's units: each costs a warp a trip to memory
@@ -37,13 +38,15 @@ def layout_constants(formats: Sequence[Format]) -> dict[str, Constant]:
         "WARPS": WARPS,
         "TILE": TILE,
         "STRIP": STRIP,
-        **constants_of(Code),
+        **constants_of(Code, Scale),
         "CODES": sum({1 << format.code for format in formats}),
         "FORMATS": len(formats),
         "FORMAT_CODES": tuple(format.code for format in formats),
         "FORMAT_GROUPS": tuple(format.group for format in formats),
+        "FORMAT_SCALES": tuple(format.scale for format in formats),
         "FORMAT_UNIT_BYTES": tuple(map(unit_bytes, formats)),
         "NF4_LEVEL_BITS": struct.unpack("16i", struct.pack("16f", *NF4_LEVELS)),
+        "NUDGE_BITS": struct.unpack("i", struct.pack("f", pairs.NUDGE / 128))[0] >> 16,
     }
 
 
@@ -81,7 +84,7 @@ class Matrix:
         format, zeros = self.format, self.data.new_zeros
         if not format.is_quantised:
             return (zeros(len(block), self.columns, dtype=torch.bfloat16),)
-        scales = zeros(len(block), format.scales(self.columns), dtype=torch.float32)
+        scales = zeros(len(block), format.scales(self.columns), dtype=pairs.record_type(format))
         return zeros(len(block), format.code_bytes(self.columns)), scales
 
     def write(self, planes_of: Callable[[range], Planes]) -> None:
@@ -102,7 +105,7 @@ class Matrix:
     def read(self, block: range) -> Planes:
         units = torch.cat(self._slabs(block), 1)
         if self.format.is_quantised:
-            return packing.quantised_rows(units, self.format.code_bytes(packing.WEIGHTS))
+            return packing.quantised_rows(units, self.format)
         if self.format == PACKED:
             return (packing.unpack(units, self._spills, self._padding),)
         tiles = units.view(torch.bfloat16).view(len(units), -1, 2, TILE // 2, 8)
@@ -125,7 +128,7 @@ class Matrix:
         if self.format.code is Code.E4M3:  # older cards read its NaN as a number
             is_nan = (values & 0x7F).view(*scales.shape, -1).amax(2) == 0x7F
             scales = scales.masked_fill(is_nan, torch.nan)
-        return packing.quantised_units(values, scales, strips)
+        return packing.quantised_units(values, scales, strips, self.format)
 
     def _slabs(self, block: range) -> list[Tensor]:
         """Returns the block's part of each slab, as [tile, strip, bytes]."""

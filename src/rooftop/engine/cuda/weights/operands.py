@@ -24,10 +24,11 @@ from ...program import (
     TensorSpec,
 )
 from ...weights.binding import Parts
-from ...weights.formats import Format, Formats, as_quantised, as_tensor
+from ...weights.formats import Coded, Format, Formats, as_quantised, as_tensor
 from ..config import Heads, Shape
 from . import layout
 from .matrix import Matrix, Planes
+from .pairs import records_of
 
 Placed = list[tuple[TensorSpec, layout.Places]]
 
@@ -153,11 +154,14 @@ def _fill_matrix(matrix: Matrix, phase: layout.Reader, format: Format, given: Pa
     device, columns = matrix.data.device, layout.column_places(phase)
 
     @functools.lru_cache(3)  # the parts that a block and the next can share
-    def planes_of(name: str) -> Planes:
-        if not matrix.format.is_quantised:
-            return (as_tensor(given[name], format),)
-        quantised = as_quantised(given[name], format, device)
-        return quantised.codes, quantised.scales
+    def source_of(name: str) -> Tensor | Coded:
+        if matrix.format.is_quantised:
+            return as_quantised(given[name], format, device)
+        return as_tensor(given[name], format)
+
+    def planes_of(name: str, rows: slice) -> Planes:
+        source = source_of(name)[rows].to(device)
+        return (source,) if isinstance(source, Tensor) else (source.codes, records_of(source))
 
     def filled(block: range) -> Planes:
         planes = (
@@ -168,8 +172,8 @@ def _fill_matrix(matrix: Matrix, phase: layout.Reader, format: Format, given: Pa
                 continue
             first, end = (np.count_nonzero(places < edge) for edge in (block.start, block.stop))
             rows = torch.from_numpy(places[first:end] - block.start).to(device)
-            for plane, source in zip(planes, planes_of(name), strict=True):
-                values = source[first:end].to(device).to(plane.dtype)
+            for plane, source in zip(planes, planes_of(name, slice(first, end)), strict=True):
+                values = source.to(plane.dtype)
                 if isinstance(columns, slice):
                     plane[rows, : values.shape[1]] = values
                 else:

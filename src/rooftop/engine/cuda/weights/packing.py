@@ -10,6 +10,7 @@ bits say which, and four by how many times 8. A unit with more of them than fit 
 high bytes lie elsewhere as they are, and their number there takes the place of the exceptions.
 
 A quantised unit is its codes, in the order of those low bytes, and then its rows' scales.
+pairs.py says how integers and e2m1 codes differ.
 """
 
 from typing import NamedTuple
@@ -17,8 +18,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...weights.formats import PACKED
+from ...weights.formats import PACKED, Format
 from ..config import STRIP, TILE
+from .pairs import record_type, reordered
 
 WEIGHTS = TILE * STRIP
 EXCEPTIONS = 4
@@ -88,22 +90,24 @@ def unpack(units: Tensor, spills: Tensor, padding: Tensor) -> Tensor:
     return rows.reshape(tiles * TILE, -1).masked_fill(padding, 0)
 
 
-def quantised_units(codes: Tensor, scales: Tensor, strips: int) -> Tensor:
+def quantised_units(codes: Tensor, scales: Tensor, strips: int, format: Format) -> Tensor:
     """`codes` are bytes, of one or two weights each."""
     tiles = len(codes) // TILE
     lanes = codes.view(tiles, TILE, strips, STRIP // 8, 4, -1).permute(0, 2, 1, 4, 3, 5)
     ordered = lanes[:, :, ROW_ORDER].reshape(tiles, strips, TILE, 4, -1, 16).movedim(4, 2)
     by_strip = scales.view(tiles, TILE, strips, -1).transpose(1, 2).contiguous()
-    return torch.cat([ordered.flatten(2), by_strip.flatten(2).view(torch.uint8)], 2)
+    sections = reordered(ordered.flatten(2), format.code), by_strip.flatten(2).view(torch.uint8)
+    return torch.cat(sections, 2)
 
 
-def quantised_rows(units: Tensor, code_bytes: int) -> tuple[Tensor, Tensor]:
-    """Returns the codes and the scales again. A unit has `code_bytes` of the former."""
-    tiles, strips, _ = units.shape
-    ordered = units[..., :code_bytes].reshape(tiles, strips, -1, TILE, 4, 16).movedim(2, 4)
+def quantised_rows(units: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+    """Returns the codes and the scales again."""
+    (tiles, strips, _), code_bytes = units.shape, format.code_bytes(WEIGHTS)
+    codes = reordered(units[..., :code_bytes], format.code, back=True)
+    ordered = codes.reshape(tiles, strips, -1, TILE, 4, 16).movedim(2, 4)
     lanes = ordered[:, :, ROW_ORDER].reshape(tiles, strips, TILE, 4, STRIP // 8, -1)
-    scales = units[..., code_bytes:].contiguous().view(torch.float32).view(tiles, strips, TILE, -1)
-    rows = lanes.permute(0, 2, 1, 4, 3, 5), scales.transpose(1, 2)
+    scales = units[..., code_bytes:].contiguous().view(record_type(format))
+    rows = lanes.permute(0, 2, 1, 4, 3, 5), scales.view(tiles, strips, TILE, -1).transpose(1, 2)
     return rows[0].reshape(tiles * TILE, -1), rows[1].reshape(tiles * TILE, -1)
 
 

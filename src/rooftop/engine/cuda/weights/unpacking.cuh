@@ -10,6 +10,7 @@ template <int NUMBER>
 struct Format {
   static constexpr int CODE = FORMAT_CODES[NUMBER], UNIT_BYTES = FORMAT_UNIT_BYTES[NUMBER];
   static constexpr int GROUP = FORMAT_GROUPS[NUMBER];  // columns that share a scale
+  static constexpr int SCALE = FORMAT_SCALES[NUMBER];
   static constexpr bool IS_QUANTISED = GROUP > 0;
 };
 
@@ -46,9 +47,15 @@ struct LevelsInTable {
   __device__ float2 operator()(u32 word, int byte) const { return ptx::load_shared_pair(__byte_perm(word, own, 0x7604 + 16 * byte)); }
 };
 
+// A lane's 16 bytes of a row, in the first of a unit's planes of 32 such.
+__device__ inline const uint4* lanes_bytes(const char* unit, u32 row, u32 member) {
+  return reinterpret_cast<const uint4*>(unit) + (row ^ (row >> 1 & 1)) * 4 + member;
+}
+
 // What a lane of a tensor-core operand reads of ROWS neighbouring rows of a unit. It stands for WORDS words of each,
 // from FIRST on, where word i has the columns 8i + 2 * member and the next. All reading is done at its making.
-template <class F, int ROWS = 1, int FIRST = 0, int WORDS = STRIP / 8>
+// pairs.cuh has the same for the codes from E2M1 on.
+template <class F, int ROWS = 1, int FIRST = 0, int WORDS = STRIP / 8, bool = (F::CODE >= E2M1)>
 class Coded {
   static constexpr int BYTE_PLANES = F::CODE == NF4 ? 0 : 2, SCALES = F::IS_QUANTISED ? STRIP / F::GROUP : 1;
   struct alignas(WORDS) Nibbles { u32 words[WORDS / 4]; };
@@ -100,7 +107,7 @@ class Coded {
 #pragma unroll
     for (u32 r = 0; r < ROWS; ++r) {
       const u32 row = first_row + r;
-      const uint4* const own = reinterpret_cast<const uint4*>(unit) + (row ^ (row >> 1 & 1)) * 4 + member;  // in each plane of 32
+      const uint4* const own = lanes_bytes(unit, row, member);
 #pragma unroll
       for (int i = 0; BYTE_PLANES && i < WORDS / 8; ++i) bytes[r][i] = own[(FIRST / 8 + i) * 32];
       if constexpr (F::CODE != E4M3) nibbles[r] = reinterpret_cast<const Nibbles*>(own + BYTE_PLANES * 32)[FIRST / WORDS];

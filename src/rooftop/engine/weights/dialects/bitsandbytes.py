@@ -6,8 +6,9 @@ import math
 import torch
 
 from ...models.config import Config
-from ..formats import NF4, NF4_LEVELS, Part, Quantised
-from .dialect import Dialect, Tensors, modules, require, take
+from ..codes import NF4_LEVELS
+from ..formats import NF4, Part, Quantised
+from .dialect import OUTPUT, Dialect, Tensors, is_within, names_in, require, take
 
 STATE = ".quant_state.bitsandbytes__nf4"
 
@@ -16,7 +17,8 @@ def read(config: Config) -> Dialect:
     require(config, "load_in_8bit", False)
     key = "bnb_4bit_quant_type"
     require(Config({key: config.get(key, "fp4")}), key, "nf4")
-    return Dialect(NF4, modules(config, "llm_int8_skip_modules"), _gather)
+    spared = names_in(config, "llm_int8_skip_modules") or [OUTPUT]
+    return Dialect([NF4], lambda module: None if is_within(module, spared) else NF4, _gather)
 
 
 def _gather(tensors: Tensors) -> dict[str, Part]:

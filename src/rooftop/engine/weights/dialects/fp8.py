@@ -4,8 +4,8 @@ import torch
 
 from ....runtime.integers import ceil_div
 from ...models.config import Config, refuse
-from ..formats import FP8, Part, Quantised
-from .dialect import Dialect, Tensors, modules, require, take
+from ..formats import FP8, Format, Part, Quantised
+from .dialect import OUTPUT, Dialect, Spellings, Tensors, is_within, names_in, require, take
 
 SCALES = "_scale_inv"  # despite the name, they multiply
 
@@ -15,13 +15,16 @@ def read(config: Config) -> Dialect:
     require(config, "activation_scheme", "dynamic")
     require(config, "scale_fmt", "float")
     require(config, "expert_dtype", "fp8")
-    block = _block(config)
+    block, spared = _block(config), (OUTPUT, *names_in(config, "modules_to_not_convert"))
+
+    def expects(module: Spellings) -> Format | None:
+        return None if is_within(module, spared) else FP8
 
     def gather(tensors: Tensors) -> dict[str, Part]:
         names = [name for name, t in tensors.items() if t.dtype == torch.float8_e4m3fn]
         return {name: _matrix(tensors, name, *block) for name in names}
 
-    return Dialect(FP8, modules(config, "modules_to_not_convert"), gather)
+    return Dialect([FP8], expects, gather)
 
 
 def _block(config: Config) -> tuple[int, int]:
