@@ -13,7 +13,18 @@ from rooftop.engine.cuda.prefill.steps import steps_source
 from rooftop.engine.models import describe
 from rooftop.engine.program import compile_program
 from rooftop.engine.weights.binding import choose_formats
-from rooftop.engine.weights.formats import BF16, FP8, NF4, PACKED
+from rooftop.engine.weights.codes import Scale
+from rooftop.engine.weights.formats import (
+    BF16,
+    FP8,
+    INT4,
+    MXFP4,
+    MXFP8,
+    NF4,
+    NVFP4,
+    PACKED,
+    integers,
+)
 from rooftop.runtime.compiler import Source, cubin
 
 from ..cards import CARDS, H100
@@ -96,7 +107,7 @@ def step_and_attention(name, weight_format, architecture, spilled=0):
     [
         ("Llama-3.1-8B", "packed"),
         ("Qwen3-30B-A3B", "bf16"),
-        *(slow("Llama-3.1-8B", format) for format in ("bf16", "fp8", "nf4")),
+        *(slow("Llama-3.1-8B", format) for format in ("bf16", "fp8", "nf4", "int4", "nvfp4")),
         *(slow(name, "auto") for name in ("Qwen3-0.6B", "Llama-3.2-1B", *MOE_SHAPES, "wide-gemma")),
         *(slow(name, "bf16") for name in AT_THE_LIMITS),
     ],
@@ -123,6 +134,8 @@ def test_hoppers_kernel_uses_its_own_units_and_never_spills_or_calls(name, weigh
         ("sm_89", "qwen2-window", "bf16"),
         *(slow(card, "Llama-3.1-8B", "packed") for card in CARD_OF if card != "sm_90a"),
         slow("sm_86", "wide-gemma", "fp8"),
+        slow("sm_80", "Qwen3-30B-A3B", "nvfp4"),
+        slow("sm_120", "Llama-3.1-8B", "int4"),
     ],
 )
 def test_other_cards_need_none_of_them(architecture, name, weight_format):
@@ -148,7 +161,12 @@ def writes_to_running_operands(code, kernel):
     return found
 
 
-@pytest.mark.parametrize("format", [slow(BF16), PACKED, slow(FP8), slow(NF4)])
+WITH_FP16_SCALES = integers(4, 32, Scale.FLOAT16), integers(8, 16, Scale.FLOAT16)
+
+
+@pytest.mark.parametrize(
+    "format", [PACKED, *map(slow, (BF16, FP8, NF4, INT4, NVFP4, MXFP4, MXFP8, *WITH_FP16_SCALES))]
+)
 def test_prefills_products_run_four_at_a_time_without_spills(format):
     program = compile_program(describe(MODELS["Llama-3.1-8B"], {}))
     for source in gemm_sources(program, format, H100).values():
@@ -163,7 +181,7 @@ def test_prefills_products_run_four_at_a_time_without_spills(format):
 
 @pytest.mark.parametrize(
     ("architecture", "format"),
-    [("sm_80", FP8), ("sm_86", BF16), ("sm_120", NF4)],
+    [("sm_80", FP8), ("sm_86", BF16), ("sm_120", NF4), slow("sm_80", NVFP4), slow("sm_89", INT4)],
 )
 def test_prefill_compiles_for_other_cards(architecture, format):
     program = compile_program(describe(MODELS["gemma4-e2b"], {}))

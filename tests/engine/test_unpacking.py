@@ -20,11 +20,12 @@ from rooftop.engine.cuda.weights.pairs import records_of
 from rooftop.engine.weights.binding import bind
 from rooftop.engine.weights.codes import LEAST_E2M1_SCALE, MOST_E2M1_SCALE, Code, Scale
 from rooftop.engine.weights.formats import FP8, GROUPS, MXFP4, MXFP8, NVFP4, Quantised, integers
-from rooftop.runtime.compiler import Source
+from rooftop.runtime.compiler import Source, cubin
 from rooftop.runtime.structs import read_struct
 
 from ..checkpoints import MORE_CASES, random_ids, random_model
 from ..emulator import EMULATED, GPU, KERNELS
+from ..machine_code import needs_compiler, opcodes, stack_bytes
 from ..quantised_checkpoints import Scheme, save_mixed
 from .executors import TARGETS, engine_on, executor_of, poison, widths_of
 
@@ -45,7 +46,8 @@ Arguments = read_struct(KERNEL, "Arguments", MatrixArgument)
 # A dense layer and one with experts. Some widths are no multiple of a strip, or of a group.
 SMALL = MORE_CASES["qwen3-moe"] | {"mlp_only_layers": [0], "num_experts": 4}
 SMALL |= {"num_experts_per_tok": 2, "hidden_size": 160, "moe_intermediate_size": 96}
-WIDE = SMALL | {"hidden_size": 1184, "intermediate_size": 2208, "num_attention_heads": 12}
+WIDE = SMALL | {"hidden_size": 992, "intermediate_size": 2208}  # too small to pack, a format less
+WIDE |= {"num_attention_heads": 10, "head_dim": 128}
 QKV, OUT, HEAD = r".*[qkv]_proj", r".*o_proj", "lm_head"
 GATE_UP, DOWN = r".*(gate|up)_proj", r".*down_proj"
 # Each format is two kernels to compile, so these have one for each way of unpacking.
@@ -125,6 +127,14 @@ def test_every_weight_is_rounded_as_the_rule_says(where):
         if differs := int(((found != expected) & ~(found.isnan() & expected.isnan())).sum()):
             wrong.append((format, differs))
     assert not wrong
+
+
+@needs_compiler
+def test_unpacking_compiles_to_bf16_arithmetic_that_keeps_subnormals():
+    used = set(opcodes(code := cubin(UNPACK, "sm_90a"), "unpack"))
+    assert stack_bytes(code) == 0
+    assert any(opcode.startswith("HFMA2") and "BF16" in opcode for opcode in used)
+    assert not [opcode for opcode in used if "FTZ" in opcode and opcode.startswith(("H", "FMUL"))]
 
 
 def test_a_matrix_can_be_read_back(monkeypatch):
