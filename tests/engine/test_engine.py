@@ -94,7 +94,7 @@ def test_the_pytorch_executor_says_that_it_serves(monkeypatch, caplog):
         ("temperature", float("nan")),
         ("temperature", float("inf")),
         ("temperature", "1"),
-        ("top_k", -1),
+        ("top_k", -2),
         ("top_p", 1.1),
         ("min_p", -0.1),
         ("seed", 2**64),

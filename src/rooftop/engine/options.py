@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 from ..runtime.checks import integer, one_of
 from .forms import FORMS
 
-WeightFormat = Literal["auto", "bf16", "packed", "fp8", "nf4"]
+WeightFormat = Literal["auto", "bf16", "packed", "fp8", "nf4", "int4", "nvfp4"]
 LogprobsMode = Literal["raw", "processed"]
 
 PASS_ROWS = 2048  # the most tokens that an executor is given to read at once, of all sequences
