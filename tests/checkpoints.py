@@ -116,6 +116,9 @@ MORE_CASES = {
     "gemma4-26b": _gemma("gemma4_text", "sf", PROPORTIONAL, global_head_dim=64)
     | {"hidden_size_per_layer_input": 0, "enable_moe_block": True, "num_experts": 12}
     | {"top_k_experts": 3, "moe_intermediate_size": 40},
+    "gpt-oss": _case("gpt_oss", 96, 4, 2, 64, YARN | SHORT | {"truncate": False}, head_dim=32)
+    | {"num_local_experts": 6, "num_experts_per_tok": 2, "sliding_window": WINDOW}
+    | {"swiglu_limit": 1.25, "swiglu_alpha": 1.5},
     **HYBRIDS,
 }
 
@@ -153,6 +156,8 @@ def random_model(settings, seed=0):
             values = (not _has_offset_gains(config) or "linear_attn" in name) + 0.3 * noise
         elif name.endswith(("router.scale", "per_expert_scale")):
             values = (1 + 0.3 * noise) * (len(noise) ** 0.5 if "router.scale" in name else 1)
+        elif name.endswith("sinks"):  # so that they weigh about as much as the rest
+            values = 3 + noise
         elif name.endswith("A_log"):  # so that heads remember from a few tokens to hundreds
             values = torch.linspace(-5, -1, len(noise)) + 0.3 * noise
         elif name.endswith("bias"):
@@ -178,13 +183,15 @@ def with_separated_routers(model):
     count, table = model.config.num_experts, model.model.embed_tokens.weight
     table[:, :count] = torch.rand(len(table), count, generator=generator).argsort() / 8 - 0.5
     for name, parameter in model.named_parameters():
-        if name.endswith("o_proj.bias"):
-            parameter[:count] = 0
+        if name.endswith(("o_proj.bias", "router.bias", "down_proj_bias")) or (
+            name.endswith("down_proj") and model.config.model_type == "gpt_oss"
+        ):
+            parameter[..., :count] = 0
         elif any(writer in name for writer in ("o_proj", "out_proj", "down_proj")):
             parameter[..., :count, :] = 0
         elif "post_attention_layernorm" in name:
             parameter[:count] = not _has_offset_gains(model.config)
-        elif name.endswith("mlp.gate.weight"):
+        elif name.endswith(("mlp.gate.weight", "mlp.router.weight")):
             order = torch.randperm(count, generator=generator)
             parameter.copy_(2 * torch.eye(*parameter.shape)[order])
     return model

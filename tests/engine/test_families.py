@@ -64,7 +64,7 @@ def changed(case, **settings):
 
 @pytest.mark.parametrize(
     ("case", "where"),
-    runs(MORE_CASES, quick=["qwen3-moe", "gemma4-e2b", "qwen3-next", "gemma4-26b"]),
+    runs(MORE_CASES, quick=["qwen3-moe", "gemma4-e2b", "qwen3-next", "gemma4-26b", "gpt-oss"]),
 )
 def test_a_saved_checkpoint_meets_the_rule(case, where, tmp_path):
     model_of(case).save_pretrained(tmp_path)
@@ -77,7 +77,7 @@ def test_experts_meet_the_full_rule_where_routers_do_not_tie(case, where):
     Judge(model, IDS, separated=True).check(where, logits_of(model, where))
 
 
-@pytest.mark.parametrize("case", SPARSE)
+@pytest.mark.parametrize("case", [case for case in SPARSE if case != "gpt-oss"])
 def test_experts_one_by_one_and_packed_give_the_same_bits(case, tmp_path):
     model_of(case).save_pretrained(tmp_path)
     assert b"experts.0." in (tmp_path / "model.safetensors").read_bytes()
@@ -125,6 +125,8 @@ def test_the_rules_catch_a_window_off_by_one(case, where):
         ("qwen3-next", {"norm_topk_prob": True}),
         ("qwen3.5", {"rope_parameters": {"rope_theta": 500.0, "partial_rotary_factor": 0.5}}),
         ("gemma4-26b", {"top_k_experts": 2}),
+        ("gpt-oss", {"swiglu_limit": 7.0}),
+        ("gpt-oss", {"swiglu_alpha": 2.0}),
         ("gemma4-31b", {"final_logit_softcapping": None}),
     ],
     ids=str,
@@ -135,7 +137,8 @@ def test_the_rules_catch_a_changed_setting(case, fault):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "case", ["olmoe", "phi3", "gemma3", "gemma4-e2b", "gemma4-31b", "gemma4-26b", *HYBRIDS]
+    "case",
+    ["olmoe", "phi3", "gemma3", "gemma4-e2b", "gemma4-31b", "gemma4-26b", "gpt-oss", *HYBRIDS],
 )
 def test_every_tensor_moves_the_logits(case):
     for name in model_of(case).state_dict():
@@ -144,7 +147,9 @@ def test_every_tensor_moves_the_logits(case):
         assert not judge_of(case).accepts("float32", logits_of(model)), name
 
 
-@pytest.mark.parametrize("case", ["olmoe", "phi3", "gemma3", "gemma4-e2b", "qwen3.5-moe"])
+@pytest.mark.parametrize(
+    "case", ["olmoe", "phi3", "gemma3", "gemma4-e2b", "qwen3.5-moe", "gpt-oss"]
+)
 def test_an_update_in_two_parts_gives_the_new_models_bits(case):
     new = random_model(MORE_CASES[case], seed=1)
     tensors = list(new.state_dict().items())

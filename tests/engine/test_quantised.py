@@ -212,7 +212,7 @@ def test_a_nan_is_not_quantised_away(format):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"quant_method": "mxfp4"}, "quant_method = 'mxfp4'"),
+        ({"quant_method": "hqq"}, "quant_method = 'hqq'"),
         ({"bits": 4}, "quant_method = None"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt = 'e5m2'"),
         ({"quant_method": "fp8", "activation_scheme": "static"}, "activation_scheme = 'static'"),

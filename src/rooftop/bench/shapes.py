@@ -81,6 +81,33 @@ MOE_SHAPES: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 40960,
         "rope_parameters": {"rope_type": "default", "rope_theta": 1_000_000.0},
     },
+    "Gemma-4-26B-A4B": {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 30,
+        "hidden_size": 2816,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 256,
+        "num_global_key_value_heads": 2,
+        "global_head_dim": 512,
+        "attention_k_eq_v": True,
+        "sliding_window": 1024,
+        "intermediate_size": 2112,
+        "enable_moe_block": True,
+        "moe_intermediate_size": 704,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 30.0,
+        "vocab_size": 262144,
+        "max_position_embeddings": 262144,
+    },
+    "gpt-oss-20b": {
+        "model_type": "gpt_oss",
+        "num_hidden_layers": 24,
+        "num_local_experts": 32,
+        "max_position_embeddings": 131072,
+    },
 }
 _QWEN3_5 = {
     "vocab_size": 248320,
@@ -146,8 +173,9 @@ def random_model(shape: str, device: torch.device) -> Any:
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     decoder = model.model
-    for layer in decoder.layers if "num_experts" in NAMED_SHAPES[shape] else ():
-        layer.mlp.experts = decoder.layers[0].mlp.experts
+    owners = [module for module in decoder.modules() if hasattr(module, "experts")]
+    for owner in owners:
+        owner.experts = owners[0].experts
     model.to_empty(device=device).tie_weights()
     decoder.rotary_emb = type(decoder.rotary_emb)(config).to(device)
     draw_weights(model)
@@ -156,10 +184,11 @@ def random_model(shape: str, device: torch.device) -> Any:
 
 
 def draw_weights(model: torch.nn.Module) -> None:
-    """Draws the weights of a model without biases as transformers does."""
+    """Draws the weights as transformers does."""
     generator = torch.Generator(next(model.parameters()).device).manual_seed(0)
-    for name, weight in model.named_parameters():
-        if weight.ndim > 1:
+    factors = [(name, b) for name, b in model.named_buffers() if name.endswith("layer_scalar")]
+    for name, weight in *model.named_parameters(), *factors:
+        if weight.ndim > 1 or name.endswith(("bias", "sinks")):
             weight.data.normal_(0, 0.02, generator=generator)
         elif name.endswith("A_log"):
             weight.data.uniform_(0.01, 16, generator=generator).log_()

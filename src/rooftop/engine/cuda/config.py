@@ -2,12 +2,13 @@
 
 import enum
 import math
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 
 from ...runtime.compiler import Constant, Source
 from ...runtime.integers import ceil_div
-from ..models import Attention, Model
+from ..models import Attention, ClampedGate, Model
 from ..program import Buffer, Epilogue, Product, Program
 
 ROOT = Path(__file__).parent
@@ -56,14 +57,22 @@ def constants_of(*enums: type[enum.IntEnum] | type[enum.IntFlag]) -> dict[str, i
     return {name: int(member) for each in enums for name, member in each.__members__.items()}
 
 
-def epilogue_constants(program: Program) -> dict[str, int]:
+def epilogue_constants(program: Program) -> dict[str, Constant]:
     """Returns the constants that leave out of a product's end what the model never needs."""
     products = program.products()
     used = {phase.epilogue for phase in products} | {TERM for p in products if p.sums_experts}
-    return constants_of(Epilogue) | {
+    gate = program.model.activation
+    clamp = (
+        (gate.slope * math.log2(math.e), gate.limit) if isinstance(gate, ClampedGate) else (0, 0)
+    )
+    return {
+        **constants_of(Epilogue),
         "TERM": TERM,
         "EPILOGUES": sum(1 << epilogue for epilogue in used),
         "GELU": program.model.activation == "gelu",
+        "CLAMPS": isinstance(gate, ClampedGate),
+        "CLAMP_BITS": struct.unpack("2i", struct.pack("2f", *clamp)),
+        "EXPERT_BIASES": any(phase.experts and phase.biases for phase in products),
         "CAPS": program.model.logit_cap is not None,
     }
 
@@ -161,6 +170,7 @@ class Shape:
         """Returns the constants that heads.cuh needs."""
         mixer = self.attention
         return {
+            "HAS_SINKS": mixer.has_sinks,
             "GATES_HEADS": mixer.is_gated,
             "PAGE": self.page,
             "NORMS_HEADS": mixer.norm == "head",
@@ -223,7 +233,7 @@ def shape_of(program: Program) -> Shape:
         ("the number of head shapes and windows", len(variants), MAX_VARIANTS),
         (
             "the number of ways to norm heads",
-            len({(a.norm, a.value_norm, a.clip, a.is_gated) for a in attentions}),
+            len({(a.norm, a.value_norm, a.clip, a.is_gated, a.has_sinks) for a in attentions}),
             1,
         ),
         ("the number of expert shapes", len(mixtures), 1),

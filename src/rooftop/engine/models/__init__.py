@@ -7,11 +7,20 @@ from dataclasses import replace
 from typing import Any
 
 from .config import Config, refuse
-from .families import gemma, llama, mistral, olmoe, phi, qwen, qwen3_5
+from .families import gemma, gpt_oss, llama, mistral, olmoe, phi, qwen, qwen3_5
 from .generation import with_tokens
-from .model import Activation, Attention, DeltaNet, Experts, Layer, Model
+from .model import Activation, Attention, ClampedGate, DeltaNet, Experts, Layer, Model
 
-__all__ = ["Activation", "Attention", "DeltaNet", "Experts", "Layer", "Model", "describe"]
+__all__ = [
+    "Activation",
+    "Attention",
+    "ClampedGate",
+    "DeltaNet",
+    "Experts",
+    "Layer",
+    "Model",
+    "describe",
+]
 
 logger = logging.getLogger("rooftop")
 
@@ -27,6 +36,7 @@ FAMILIES: dict[str, Callable[[Config], Model]] = {
     "qwen3_5_text": qwen3_5.describe,
     "qwen3_5_moe_text": qwen3_5.describe_moe,
     "qwen3_next": qwen3_5.describe_next,
+    "gpt_oss": gpt_oss.describe,
     "olmoe": olmoe.describe,
     "phi3": phi.describe,
     "smollm3": llama.describe_smollm3,

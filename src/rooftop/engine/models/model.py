@@ -8,7 +8,16 @@ from .config import Config
 from .names import Names
 from .rope import Rope
 
-Activation = Literal["silu", "gelu"]  # GELU in its tanh form
+
+@dataclass(frozen=True)
+class ClampedGate:
+    """This is (up + 1) * gate * sigmoid(slope * gate), with the gate and the size of up limited."""
+
+    slope: float
+    limit: float
+
+
+Activation = Literal["silu", "gelu"] | ClampedGate  # GELU in its tanh form
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +34,7 @@ class Attention:
     value_norm: bool = False  # an RMS norm without a gain on each value head
     clip: float | None = None
     borrows: int | None = None  # the earlier layer whose KV it reads, having none of its own
+    has_sinks: bool = False  # a score for each head that joins its softmax, and has no value
     is_gated: bool = False  # each query is followed by gates, whose sigmoids scale its result
 
     @property

@@ -43,6 +43,7 @@ class Names:
     qkv: tuple[str, ...] = "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"
     fused_qkv: str | None = None  # a module that may stand for those three
     head_norms: tuple[str, ...] = "self_attn.q_norm", "self_attn.k_norm"
+    sinks: str = "self_attn.sinks"  # a tensor
     attention_out: str = "self_attn.o_proj"
     delta_net: str = "linear_attn."
     mlp_norm: str = "post_attention_layernorm"
@@ -57,12 +58,13 @@ class Names:
     layer_embedding: LayerEmbeddingNames | None = None
 
     # Within an MLP or an expert.
-    gate_up: tuple[str, ...] = "gate_proj", "up_proj"
+    gate_up: tuple[str, ...] = "gate_proj", "up_proj"  # or one, in which they alternate
     fused_gate_up: str | None = None
     down: str = "down_proj"
     # Within `experts`: the tensors that hold those of all experts at once.
     stacked_gate_up: str = "gate_up_proj"
     stacked_down: str = "down_proj"
+    transposes_experts: bool = False  # in those two, unless they are quantised
 
     aliases: tuple[tuple[str, str], ...] = ()  # a part of a name in some files, and ours for it
     unused: tuple[str, ...] = UNUSED  # patterns of the tensors that are passed over

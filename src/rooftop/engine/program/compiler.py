@@ -172,9 +172,9 @@ def _attention(model: Model, mixer: Attention, n: int, at: str) -> Branch:
     )
     out = _parts([names.attention_out], [model.hidden], queries, at)
     last = replace(_down(out, model.out_bias), label="attention_out", reads=Buffer.ATTENDED)
-    return [project, Attend(label="attention", mixer=mixer, norms=norms)], replace(
-        last, mixer=mixer
-    )
+    sinks = TensorSpec(at + names.sinks, (mixer.heads,)) if mixer.has_sinks else None
+    attend = Attend(label="attention", mixer=mixer, norms=norms, sinks=sinks)
+    return [project, attend], replace(last, mixer=mixer)
 
 
 def _feed_forward(model: Model, layer: Layer, at: str) -> Branch:
@@ -210,14 +210,20 @@ def _sparse(
     names, hidden = model.names, model.hidden
     of_all = at + names.experts, experts.routed
     routers = _parts([names.router], [experts.routed], hidden, at)
-    gate_up = _of_experts(*of_all, names.gate_up, names.stacked_gate_up, (inner, hidden))
+    rows = 2 * inner // len(names.gate_up)
+    gate_up = _of_experts(*of_all, names.gate_up, names.stacked_gate_up, (rows, hidden))
     down = _of_experts(*of_all, [names.down], names.stacked_down, (hidden, inner))
     if experts.has_shared:
         routers += _parts([names.shared_router], [1], hidden, at)
         gate_up += _parts(names.gate_up, [inner, inner], hidden, at + names.shared_expert)
         down += _parts([names.down], [hidden], inner, at + names.shared_expert)
     route = Route(
-        label="route", matrix=MatrixSpec(routers), norm=norm, epilogue=Epilogue.STORE, among=experts
+        label="route",
+        matrix=MatrixSpec(routers),
+        biases=_biases(routers, model.mlp_bias),
+        norm=norm,
+        epilogue=Epilogue.STORE,
+        among=experts,
     )
     gated = replace(_gate_up(model, gate_up, norm), experts=experts)
     return route, gated, replace(_down(down, model.mlp_bias), experts=experts)
@@ -275,9 +281,14 @@ def _of_experts(
 
 
 def _biases(parts: tuple[TensorSpec, ...], exist: bool) -> tuple[TensorSpec, ...]:
-    return tuple(
-        TensorSpec(p.name.replace(".weight", ".bias"), p.shape[:1]) for p in parts if exist
-    )
+    def bias_of(part: TensorSpec) -> TensorSpec:
+        bias = TensorSpec(part.name.replace(".weight", ".bias"), part.shape[:1])
+        if (whole := part.within) is None or len(whole.shape) < 3:
+            return bias
+        stacked = TensorSpec(f"{whole.name}_bias", whole.shape[:2])
+        return replace(bias, within=stacked, first_row=part.first_row // whole.shape[1])
+
+    return tuple(map(bias_of, parts)) if exist else ()
 
 
 def _gain(model: Model, module: str, size: int | None = None) -> TensorSpec:

@@ -26,7 +26,7 @@ class Epilogue(enum.IntEnum):
 
     ADD = 0  # residual + y
     STORE = enum.auto()  # y
-    GATE = enum.auto()  # activation(the gate's half of y) * the other half
+    GATE = enum.auto()  # activation(gate) * up, of two parts or of the alternating rows of one
     GATE_EMBEDDING = enum.auto()  # activation(y) * the layer's own embedding
     LOGITS = enum.auto()  # cap * tanh(y / cap), if there is a cap
 
@@ -159,6 +159,11 @@ class Product(_Phase):
         return Buffer.ASIDE if self.is_aside else WRITTEN_BY[self.epilogue]
 
     @property
+    def parts_of_each(self) -> int:
+        """Counts an expert's parts, or those of a dense matrix."""
+        return len(self.matrix.parts) // (self.experts.count if self.experts else 1)
+
+    @property
     def sums_experts(self) -> bool:
         return self.experts is not None and self.reads is Buffer.GATED
 
@@ -189,6 +194,7 @@ class Attend(_Phase):
 
     mixer: Attention
     norms: tuple[TensorSpec, ...]  # of the queries and the keys
+    sinks: TensorSpec | None = None
     writes: ClassVar = Buffer.ATTENDED
 
 

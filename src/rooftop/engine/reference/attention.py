@@ -61,7 +61,7 @@ class PagedAttention:
     def for_step(
         self, runs: list[Run]
     ) -> Callable[[torch.Tensor, Attend, torch.Tensor], torch.Tensor]:
-        """Returns attention as a function of a layer's projections and gains.
+        """Returns attention as a function of a layer's projections, and its gains or sinks.
 
         The layers share their masks and angles.
         """
@@ -86,7 +86,8 @@ class PagedAttention:
             for run in runs:
                 cells, visible = sight_of(run, group, mixer.window)
                 queries, entries = heads[run.rows, : mixer.heads], pool.index_select(0, cells)
-                outputs.append(_attend(queries, entries.float(), visible, mixer.scale))
+                sinks = gain if mixer.has_sinks else None
+                outputs.append(_attend(queries, entries.float(), visible, mixer.scale, sinks))
             return torch.cat(outputs) if gates is None else torch.cat(outputs) * gates.sigmoid()
 
         return attend
@@ -125,15 +126,26 @@ def _without_gates(qkv: torch.Tensor, mixer: Attention) -> tuple[torch.Tensor, t
 
 
 def _attend(
-    queries: torch.Tensor, entries: torch.Tensor, visible: torch.Tensor | None, scale: float
+    queries: torch.Tensor,
+    entries: torch.Tensor,
+    visible: torch.Tensor | None,
+    scale: float,
+    sinks: torch.Tensor | None,
 ) -> torch.Tensor:
     """A NaN would pass through a mask, so it is set aside and given to the rows that see it."""
     if visible is not None:
         is_nan = ~entries.sum((1, 2)).isfinite()
         entries = entries.masked_fill(is_nan[:, None, None], 0)
+    mask = visible
+    if sinks is not None:  # one more position, whose key and value are zero
+        entries = functional.pad(entries, (0, 0, 0, 0, 0, 1))
+        mask = entries.new_zeros(len(sinks), len(queries), len(entries))
+        mask[:, :, -1] = sinks[:, None]
+        if visible is not None:
+            mask[:, :, :-1].masked_fill_(~visible, -torch.inf)
     keys, values = entries[None].transpose(1, 2).chunk(2, 1)
     attended = functional.scaled_dot_product_attention(
-        queries[None].transpose(1, 2), keys, values, visible, scale=scale, enable_gqa=True
+        queries[None].transpose(1, 2), keys, values, mask, scale=scale, enable_gqa=True
     )
     rows = attended[0].transpose(0, 1).flatten(1)
     if visible is None:

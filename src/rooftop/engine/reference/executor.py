@@ -17,7 +17,7 @@ from ...runtime.progress import with_progress
 from ..capacity import Capacity, Room
 from ..executor import Plan, Progress, Sampled, Samples, Setup, Stop, Work, no_token_error
 from ..kv import KvMemory, try_resize
-from ..models import Experts
+from ..models import Activation, ClampedGate, Experts
 from ..options import Launch
 from ..parking import Parking
 from ..program import (
@@ -47,7 +47,7 @@ DEFAULT_CHUNK = 256
 # Where the CPU has no bf16 arithmetic, widening the matrix first is faster from this many rows on.
 WIDEN_FROM_ROWS = 4
 WIDENED_ELEMENTS = 1 << 20
-ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
+ACTIVATIONS: dict[Activation | None, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
     "gelu": partial(functional.gelu, approximate="tanh"),
 }
@@ -58,6 +58,7 @@ class Routes:
     """These are a step's choices of an expert by a row, sorted by expert."""
 
     rows: torch.Tensor
+    experts: torch.Tensor
     weights: torch.Tensor
     counts: list[int]  # for each expert
 
@@ -174,10 +175,10 @@ class TorchExecutor:
             case Product():
                 buffers[phase.writes] = y = self._product(phase, buffers[phase.reads], step)
                 if isinstance(phase, Route):
-                    factors = phase.factors and self._vectors[phase.factors.name]
+                    factors = self._vectors[phase.factors.name] if phase.factors else None
                     step.routes = _route(y, phase.among, factors)
             case Attend():
-                gains = self._stacked(phase.norms)
+                gains = self._stacked((phase.sinks,) if phase.sinks else phase.norms)
                 buffers[phase.writes] = step.attend(buffers[Buffer.PRODUCTS], phase, gains)
             case Recur():
                 inputs = buffers[Buffer.PRODUCTS], buffers[Buffer.ASIDE], self._vectors
@@ -224,13 +225,16 @@ class TorchExecutor:
             groups = (x if phase.sums_experts else x[routes.rows]).split(routes.counts)
             pairs = zip(groups, matrix.chunk(phase.experts.count), strict=True)
             y = torch.cat([self._multiply(rows, expert) for rows, expert in pairs if len(rows)])
+            if phase.biases:
+                y += self._stacked(phase.biases).view(phase.experts.count, -1)[routes.experts]
             if phase.sums_experts:
                 sums = y.new_zeros(len(step.tokens), y.shape[1])
                 y = sums.index_add_(0, routes.rows, y * routes.weights)
         else:
             y = self._multiply(x, matrix)
-        y = y * phase.scale if phase.scale != 1 else y
-        return _epilogue(phase, y + self._stacked(phase.biases) if phase.biases else y, step)
+            y = y * phase.scale if phase.scale != 1 else y
+            y = y + self._stacked(phase.biases) if phase.biases else y
+        return _epilogue(phase, y, step)
 
     def _multiply(self, x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
         if self._widens and len(x) >= WIDEN_FROM_ROWS:
@@ -296,7 +300,10 @@ def _epilogue(phase: Product, y: torch.Tensor, step: Step) -> torch.Tensor:
         case Epilogue.STORE:
             return y
         case Epilogue.GATE:
-            gate, up = y.chunk(2, -1)
+            gate, up = y.chunk(2, -1) if phase.parts_of_each == 2 else (y[:, ::2], y[:, 1::2])
+            if isinstance(clamp := phase.activation, ClampedGate):
+                gate, up = gate.clamp(max=clamp.limit), up.clamp(-clamp.limit, clamp.limit)
+                return (up + 1) * gate * (clamp.slope * gate).sigmoid()
             return ACTIVATIONS[phase.activation](gate) * up
         case Epilogue.GATE_EMBEDDING:
             assert step.layer_embeddings is not None
@@ -321,7 +328,9 @@ def _route(logits: torch.Tensor, experts: Experts, factors: torch.Tensor | None)
     weights = torch.cat([weights, shared.sigmoid()], 1)
     order = chosen.flatten().argsort(stable=True)
     counts = chosen.flatten().bincount(minlength=experts.count).tolist()
-    return Routes(order // experts.chosen, weights.reshape(-1, 1)[order], counts)
+    return Routes(
+        order // experts.chosen, chosen.flatten()[order], weights.reshape(-1, 1)[order], counts
+    )
 
 
 def _cpu_has_bf16() -> bool:

@@ -120,7 +120,8 @@ def read_parts(model: Model, stored: Tensors) -> Parts:
         if tensor.is_meta:
             raise ValueError(f"{name} has no data: it is offloaded or on the meta device")
         check_whole(name, tensor)
-        named[name] = tensor
+        is_transposed = model.names.transposes_experts and name.endswith("_proj")
+        named[name] = tensor.mT if is_transposed and tensor.ndim == 3 else tensor
     if not (dialect := dialect_of(model)):
         return dict(named)
     gathered = dialect.gather(named)
@@ -210,22 +211,32 @@ def _cut(program: Program, found: Parts) -> Parts:
     for tensor, home in homes.items():
         part = whole[home.name]
         if home is not tensor:
-            part = part[tensor.first_row : tensor.first_row + tensor.shape[0]]
+            part = _within(part, tensor)
         if isinstance(part, torch.Tensor) and (tensor.offset, tensor.scale) != (0, 1):
             part = (part.float() + tensor.offset) * tensor.scale
         parts[tensor.name] = part
     return parts
 
 
+def _within(whole: Part, tensor: TensorSpec) -> Part:
+    """Takes a view, even of experts that are stacked and transposed."""
+    first = tensor.first_row
+    if isinstance(whole, torch.Tensor) and whole.ndim > len(tensor.shape):
+        if whole.ndim == 2:
+            return whole[first]
+        whole, first = whole[first // whole.shape[1]], first % whole.shape[1]
+    return whole[first : first + tensor.shape[0]]
+
+
 def _checked(name: str, found: Part, shape: tuple[int, ...]) -> Part:
-    """Stacked experts come back as one tall matrix."""
+    """Stacked experts are one tall matrix if they are quantised."""
     if isinstance(found, Coded):
         shape = (shape[0] * shape[1], shape[2]) if len(shape) == 3 else shape
     elif found.dtype not in FLOATS:
         raise ValueError(f"{name} is {found.dtype}, which no quantization_config accounts for")
     if found.shape != shape:
         raise ValueError(f"{name} has shape {tuple(found.shape)}; the config says {shape}")
-    return found.flatten(0, 1) if isinstance(found, torch.Tensor) and found.ndim == 3 else found
+    return found
 
 
 def _same(a: Part, b: Part) -> bool:

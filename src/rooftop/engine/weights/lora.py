@@ -116,6 +116,9 @@ def check_shapes(adapter: Adapter) -> None:
 def _matched(parts: Parts, adapter: Adapter) -> tuple[Parts, dict[str, list[Change]]]:
     """Gives each matrix and vector by itself, and the changes to it."""
     base = adapter.base
+    for name in (*adapter.changes, *adapter.replaced) if base.names.transposes_experts else ():
+        if _experts_in(base, name):  # PEFT's versions differ in which way round they take these
+            raise ValueError(f"the adapter changes {name}; merge it with PEFT's merge_and_unload()")
     parts = dict(_unstacked(base, parts)) | dict(_unstacked(base, adapter.replaced))
     shares: dict[str, list[Change]] = defaultdict(list)
     for name, changes in adapter.changes.items():
@@ -160,7 +163,7 @@ def _experts_in(model: Model, name: str) -> list[list[str]]:
     if not found or int(found[2]) >= model.layers:
         return []
     experts = model.stack[int(found[2])].experts
-    matrices = ("gate_proj", "up_proj") if found[3] == "gate_up_proj" else ("down_proj",)
+    matrices = model.names.gate_up if found[3] == "gate_up_proj" else (model.names.down,)
     count = experts.routed if experts else 0
     return [[f"{found[1]}.{e}.{matrix}.weight" for matrix in matrices] for e in range(count)]
 
@@ -169,9 +172,15 @@ def _unstacked(model: Model, parts: Mapping[str, Part]) -> Iterator[tuple[str, P
     """A base and its adapter may each stack the experts or not, so both are taken apart."""
     for name, part in parts.items():
         if matrices := [matrix for expert in _experts_in(model, name) for matrix in expert]:
-            tall = part.flatten(0, -2) if isinstance(part, torch.Tensor) else part
-            rows = -(-tall.shape[0] // len(matrices))
-            yield from ((each, tall[i * rows : (i + 1) * rows]) for i, each in enumerate(matrices))
+            talls: list[Part] = (
+                [*part] if isinstance(part, torch.Tensor) and part.ndim == 3 else [part]
+            )
+            count = -(-len(matrices) // len(talls))
+            rows = -(-talls[0].shape[0] // count)
+            pieces = (tall[i * rows : (i + 1) * rows] for tall in talls for i in range(count))
+            if len(talls) * count != len(matrices):
+                raise ValueError(f"{name} has shape {tuple(part.shape)}, for other experts")
+            yield from zip(matrices, pieces, strict=True)
         else:
             yield name, part
 

@@ -102,6 +102,7 @@ class HeadVector {
 };
 
 static_assert(!(GATES_HEADS && NORMS_PROJECTIONS));
+static_assert(!(HAS_SINKS && (NORMS_HEADS || NORMS_PROJECTIONS)), "sinks take the place of the gains");
 
 // Attention's results have been rounded to bf16 when their gates scale them.
 __device__ inline u32 gated_pair(u32 attended, float2 gates) {

@@ -47,9 +47,8 @@ __device__ inline void shrink(float (&values)[4], float2 shares) { values[0] *= 
 
 // Folds the spans' records, which lie STRIDE floats apart, for four dimensions. A record is H::PART_WIDTH floats.
 template <class H, int STRIDE, int IN_FLIGHT = 16>
-__device__ inline uint2 fold_spans(const float* record, int count, int dimension) {
+__device__ inline uint2 fold_spans(const float* record, int count, int dimension, Softmax whole) {
   float4 sums = {};
-  Softmax whole;
   for (; count > 0; count -= IN_FLIGHT, record += IN_FLIGHT * STRIDE) {
     float4 values[IN_FLIGHT] = {};
     Softmax softmax[IN_FLIGHT];  // one that stays empty changes nothing

@@ -24,6 +24,9 @@ struct alignas(8) Softmax {
   __device__ Softmax of_quad() const { return {top, lanes_sum<4>(total)}; }
 };
 
+// The spans of a query are folded into this. A sink is a score without a value, so it weighs like a span of its own.
+__device__ inline Softmax before_spans(const float* sinks, int head) { return HAS_SINKS ? Softmax{__ldg(sinks + head) * LOG2_E, 1} : Softmax{}; }
+
 // Hides what a query cannot see. It lies `ahead` of the first position.
 template <class H, int HALF, int COUNT>
 __device__ inline void mask(float (&scores)[COUNT], int ahead) {

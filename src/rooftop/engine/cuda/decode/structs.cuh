@@ -7,7 +7,7 @@ struct Phase {
   Matrix matrix;        // attention: its data are the layer's KV pages, and a recurrence's its states
   u16* rows;            // [STEP_ROWS][columns]: a product's input, or a mixer's output
   const float* vector;  // a product's bias or null, attention's rotary table, DeltaVectors, or the gain of the phase's own norm
-  const float* gain;    // of the next norm; attention: of each query and key head, or null; a router: of each expert
+  const float* gain;    // of the next norm; attention: of each query and key head, or its sinks, or null; a router: of each expert
   u8 op, epilogue;
   u16 flags;
   u16 index;            // the layer, or a filter's round

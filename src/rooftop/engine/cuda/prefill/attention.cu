@@ -23,7 +23,7 @@ struct Arguments {
   const PassRow* rows;
   const QueryTile* tiles;
   const float* rotary;
-  const float* gains;
+  const float* gains;     // or sinks
   const float* products;  // the projections, or their terms
   const float* scales;    // for terms: of each row's norm
   const float* bias;      // for terms, or null
@@ -239,6 +239,7 @@ __device__ inline void consume(const Arguments& args, const Tile& tile) {
   uint4 weights[H::STRETCH / 16];
   Softmax span[2];
   Folded folded;
+  for (int half = 0; half < 2; ++half) folded.softmax[half] = before_spans(args.gains, column(half) / H::WIDTH);
   bool adds = false;
   const auto score = [&](const Stretch& stretch) { stretch.await(), multiply<true, H::STRETCH>(scores, queries, stretch.data(), false); };
   const auto mix = [&] { multiply<false, SLICE>(values, weights, current.data() + H::VALUE_OFFSET + tile.slice * 16, adds); };

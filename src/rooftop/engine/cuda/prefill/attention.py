@@ -153,7 +153,7 @@ class Attention:
             slots = next(
                 (n for n, blocks in self._blocks.items() if teams <= blocks), SPAN_SLOTS[-1]
             )
-            arguments = self._for_spans.bytes_with(**layer, slots=slots)
+            arguments = self._for_spans.bytes_with(**layer, sinks=gains, slots=slots)
             shared = self._spans.shared_bytes[slots]
             yield Call(self._attend_spans, self._blocks[slots], 32, arguments, shared)
         if decoders is Decoders.LONG:

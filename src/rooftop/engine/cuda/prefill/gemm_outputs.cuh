@@ -90,7 +90,7 @@ __device__ inline void add_bias(const Arguments& args, int column, float (&total
 template <class E, int SUMS>
 __device__ inline void store_outputs(const Arguments& args, int column, Group group, const float (&total)[SUMS]) {
   const int row = group.first_row + first_of_lane();
-  const float2 bias = bias_of(args, column);
+  const float2 bias = bias_of(args, column + (EXPERT_BIASES ? group.expert * args.expert_tiles * TILE : 0));
   float2 scales[SUMS / 4];
 #pragma unroll
   for (int i = 0; i < SUMS / 4; ++i)

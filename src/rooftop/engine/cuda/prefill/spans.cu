@@ -23,6 +23,7 @@ struct Arguments {
   int* first_spans;    // of each row, in that list
   const u32* queries;  // [rows][heads][WIDTH / 2]
   const char* cache;   // of the layer
+  const float* sinks;  // of each head, if the model has them
   float* span_parts;   // [spans][TEAMS][RECORDS]
   char* attended;      // swizzled
   const int* decoders; // how many of the first rows decode
@@ -118,7 +119,7 @@ __device__ inline void store_whole(const Arguments& args, const Item& item, cons
   for (int second = 0; second < 2; ++second) {
     const int head = lane_id() % 4 * 2 + second;
     if (head >= TEAM) return;
-    Softmax whole;
+    Softmax whole = before_spans(args.sinks, item.team() * TEAM + head);
     const Fold mix(whole, {second ? tops.y : tops.x, second ? totals.y : totals.x});
 #pragma unroll
     for (int d = 0; d < H::WIDTH / 16; ++d) {
@@ -207,5 +208,5 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) fold_rows(const __gr
   ptx::await_previous();
   if (spans <= 1) return;
   const float* const record = args.span_parts + u64(first) * (TEAMS * RECORDS) + column / H::WIDTH * H::PART_WIDTH;
-  *reinterpret_cast<uint2*>(args.attended + swizzled_offset(row, column, args.capacity)) = fold_spans<H, TEAMS * RECORDS, IN_FLIGHT>(record, spans, column % H::WIDTH);
+  *reinterpret_cast<uint2*>(args.attended + swizzled_offset(row, column, args.capacity)) = fold_spans<H, TEAMS * RECORDS, IN_FLIGHT>(record, spans, column % H::WIDTH, before_spans(args.sinks, column / H::WIDTH));
 }

@@ -133,6 +133,8 @@ class Operands:
             return self._vector(len(norms) * width, parts, ones)
         if isinstance(phase, Route) and phase.factors:
             return self._vector(phase.among.count, _at(0, phase.factors))
+        if isinstance(phase, Attend) and phase.sinks:
+            return self._vector(phase.mixer.heads, _at(0, phase.sinks))
         if isinstance(phase, Attend) and phase.norms:
             mixer = phase.mixer
             count = mixer.heads + mixer.kv_heads

@@ -2,7 +2,7 @@
 
 from ...models import Model
 from ...models.config import Config, refuse
-from . import auto_round, awq, bitsandbytes, compressed_tensors, fp8, gptq, modelopt
+from . import auto_round, awq, bitsandbytes, compressed_tensors, fp8, gptq, modelopt, mxfp4
 from .dialect import Dialect
 
 DIALECTS = {
@@ -13,6 +13,7 @@ DIALECTS = {
     "fp8": fp8.read,
     "gptq": gptq.read,
     "modelopt": modelopt.read,
+    "mxfp4": mxfp4.read,
 }
 
 

@@ -209,10 +209,12 @@ struct Attention {
     const auto gate = [&](int column) { return args.products + item.row * H::projected(false) + H::gate_of(item.team * TEAM * H::WIDTH + column); };
     const Softmax softmax = sums.softmax.of_quad();
     if (spans == 1) {
-      const float2 totals = of_own_heads(softmax.total);
+      const float2 totals = of_own_heads(softmax.total), tops = HAS_SINKS ? of_own_heads(softmax.top) : float2{};
       return sums.for_each([&](int head, int dimension, float value, bool is_odd) {
         const int column = head * H::WIDTH + dimension;
-        const u32 result = attended_pair(value, 0, is_odd ? totals.y : totals.x);
+        Softmax whole = {is_odd ? tops.y : tops.x, is_odd ? totals.y : totals.x};
+        if (const Softmax span = whole; HAS_SINKS) value = Fold(whole = before_spans(phase.gain, item.team * TEAM + head), span)(0, value);
+        const u32 result = attended_pair(value, 0, whole.total);
         attended[column] = GATES_HEADS ? gated_pair(result, make_float2(__ldcg(gate(column)), 0)) : result;
       });
     }
@@ -224,7 +226,7 @@ struct Attention {
     if (!compute_any(threadIdx.x == 0 && ptx::add_acquire_release(ticket, 1) == spans - 1)) return;
     if (threadIdx.x == 0) *ticket = 0;
     for (int i = threadIdx.x; i < TEAM * QUADS; i += COMPUTE_THREADS) {
-      const uint2 results = fold_spans<H, TEAMS * RECORDS>(records + i / QUADS * PART_WIDTH, spans, i % QUADS * 4);
+      const uint2 results = fold_spans<H, TEAMS * RECORDS>(records + i / QUADS * PART_WIDTH, spans, i % QUADS * 4, before_spans(phase.gain, item.team * TEAM + i / QUADS));
       reinterpret_cast<uint2*>(attended)[i] = GATES_HEADS ? gated_quad(results, gate(4 * i)) : results;
     }
   }

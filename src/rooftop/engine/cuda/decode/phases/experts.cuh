@@ -60,6 +60,9 @@ __device__ inline void route(const Arguments& args, const Phase& phase, Deadline
   compute_sync();
 }
 
+// From a column of the first product, which has only the active experts.
+__device__ inline int among_all_experts(u32 column) { return shared().routing.active[column / (EXPERT_TILES * TILE)] * (EXPERT_TILES * TILE) + column % (EXPERT_TILES * TILE); }
+
 // Adds active expert `number`'s product to a row's sum, if the row chose it. `taken` counts those that it did.
 __device__ inline void take_if_chosen(int row, int number, float2 y, float2& sum, int& taken) {
   const Routing& routing = shared().routing;

@@ -106,7 +106,7 @@ __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& s
 
     // Asked for now, needed after the product.
     float2 bias = {}, gain = {}, y[HALVES] = {};
-    if (has_tile && phase.vector) bias = load_pair(phase.vector, column);
+    if (has_tile && phase.vector && !(EXPERT_BIASES && phase.sums_experts())) bias = load_pair(phase.vector, EXPERT_BIASES && phase.is_sparse() ? among_all_experts(column) : column);
     if (has_tile && adds_to_residual) {
       gain = load_pair(phase.gain, column);
 #pragma unroll
@@ -118,6 +118,7 @@ __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& s
 #pragma unroll 1
     for (int term = 0; term < terms; ++term) {
       float sums[PAIRS][HALVES][4] = {};
+      if (EXPERT_BIASES && phase.sums_experts() && has_tile) bias = load_pair(phase.vector, shared().routing.active[term] * tiles_of(phase) * TILE + column);
       phase.matrix.with_format([&](auto format) {
         multiply<decltype(format)>(phase.matrix, tiles_left, input, term * EXPERT_COLUMNS, slot, deadline, sums);
       });
@@ -125,7 +126,7 @@ __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& s
       for (int half = 0; half < HALVES; ++half) {
         const float2 total = add_segments(sums, half, tiles, rows - half * 8, adds_to_residual && !phase.sums_experts() ? added(y[half], bias) : float2{});
         if (!phase.sums_experts()) y[half] = total;
-        else if (const int row = half * 8 + lane_id() / 4; row < rows) take_if_chosen(row, term, unpack_bf16(Epilogue<TERM>::apply(total, 1, {}, {}, {})), y[half], taken[half]);
+        else if (const int row = half * 8 + lane_id() / 4; row < rows) take_if_chosen(row, term, unpack_bf16(Epilogue<TERM>::apply(total, 1, bias, {}, {})), y[half], taken[half]);
         if (half + 1 < HALVES || term + 1 < terms || tiles_left > WARPS) compute_sync();  // before the sums are overwritten
       }
     }
