@@ -77,6 +77,13 @@ def test_options_are_for_rows_that_give_none(batch):
     assert answers[0]["seed"] == answers[4]["choices"][0]["seed"] == 8
 
 
+@pytest.mark.parametrize(("option", "value"), [("max-tokens", 0), ("top-p", 2), ("stop", "")])
+def test_a_bad_option_is_one_error(batch, option, value):
+    status, said = batch.run(questions(3), f"--{option}", value)
+    assert (status in (1, 2), batch.out.exists()) == (True, False)
+    assert option in said.replace("_", "-")
+
+
 def test_a_rows_seed_depends_on_the_option_and_the_row_alone(batch):
     def texts(rows, *options):
         return {r["id"]: r["generation"]["text"] for r in batch.records(rows, *options)}

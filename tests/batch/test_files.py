@@ -5,12 +5,15 @@ import datetime
 import io
 import json
 import math
+import string
 
+import pandas
 import pyarrow.parquet
 import pytest
 
 from rooftop.batch import readers
 
+from ..serve.servers import HELLO
 from .files import json_lines, questions
 
 ROWS = [
@@ -48,8 +51,10 @@ SAVED = {
     "titled.csv": "Questions\n\n" + table().replace("prompt,max_tokens", " PROMPT ,Max Tokens"),
     "floats.csv": table([row | {"id": float(row["id"])} for row in ROWS]),
     "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "joined.csv": table(ROWS[:1]) + "\ufeff" + table(ROWS[1:]),
     "tabs.tsv": table(delimiter="\t"),
     "rows.parquet": parquet(ROWS),
+    "unmarked text.parquet": parquet([row | {"prompt": row["prompt"].encode()} for row in ROWS]),
 }
 
 
@@ -67,6 +72,48 @@ def test_tables_hold_chats(batch):
     greedy = *LIMIT, "--temperature", 0
     texts = [answer["text"] for answer in batch.answers(rows, *greedy)]
     assert [a["text"] for a in batch.answers(table(cells), *greedy, name="in.csv")] == texts
+
+
+def test_cells_hold_lists_as_json_and_never_as_python_prints_them(batch):
+    rows = [{"prompt": HELLO, "stop": stop} for stop in ([], list(string.ascii_letters[:16]))]
+    cells = [{name: json.dumps(value, indent=1) for name, value in row.items()} for row in rows]
+    assert batch.answers(table(cells), *LIMIT, name="in.csv") == batch.answers(rows, *LIMIT)
+    printed = [
+        {"prompt": "a", "messages": "", "stop": ["a", "b"]},
+        {"prompt": HELLO},
+        {"messages": HELLO},
+    ]
+    errors = [a["error"] for a in batch.answers(table(printed), name="in.csv", status=3)]
+    assert [error["param"] for error in errors] == ["stop", "prompt", "messages"]
+    assert all("json.dumps" in error["message"] for error in errors)
+
+
+def test_a_blank_or_nan_cell_gives_no_value(batch):
+    rows = [{"prompt": "a", "ignore_eos": "TRUE", "max_tokens": n} for n in (" ", "NaN", " 3")]
+    answers = batch.answers(table(rows), *LIMIT, name="in.csv")
+    assert [answer["completion_tokens"] for answer in answers] == [9, 9, 3]
+
+
+def test_a_mails_body_is_no_request(batch):
+    rows = [{"body": "Dear all", "prompt": ""}, {"body": "Dear you", "prompt": "a"}]
+    answers = batch.answers(rows, *LIMIT, status=3)
+    assert ["text" in answer for answer in answers] == [False, True]
+
+
+def test_a_cell_that_python_cannot_hold_fails_its_row_alone(batch):
+    days = pyarrow.array([0] * 70 + [2**31 - 1, 0], pyarrow.date32())
+    columns = {"prompt": [b"\xff", *[b"a"] * 71], "day": days}
+    pyarrow.parquet.write_table(pyarrow.table(columns), batch.folder / "in.parquet")
+    answers = batch.answers(None, "--max-tokens", 1, name="in.parquet", status=3)
+    errors = {a["error"]["line"]: a["error"]["message"].split()[2] for a in answers if "error" in a}
+    assert (len(answers), errors) == (72, {1: "'prompt'", 71: "'day'"})
+
+
+def test_a_column_of_pandas_own_type_is_read_as_it_is_stored(batch):
+    months = pandas.period_range("1970-03", periods=1, freq="M")
+    pandas.DataFrame({"prompt": ["a"], "month": months}).to_parquet(batch.folder / "in.parquet")
+    (record,) = batch.records(None, *LIMIT, name="in.parquet")
+    assert record["month"] == 2
 
 
 def test_parquets_other_types_become_json(batch):
@@ -102,12 +149,16 @@ def test_a_line_beyond_the_limit_fails_alone(batch, monkeypatch):
         ("in.json", json.dumps(ROWS), "one JSON object"),
         ("in.txt", table(), "not named .csv"),
         ("in.jsonl", json_lines([ROWS[0], {"generation": 1}]), "line 2: the row has a field"),
+        ("in.jsonl", json_lines([{"generation": 1}, ROWS[0]]), "line 1: the row has a field"),
+        ("in.jsonl", LINES.encode("utf-16")[:-1], "in.jsonl begins as utf-16"),
+        ("in.csv", "prompt,réponse\na,b\n".encode("cp1252"), "line 1: the header is not UTF-8"),
+        ("in.parquet", parquet([{"prompt": "a", "prompt ": "b"}]), "the same name"),
         ("in.csv", "id,question\n1,a\n", "no header"),
         ("in.csv", "prompt,prompt\na,b\n", "the same name"),
         ("in.csv", 'id,prompt\n1,a\n2,"open\n3,c\n', "line 3: its quoting is broken"),
         ("in.parquet", parquet(ROWS)[:-20], "cannot be read as Parquet"),
     ],
-    ids=range(10),
+    ids=range(14),
 )
 def test_a_file_that_cannot_be_used_is_refused_before_any_work(batch, name, content, cause):
     status, said = batch.run(content, name=name)

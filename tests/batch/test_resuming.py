@@ -2,11 +2,14 @@
 
 import random
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from rooftop.batch.output import Output
 
 from ..engine.executors import eventually
 from ..serve.servers import HELLO
@@ -95,9 +98,10 @@ def test_failed_rows_are_tried_again(batch):
 
 def test_a_finished_run_loads_no_model_even_if_its_files_moved(batch, folder):
     whole = finished(batch)
-    batch.model = folder
+    batch.model, written = folder, batch.out.stat().st_mtime_ns
     assert batch.run("\ufeff\r\n" + json_lines(ROWS), name="saved again.jsonl")[0] == 0
     assert (batch.ledger, batch.out.read_bytes()) == (None, whole)
+    assert batch.out.stat().st_mtime_ns == written
 
 
 @pytest.mark.parametrize(
@@ -147,6 +151,47 @@ def test_outputs_that_cannot_be_right(batch, name, cause):
     status, said = batch.run(ROWS)
     assert (status, records_in(batch.folder / "in.jsonl")) == (1, ROWS)
     assert cause in said
+
+
+@pytest.mark.parametrize("suffix", ["lock", "run", "tmp", "run.tmp"])
+def test_no_file_beside_the_output_takes_the_inputs_place(batch, suffix):
+    status, said = batch.run(ROWS, name=(name := f"out.jsonl.{suffix}"))
+    assert (status, records_in(batch.folder / name)) == (1, ROWS)
+    assert "not the input" in said
+
+
+def test_a_disk_that_fills_is_named_and_loses_nothing(batch):
+    resource = pytest.importorskip("resource")
+    whole, limits = finished(batch), resource.getrlimit(resource.RLIMIT_FSIZE)
+    batch.out.unlink()
+    batch.prepare = lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+    try:
+        status, said = batch.run(None)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (status, batch.out.stat().st_size) == (1, 2000)
+    assert f"cannot write {batch.out}: File too large" in said
+    batch.prepare = lambda ledger: None
+    assert (batch.run(None)[0], batch.out.read_bytes()) == (0, whole)
+
+
+def test_ctrl_c_says_how_far_it_came(batch, monkeypatch):
+    whole, add = finished(batch), Output.add
+
+    def add_and_interrupt(output, record):
+        add(output, record)
+        if output.missing == 20:
+            signal.raise_signal(signal.SIGINT)
+
+    batch.out.unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(Output, "add", add_and_interrupt)
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job may ignore it
+        status, said = batch.run(None, "--max-sequences", 1)
+        signal.signal(signal.SIGINT, before)
+    assert status == 130
+    assert f"Stopped with {len(records_in(batch.out))} of the 30 rows" in said
+    assert (batch.run(None)[0], batch.out.read_bytes()) == (0, whole)
 
 
 def test_the_output_keeps_its_link_and_its_permissions(batch):

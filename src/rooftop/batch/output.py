@@ -1,6 +1,7 @@
 """The output file, which is also the journal from which a run resumes."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -40,8 +41,13 @@ class Output:
         if record.number in self:
             raise RuntimeError(f"row {record.number} was answered twice")
         self._offsets[record.number - 1] = self._file.tell()
-        self._file.write(f"{record.text}\n".encode("ascii"))
-        self._file.flush()
+        try:
+            self._file.write(f"{record.text}\n".encode("ascii"))
+            self._file.flush()
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                self.close()  # so that no record follows the torn one
+            raise _unwritten(self._path, error) from None
 
     def close(self) -> None:
         self._file.close()
@@ -51,7 +57,8 @@ class Output:
         if self.missing:
             raise RuntimeError(f"{self.missing} rows got no record; run the same command again")
         self.close()
-        self._rewrite()
+        if any(before > after for before, after in itertools.pairwise(self._offsets)):
+            self._rewrite()
 
     def _find_answers(self, column: str | None) -> bool:
         """Tells whether that is all the file holds. Failed rows and a torn one are done again."""
@@ -94,8 +101,11 @@ class Output:
 def resuming(path: Path, source: Input, column: str, settings: Json) -> Iterator[Output]:
     """Opens an output that is new, or that was made from this input with these settings."""
     path = path.resolve()
-    if path.exists() and (not path.is_file() or path.samefile(source.path)):
-        raise ValueError(f"the output {path} must be a regular file, and not the input")
+    for own in path, *(_beside(path, suffix) for suffix in ("lock", "run", "tmp", "run.tmp")):
+        if own.exists() and (not own.is_file() or own.samefile(source.path)):
+            raise ValueError(
+                f"the run writes {own}, which must be a regular file, and not the input"
+            )
     if path.suffix.lower() in (".csv", ".tsv", ".parquet"):
         raise ValueError(f"the output is JSON Lines, so do not name it {path.suffix}")
     if not path.parent.is_dir():
@@ -136,9 +146,15 @@ def _replace(path: Path, write: Callable[[BinaryIO], object]) -> None:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+    except OSError as error:
+        raise _unwritten(draft, error) from None
     finally:
         draft.unlink(missing_ok=True)
 
 
+def _unwritten(path: Path, error: OSError) -> OSError:
+    return OSError(f"cannot write {path}: {error.strerror}; the same command goes on from here")
+
+
 def _beside(path: Path, suffix: str) -> Path:
-    return path.with_name(f"{path.name}.{suffix}")
+    return Path(f"{path}.{suffix}")

@@ -6,20 +6,26 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy
 import pydantic_core
 
 from ..serve.settings import MAX_BODY_BYTES
 from ..serve.wire import Json
 
+if TYPE_CHECKING:
+    import pyarrow
+
 PROMPTS = ("messages", "prompt")
+TEXTS = (*PROMPTS, "system")
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"  # for a single column, whose commas are text
 TITLE_LINES = 20  # the most above a header
 PARQUET_ROWS = 64  # at a time
 UNDECODED = re.compile("[\udc80-\udcff]")
 TOO_LONG = f"the row is over {MAX_BODY_BYTES} characters"
+NOT_UTF8 = "is not UTF-8 text; save the file as CSV UTF-8"
 
 
 class Entry(NamedTuple):
@@ -42,33 +48,53 @@ def read_entries(path: Path) -> Iterator[Entry]:
     return _csv(path) if suffix in (".csv", ".tsv") else _json_lines(path)
 
 
-def from_arrow(row: Json) -> Json:
-    """Gives JSON's types. Arrow fills each object with nulls for the keys of all the others."""
+def arrow_entries(block: "pyarrow.RecordBatch | pyarrow.Table", first: int) -> Iterator[Entry]:
+    """Gives JSON's types. A cell that Python cannot hold, such as a far date, fails its row."""
+    columns = [(name, block[name], plain_name(name) in TEXTS) for name in block.column_names]
+    for at in range(block.num_rows):
+        fields, problem = {}, None
+        for name, column, is_text in columns:
+            try:
+                cell = column[at].as_py(maps_as_pydicts="strict")
+                fields[name] = _as_json(_from_arrow(cell, is_text))
+            except (ValueError, OverflowError, KeyError) as error:
+                problem = f"the column {name!r:.80} cannot be read: {error}"
+        yield Entry(first + at, fields, problem)
 
-    def without_nulls(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: without_nulls(v) for key, v in value.items() if v is not None}
-        return list(map(without_nulls, value)) if isinstance(value, list) else value
 
-    return _as_json({key: without_nulls(value) for key, value in row.items()})
+def _from_arrow(value: Any, is_text: bool) -> Any:
+    """Arrow fills each object with nulls for the others' keys. Old writers mark no text as such."""
+    if isinstance(value, numpy.ndarray | numpy.generic):  # from Ray Data
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _from_arrow(v, is_text) for key, v in value.items() if v is not None}
+    if isinstance(value, list):
+        return [_from_arrow(item, is_text) for item in value]
+    return value.decode() if is_text and isinstance(value, bytes) else value
 
 
-def _as_json(fields: Json) -> Json:
-    """Turns NaN, which pandas writes for a missing value, into null."""
-    text = pydantic_core.to_json(fields, inf_nan_mode="null", bytes_mode="base64")
-    return dict(pydantic_core.from_json(text))
+def _as_json(value: object) -> Any:
+    """Gives null for NaN, which is pandas' missing value, and for objects that Ray has pickled."""
+    text = pydantic_core.to_json(
+        value, inf_nan_mode="null", bytes_mode="base64", fallback=lambda _: None
+    )
+    return pydantic_core.from_json(text)
 
 
 def _lines(path: Path) -> Iterator[str | None]:
     """Yields None for a line that is too long to hold."""
     with path.open("rb") as start:
         encoding = json.detect_encoding(start.read(4))
-    with path.open(encoding=encoding, errors="surrogateescape") as file:
-        while line := file.readline(MAX_BODY_BYTES + 1):
-            is_too_long = len(line.removesuffix("\n")) > MAX_BODY_BYTES
-            while is_too_long and line and not line.endswith("\n"):
-                line = file.readline(MAX_BODY_BYTES)
-            yield None if is_too_long else line.lstrip("\ufeff")  # joined files have one in each
+    try:
+        with path.open(encoding=encoding, errors="surrogateescape") as file:
+            while line := file.readline(MAX_BODY_BYTES + 1):
+                is_too_long = len(line.removesuffix("\n")) > MAX_BODY_BYTES
+                while is_too_long and line and not line.endswith("\n"):
+                    line = file.readline(MAX_BODY_BYTES)
+                yield None if is_too_long else line.lstrip("\ufeff")  # joined files have several
+    except UnicodeDecodeError as error:
+        problem = f"begins as {encoding}, and does not go on so ({error.reason})"
+        raise ValueError(f"{path} {problem}; save it again as UTF-8") from None
 
 
 def _json_lines(path: Path) -> Iterator[Entry]:
@@ -101,7 +127,8 @@ def _csv(path: Path) -> Iterator[Entry]:
     header, line = [name.strip().strip('"') for name in names], above + 1
     try:
         for cells in reader:
-            if any(map(str.strip, cells)):
+            is_header = cells == names and len(names) > 1  # joined files have several
+            if any(map(str.strip, cells)) and not is_header:
                 yield _csv_entry(line, header, cells)
             line = above + reader.line_num + 1
     except csv.Error as error:
@@ -123,15 +150,14 @@ def _header(path: Path, lines: Iterable[str]) -> tuple[int, str, list[str]]:
         splits = {d: next(csv.reader([line], delimiter=d)) for d in DELIMITERS}
         for delimiter, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
             if any(plain_name(cell) in PROMPTS for cell in cells):
-                if len(set(named := list(filter(None, map(str.strip, cells))))) < len(named):
-                    raise ValueError(f"{path}, line {number}: two columns have the same name")
+                _check_names(f"{path}, line {number}", cells)
                 return number, delimiter if len(cells) > 1 else NO_DELIMITER, cells
     raise ValueError(f"{path} has no header with a column named messages or prompt")
 
 
 def _csv_entry(line: int, header: list[str], cells: list[str]) -> Entry:
     if any(map(UNDECODED.search, cells)):
-        return Entry(line, {}, "the row is not UTF-8 text; save the file as CSV UTF-8")
+        return Entry(line, {}, f"the row {NOT_UTF8}")
     pairs = enumerate(itertools.zip_longest(header, cells, fillvalue=""), 1)
     fields = {name or f"column {at}": cell for at, (name, cell) in pairs if name or cell}
     if any(cells[len(header) :]):
@@ -143,12 +169,25 @@ def _csv_entry(line: int, header: list[str], cells: list[str]) -> Entry:
 def _parquet(path: Path) -> Iterator[Entry]:
     import pyarrow.parquet
 
+    def stored(column: pyarrow.Array) -> pyarrow.Array:
+        """Or a column of Ray's or pandas' own type would be read by whether that is imported."""
+        return column.storage if isinstance(column.type, pyarrow.ExtensionType) else column
+
     try:
         # With a buffer it reads page by page, however large a row group is.
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            batches = file.iter_batches(PARQUET_ROWS, use_threads=False)
-            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
-            for number, row in enumerate(rows, 1):
-                yield Entry(number, from_arrow(row))
-    except pyarrow.ArrowException as error:
+            _check_names(str(path), names := file.schema_arrow.names)
+            first = 1
+            for batch in file.iter_batches(PARQUET_ROWS, use_threads=False):
+                columns = list(map(stored, batch.columns))
+                yield from arrow_entries(pyarrow.record_batch(columns, names), first)
+                first += batch.num_rows
+    except (pyarrow.ArrowException, OSError) as error:
         raise ValueError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def _check_names(place: str, columns: list[str]) -> None:
+    if any(map(UNDECODED.search, columns)):
+        raise ValueError(f"{place}: the header {NOT_UTF8}")
+    if len(set(names := list(filter(None, map(str.strip, columns))))) < len(names):
+        raise ValueError(f"{place}: two columns have the same name")

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,8 +10,9 @@ from typing import Any
 
 import pydantic_core
 
+from ..engine import Sampling
 from ..serve.errors import ApiError, BadField
-from ..serve.jobs import SEED_BITS, Heavier, Job, ServedModel
+from ..serve.jobs import INHERITED, SEED_BITS, Heavier, Job, ServedModel
 from ..serve.openai.chat import ChatBody, read_chat
 from ..serve.openai.completions import CompletionBody, read_completion
 from ..serve.openai.responses.request import read_response
@@ -31,6 +33,9 @@ OWN_FIELDS = {
     if name not in ("model", "stream", "stream_options")
 }
 TEXT_FIELDS = ("prompt", "stop", "cache_salt", "regex", "grammar", "guided_regex", "guided_grammar")
+# Where a field is text, these are the cells that hold a list, as JSON or as Python prints it.
+STOPS = re.compile(r"""\[\s*(["'].*["']\s*)?\]""", re.DOTALL)
+TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +47,11 @@ class Options:
     raw: bool = False
     column: str = "generation"
     sampling: Mapping[str, Any] = field(default_factory=dict)  # for rows that give none
+
+    def __post_init__(self) -> None:
+        """Makes a bad option one error, and not one for each row."""
+        names = self.sampling.keys() & {*INHERITED, "max_tokens", "stop", "json_schema"}
+        Sampling(**{name: self.sampling[name] for name in names})
 
 
 class Requests:
@@ -100,12 +110,14 @@ class Requests:
 
     def _of_plain(self, named: Json) -> tuple[str, Json]:
         body = {OWN_FIELDS[name]: value for name, value in named.items() if name in OWN_FIELDS}
-        body = {name: _typed(name, value) for name, value in body.items()}
+        body = {name: typed for name in body if (typed := _typed(name, body[name])) is not None}
         if ("messages" in body) == ("prompt" in body):
             problem = "messages or a prompt" + ", and not both" * ("prompt" in body)
             raise ApiError(400, f"the row must have {problem}", code="invalid_row")
         prompt, is_chat = body.get("prompt"), self._has_template and not self._options.raw
-        if isinstance(prompt, str) and is_chat:
+        if isinstance(prompt, str) and is_chat and TURNS.match(prompt):
+            body["messages"] = _json_of("prompt", body.pop("prompt"))
+        elif isinstance(prompt, str) and is_chat:
             body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
         elif isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):  # as TRL has it
             body["messages"] = body.pop("prompt")
@@ -120,8 +132,23 @@ class Requests:
 
 def _typed(name: str, value: object) -> object:
     """Reads the JSON in a table's cell. Any other text is left for the server to judge."""
-    if isinstance(value, str) and (name not in TEXT_FIELDS or (name, value[:2]) == ("stop", '["')):
-        with contextlib.suppress(ValueError):
-            is_flag = value.lower() in ("true", "false")
-            return pydantic_core.from_json(value.lower() if is_flag else value)
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    if name in TEXT_FIELDS and not (name == "stop" and STOPS.fullmatch(text)):
+        return value
+    if text.lower() in ("true", "false", "nan", ""):
+        return {"true": True, "false": False}.get(text.lower())
+    if text.startswith(("[", "{")):
+        return _json_of(name, text)
+    with contextlib.suppress(ValueError):
+        return pydantic_core.from_json(text)
     return value
+
+
+def _json_of(name: str, cell: str) -> object:
+    try:
+        return pydantic_core.from_json(cell)
+    except ValueError as error:
+        problem = f"is not JSON ({error}); write such a cell with json.dumps"
+        raise BadField(name, problem) from None

@@ -60,15 +60,12 @@ class Input:
             raise ValueError(f"{path} {cause}")
         stamp, digest, size = _stamp(path), hashlib.sha256(), 0
         first: Entry | None = None
-        is_openai, models = None, set[str]()
+        is_openai, models, taken = None, set[str](), 0
         for entry in read_entries(path):
             size, first, named = size + 1, first or entry, by_plain_name(entry.fields)
             digest.update(to_json([entry.fields, bool(entry.problem)]).encode())
-            if is_openai is None and (named.keys() & PROMPTS or "body" in named):
-                is_openai = not named.keys() & PROMPTS
-            if is_openai is False and column in entry.fields:
-                problem = f"the row has a field {column!r} already"
-                raise ValueError(f"{path}, line {entry.line}: {problem}; choose another --column")
+            is_openai = _is_request(named) if is_openai is None else is_openai
+            taken = taken or entry.line * (column in entry.fields)
             if is_openai and isinstance(body := named.get("body"), dict) and len(models) < 4:
                 models |= {f"{body['model']!s:.80}"} if body.get("model") else set()
         if first is None:
@@ -79,6 +76,9 @@ class Input:
                 f"no row of {path} has messages, a prompt or a request's body (line {first.line}: "
                 f"{cause}). A file that is not named .csv, .tsv or .parquet is read as JSON Lines"
             )
+        if taken and not is_openai:
+            problem = f"the row has a field {column!r} already"
+            raise ValueError(f"{path}, line {taken}: {problem}; choose another --column")
         return cls(path, size, digest.hexdigest(), is_openai, frozenset(models), stamp)
 
     def rows(self) -> Iterator[Row]:
@@ -100,6 +100,13 @@ class Input:
     def _check_unchanged(self) -> None:
         if _stamp(self.path) != self.stamp:
             raise RuntimeError(f"{self.path} was changed while it was being read")
+
+
+def _is_request(named: Json) -> bool | None:
+    """Gives None for a row of neither kind. A plain row may have a `body`, as a mail does."""
+    if named.keys() & PROMPTS:
+        return False
+    return isinstance(named.get("body"), dict) or named.keys() >= {"body", "customid"} or None
 
 
 def _stamp(path: Path) -> tuple[int, int]:

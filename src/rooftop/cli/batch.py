@@ -11,7 +11,6 @@ import typer
 from typer import Option
 
 from ..batch import require_extra
-from ..engine import Sampling
 from ..engine.capacity import DEFAULT_SEQUENCES
 from .options import (
     Adapter,
@@ -47,7 +46,7 @@ def batch(
     file: Annotated[Path, typer.Argument(metavar="IN", help="JSON Lines, .csv, .tsv or .parquet.")],
     out: Annotated[Path, Option("--output", "-o", help="JSON Lines. An unfinished one resumes.")],
     model: Model,
-    max_tokens: Annotated[int | None, Option(help="The most new tokens.")] = None,
+    max_tokens: Annotated[int | None, Option(min=1, help="The most new tokens.")] = None,
     temperature: Annotated[float | None, Option(help="0 is greedy. Default: the model's.")] = None,
     top_k: Annotated[int | None, Option(help="Keep this many tokens; 0 keeps all.")] = None,
     top_p: Annotated[float | None, Option(help="Keep tokens up to this probability.")] = None,
@@ -79,7 +78,6 @@ def batch(
         "json_schema": json_schema and decoded(json_schema.read_bytes(), str(json_schema)),
     }
     sampling = {name: value for name, value in given.items() if value is not None}
-    Sampling(**sampling)  # a bad option is one error, and not one for each row
     check_replicas(ray, replicas)
     require_extra("batch" if ray is None else "ray")
     from ..batch.identity import identify, pinned
@@ -88,6 +86,7 @@ def batch(
     from ..batch.rows import Input
     from ..batch.run import run
 
+    options = Options(name=model, seed=seed, raw=raw, column=column, sampling=sampling)
     source = Input.survey(file, column)
     if others := sorted(source.models - {model}):
         note(f"Rows name the model {', '.join(others)}, and {model} answers them")
@@ -111,14 +110,18 @@ def batch(
         "kv_tokens": "max" if kv_tokens is None else kv_tokens,
         "max_sequences": max_sequences,
     }
-    options = Options(name=model, seed=seed, raw=raw, column=column, sampling=sampling)
     with resuming(out, source, column, {"model": identity, **deciding}) as output:
         if earlier := source.size - output.missing:
             note(f"{out} has {earlier} of the {source.size} rows already")
         if not output.missing:
             return output.finish()
-        with _backend(model, loading, options, ray, replicas) as backend:
-            summary = run(source, output, backend)
+        try:
+            with _backend(model, loading, options, ray, replicas) as backend:
+                summary = run(source, output, backend)
+        except KeyboardInterrupt:
+            done = f"{source.size - output.missing} of the {source.size} rows"
+            note(f"Stopped with {done} in {out}; the same command goes on from here")
+            raise
     return _report(summary, out)
 
 

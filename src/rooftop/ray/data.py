@@ -11,7 +11,7 @@ import pyarrow
 import ray
 
 from ..batch.answering import Answerer
-from ..batch.readers import from_arrow
+from ..batch.readers import PROMPTS, Entry, arrow_entries, plain_name
 from ..batch.records import Record, plain_answer
 from ..batch.requests import OWN_FIELDS, Options
 from ..batch.rows import Row, key_of
@@ -53,6 +53,7 @@ def generate(
     if unknown := sampling.keys() - (set(OWN_FIELDS.values()) - {"messages", "prompt"}):
         raise TypeError(f"{min(unknown)} is not a sampling field; an engine's go into engine=")
     name, seed = os.fspath(model), integer("seed", seed, 0)
+    sampling = {field: value for field, value in sampling.items() if value is not None}
     options = Options(name=name, seed=seed, raw=raw, column=column, sampling=sampling)
     engines = Engines.on_cluster({**(engine or {}), "model": name}, replicas)
     return _staged(dataset, Generate, engines, options)
@@ -113,12 +114,13 @@ class Generate:
     async def __call__(self, block: pyarrow.Table) -> pyarrow.Table:
         if self._column in block.column_names:
             raise ValueError(f"the rows have a column {self._column!r} already; choose another")
-        rows = map(from_arrow, block.to_pylist(maps_as_pydicts="strict"))
-        answers = await asyncio.gather(*map(self._answer, rows))
+        if not any(plain_name(name) in PROMPTS for name in block.column_names):
+            raise ValueError(f"no column is named messages or prompt: {block.column_names}")
+        answers = await asyncio.gather(*map(self._answer, arrow_entries(block, first=1)))
         return block.append_column(self._column, pyarrow.array(answers, ANSWER))
 
-    async def _answer(self, fields: Json) -> Json:
-        row = Row(number=0, line=0, fields=fields, key=key_of(fields))
+    async def _answer(self, entry: Entry) -> Json:
+        row = Row(0, entry.line, entry.fields, key_of(entry.fields), entry.problem)
         answer = plain_answer(row, (await self._answerer.answer(row, is_openai=False)).reply)
         if "error" in answer:
             return {"error": answer["error"]["message"]}
