@@ -1,5 +1,7 @@
 """Tests on a real cluster of two nodes. Only `test_ray.py` may run them, in its namespace."""
 
+import asyncio
+import contextlib
 import fcntl
 import json
 import os
@@ -9,84 +11,133 @@ import socket
 import struct
 import subprocess
 import sys
-import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
+import numpy
 import openai
 import psutil
+import pyarrow
 import pytest
 import ray
 from prometheus_client.parser import text_string_to_metric_families
-from ray._private.node import Node
-from ray.cluster_utils import Cluster
 
 from rooftop import Engine
+from rooftop.batch.requests import Options
 from rooftop.ray import generate
 from rooftop.ray.cluster import Engines, joining
+from rooftop.ray.data import Generate
+from rooftop.ray.replicas import deployed
+from rooftop.serve.settings import Settings
 
 from ..batch.conftest import batch, rooftop  # noqa: F401
 from ..batch.files import questions
 from ..engine.executors import eventually
 from ..serve.sdk import sdk_client
-from ..serve.servers import ledger_engine
+from ..serve.servers import HELLO, ledger_engine
 from .test_ray import environment  # noqa: F401
 
 SET_FLAGS, UP = 0x8914, 1  # of a network interface
 PATIENCE = 240  # seconds, for engines to start on a busy machine
-WATCHFUL = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}  # for dead nodes
+DOCS = Path(__file__).parents[2] / "docs" / "batches.md"
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    """Each node claims a GPU, which only a `Ledger` is given."""
+def head():
+    """Starts two nodes by the manual's lines. Each claims a GPU, which only a `Ledger` is given."""
     assert os.getpid() == 1, "these tests need the namespace of test_ray.py"
     assert not any(interface.isup for interface in psutil.net_if_stats().values())
     assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
     with socket.socket() as control:
         fcntl.ioctl(control, SET_FLAGS, struct.pack("16sH22x", b"lo", UP))
-    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
-        # The dashboard asks clouds' metadata addresses, even without usage statistics.
-        patch.setattr(Node, "start_api_server", lambda *_, **__: None)
-        patch.setenv("RAY_TMPDIR", folder)
-        nodes = Cluster(enable_token_auth=False)
-        try:
-            nodes.add_node(num_cpus=2, num_gpus=1, include_dashboard=False, _system_config=WATCHFUL)
-            nodes.add_node(num_cpus=2, num_gpus=1)
-            yield nodes
-            lines = (" ".join(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"]))
-            assert not any("dashboard/dashboard.py" in line for line in lines)
-        finally:
-            nodes.shutdown()
+    for line in re.findall(r"^ray (.+)", DOCS.read_text(), re.MULTILINE):
+        words = line.replace("FIRST_MACHINE", "127.0.0.1").split()
+        words += ["--num-cpus=2", "--num-gpus=1"] * (words[0] == "start")
+        command = sys.executable, Path(__file__).with_name("ray_command.py"), *words
+        subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+    assert len(running("raylet/raylet")) == 2
+    yield "127.0.0.1:6379"
+    assert not running("dashboard/dashboard.py")
+    assert all("ray_command.py" in str(each.cmdline()) for each in running("dashboard/agent.py"))
+    assert not running("DashboardAgent")
 
 
-@pytest.mark.parametrize("address", ["local", "", "auto", "ray://127.0.0.1:10001"])
-def test_it_never_starts_a_cluster(address, cluster, monkeypatch):
+def running(part):
+    processes = psutil.process_iter(["cmdline"])
+    return [each for each in processes if part in " ".join(each.info["cmdline"] or ())]
+
+
+@pytest.mark.parametrize("address", ["local", "", "auto", ":6379", "ray://127.0.0.1:10001"])
+def test_it_never_starts_a_cluster(address, head, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "local")
     with pytest.raises(ValueError, match="HOST:PORT"), joining(address):
         pass
+    with pytest.raises(RuntimeError, match="join a cluster first"):
+        generate(None, "a model", replicas=1)
+    assert not ray.is_initialized()
+
+
+def test_an_address_without_a_cluster_is_refused_at_once(head):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = "{}:{}".format(*deaf.getsockname())
+        with pytest.raises(OSError, match=f"no Ray cluster answers at {address}"), joining(address):
+            pass
+
+
+@pytest.mark.parametrize(("device", "most"), [("cuda", 2), ("cpu", 3)])
+def test_it_says_when_engines_may_have_to_wait(head, saved_llama, caplog, device, most):
+    with joining("auto"):
+        Engines.on_cluster({"model": saved_llama, "device": device}, most)
+        assert "may wait" not in caplog.text
+        Engines.on_cluster({"model": saved_llama, "device": device}, most + 1)
+        assert f"for {most + 1} engines, so they may wait" in caplog.text
+
+
+def test_the_stage_in_a_users_pipeline(head, saved_llama):
+    """A step in NumPy's format leaves arrays and pickled objects in the columns."""
+    rows = [{"id": n, "messages": HELLO if n else None} for n in range(20)]
+    engine = {"device": "cpu", "kv_tokens": 4096, "max_sequences": 1}
+
+    def embed(block):
+        return block | {"embedding": numpy.ones((len(block["id"]), 2, 3))}
+
+    with joining(head):
+        dataset = ray.data.from_items(rows, override_num_blocks=1).map_batches(embed)
+        with pytest.raises(TypeError, match="max_context"):
+            generate(dataset, saved_llama, max_context=9)
+        with pytest.raises(ValueError, match="temperature"):
+            generate(dataset, saved_llama, temperature=-1)
+        staged = generate(dataset, saved_llama, replicas=1, engine=engine, max_tokens=6, top_p=None)
+        bad, *good = sorted(staged.take_all(), key=lambda row: row["id"])
+    assert "must have messages or a prompt" in bad["generation"]["error"]
+    kept = [(row["id"], list(row["messages"]), row["embedding"].shape) for row in good]
+    assert kept == [(n, HELLO, (2, 3)) for n in range(1, 20)]
+    answers = [row["generation"] for row in good]
+    seeds = [json.loads(answer["json"])["seed"] for answer in answers]
+    assert len(set(seeds)) == 19
+    with Engine.from_pretrained(saved_llama, "cpu") as judge:
+        for answer, seed in zip(answers, seeds, strict=True):
+            alone = judge.generate(HELLO, max_tokens=6, temperature=1, seed=seed)
+            assert answer["text"] == alone.text
+
+
+def test_the_stage_refuses_a_dataset_without_prompts():
+    stage = Generate(SimpleNamespace(load=ledger_engine), Options(name="test"))
+    with pytest.raises(ValueError, match=r"messages or prompt: \['question'\]"):
+        asyncio.run(stage(pyarrow.table({"question": ["Why?"]})))
 
 
 @pytest.mark.slow
-def test_the_stage_in_a_users_pipeline(cluster, saved_llama):
-    rows = [{"id": n, "prompt": "the fox" if n else None} for n in range(20)]
-    engine = {"device": "cpu", "kv_tokens": 4096, "max_sequences": 1}
-    with joining(cluster.address):
-        dataset = ray.data.from_items(rows, override_num_blocks=1)
-        with pytest.raises(TypeError, match="max_context"):
-            generate(dataset, saved_llama, max_context=9)
-        staged = generate(dataset, saved_llama, replicas=1, engine=engine, raw=True, max_tokens=6)
-        bad, *good = sorted(staged.take_all(), key=lambda row: row["id"])
-    assert "must have messages or a prompt" in bad["generation"]["error"]
-    answers = [row.pop("generation") for row in good]
-    seeds = [json.loads(answer["json"])["seed"] for answer in answers]
-    assert (good, len(set(seeds))) == (rows[1:], 19)
-    with Engine.from_pretrained(saved_llama, "cpu") as judge:
-        for answer, seed in zip(answers, seeds, strict=True):
-            alone = judge.generate("the fox", max_tokens=6, temperature=1, seed=seed)
-            assert answer["text"] == alone.text
+def test_a_replica_that_cannot_start_says_why(head, saved_llama):
+    loading = {"model": saved_llama, "device": "cpu", "max_context": 1 << 30}
+    with joining(head):
+        replicas = deployed(Engines.on_cluster(loading, 1), Settings(name="tiny"), "tiny")
+        with pytest.raises(RuntimeError, match=r"max_context=\d+ is beyond"), replicas:
+            pass
 
 
 def of_replicas(http, name):
@@ -134,14 +185,13 @@ def check_losses(http):
         assert http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1}).is_success
 
 
-@pytest.mark.slow
-def test_serving_keeps_a_conversation_on_its_replica(cluster, saved_llama):
-    options = "--ray", cluster.address, "--replicas", "2", "--device", "cpu", "--kv-tokens", "4096"
+def test_serving_keeps_a_conversation_on_its_replica(head, saved_llama):
+    options = "--ray", head, "--replicas", "2", "--device", "cpu", "--kv-tokens", "4096"
     options += "--port", "0", "--name", "tiny", "--api-key", "k", "--no-request-log"
     line = [sys.executable, "-m", "rooftop", "serve", saved_llama, *options]
     with (
         subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process,
-        joining(cluster.address),
+        joining(head),
     ):
         try:
             said = ""
@@ -184,23 +234,26 @@ class Ledgers(Engines):
         return engine
 
 
-def test_a_node_dies_midway_and_every_row_is_there_once(cluster, batch, folder, monkeypatch):  # noqa: F811
-    batch.model, (doomed,) = folder, cluster.worker_nodes
+def test_a_node_dies_midway_and_every_row_is_there_once(head, batch, folder, monkeypatch):  # noqa: F811
+    batch.model = folder
+    (doomed,) = (each for each in running("raylet/raylet") if "--head" not in each.cmdline())
     batch.records([*questions(600), "not JSON"], status=3)
     lines = (on_one_engine := batch.out.read_bytes()).splitlines(keepends=True)
     batch.out.write_bytes(b"".join(lines[:50])[:-9])
-    (folder / "doomed").write_text(doomed.node_id)
+    (folder / "doomed").write_text(re.search(r"--node_id=(\w+)", str(doomed.cmdline()))[1])
     monkeypatch.setattr("rooftop.ray.cluster.Engines", Ledgers)
 
     def kill():
         try:
             eventually((folder / "stalled").exists, PATIENCE)
         finally:
-            cluster.remove_node(doomed, allow_graceful=False)
+            for process in doomed, *doomed.children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
 
     with ThreadPoolExecutor() as pool:
         killing = pool.submit(kill)
-        status, said = batch.run(None, "--ray", cluster.address, "--max-sequences", 16)
+        status, said = batch.run(None, "--ray", "auto", "--max-sequences", 16)
     assert status == 3, said
     killing.result()
     assert (batch.ledger, batch.out.read_bytes()) == (None, on_one_engine)

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import logging
 import os
+import socket
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,8 @@ from ..batch.identity import pinned
 from ..engine import Engine
 from ..runtime.checks import integer
 
+CONNECT_SECONDS = 10
+
 logger = logging.getLogger("rooftop")
 
 
@@ -23,8 +26,8 @@ def joining(address: str) -> Iterator[None]:
     """Refuses the addresses for which Ray would start a cluster, or connect through its client."""
     if address == "auto":
         address = os.environ.get("RAY_ADDRESS") or address
-    if "://" in address or (address != "auto" and not address.rpartition(":")[2].isdecimal()):
-        raise ValueError(f"--ray must be the head's HOST:PORT, or auto, not {address!r:.80}")
+    if address != "auto":
+        _check_head(address)
     ray.init(address, logging_level=logging.WARNING)
     try:
         yield
@@ -32,6 +35,17 @@ def joining(address: str) -> Iterator[None]:
         raise RuntimeError(f"the cluster failed: {error}") from None
     finally:
         ray.shutdown()
+
+
+def _check_head(address: str) -> None:
+    """Ray would try a wrong address for many minutes, and ignore Ctrl-C meanwhile."""
+    host, _, port = address.rpartition(":")
+    if "://" in host or not (host and port.isdecimal() and int(port) < 1 << 16):
+        raise ValueError(f"--ray must be the head's HOST:PORT, or auto, not {address!r:.80}")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
+    except OSError as error:
+        raise OSError(f"no Ray cluster answers at {address}: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -44,13 +58,17 @@ class Engines:
         """Takes every GPU that the cluster has now, unless `count` is given."""
         if (device := loading.get("device") or "cuda") not in ("cpu", "cuda"):
             raise ValueError(f"Ray chooses the GPUs, so device must be cuda or cpu, not {device}")
+        if not ray.is_initialized():  # or Ray would start a cluster
+            raise RuntimeError('join a cluster first, with ray.init("auto") or its address')
         gpus = int(ray.cluster_resources().get("GPU", 0))
         if count is None and (device == "cpu" or not gpus):
             cause = "the device is cpu" if device == "cpu" else "the cluster has no GPU"
             raise ValueError(f"{cause}, so give the number of replicas")
         count = gpus if count is None else integer("replicas", count, 1)
-        if device == "cuda" and count > gpus:
-            logger.warning("The cluster has %d GPUs, so %d engines wait for more.", gpus, count)
+        kind, spare = ("GPU", 0) if device == "cuda" else ("CPU", 1)  # for Ray Data's own tasks
+        if (free := int(ray.available_resources().get(kind, 0))) < count + spare:
+            message = "The cluster has %d free %ss for %d engines, so they may wait for more."
+            logger.warning(message, free, kind, count)
         places = {key: loading.get(key) for key in ("model", "adapter", "tokenizer")}
         paths = {k: Path(v).expanduser() for k, v in places.items() if isinstance(v, str | Path)}
         # A worker has another working folder.

@@ -67,6 +67,15 @@ def deployed(engines: Engines, settings: Settings, name: str) -> Iterator[Deploy
     own = Settings(name=settings.name, max_queue=settings.max_queue)  # the key stays here
     serve.start(proxy_location="Disabled")  # or it would listen on every node
     try:
-        yield serve.run(deployment.bind(engines, own), name=name, route_prefix=None)
+        yield _started(deployment.bind(engines, own), name)
     finally:
         serve.delete(name)
+
+
+def _started(application: serve.Application, name: str) -> DeploymentHandle:
+    try:
+        return serve.run(application, name=name, route_prefix=None)
+    except RuntimeError as error:  # which names no cause
+        status = serve.status().applications.get(name)
+        causes = [each.message.strip() for each in status.deployments.values()] if status else []
+        raise RuntimeError("\n".join([str(error), *causes])) from None
