@@ -88,6 +88,13 @@ def test_cells_hold_lists_as_json_and_never_as_python_prints_them(batch):
     assert all("json.dumps" in error["message"] for error in errors)
 
 
+@pytest.mark.parametrize(("name", "more"), [("in.jsonl", ""), ("in.csv", " Grade this talk.")])
+def test_a_prompt_that_quotes_a_chat_is_text(batch, name, more):
+    row = {"prompt": (text := json.dumps(HELLO) + more), "seed": 1}
+    expected = batch.answers([{"messages": [{"role": "user", "content": text}], "seed": 1}], *LIMIT)
+    assert batch.answers(table([row]) if more else [row], *LIMIT, name=name) == expected
+
+
 def test_a_blank_or_nan_cell_gives_no_value(batch):
     rows = [{"prompt": "a", "ignore_eos": "TRUE", "max_tokens": n} for n in (" ", "NaN", " 3")]
     answers = batch.answers(table(rows), *LIMIT, name="in.csv")

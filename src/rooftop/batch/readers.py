@@ -41,11 +41,14 @@ def plain_name(key: str) -> str:
     return re.sub(r"[\W_]", "", key).lower()
 
 
+def is_csv(path: Path) -> bool:
+    return path.suffix.lower() in (".csv", ".tsv")
+
+
 def read_entries(path: Path) -> Iterator[Entry]:
-    suffix = path.suffix.lower()
-    if suffix == ".parquet":
+    if path.suffix.lower() == ".parquet":
         return _parquet(path)
-    return _csv(path) if suffix in (".csv", ".tsv") else _json_lines(path)
+    return _csv(path) if is_csv(path) else _json_lines(path)
 
 
 def arrow_entries(block: "pyarrow.RecordBatch | pyarrow.Table", first: int) -> Iterator[Entry]:

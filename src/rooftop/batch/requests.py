@@ -35,7 +35,7 @@ OWN_FIELDS = {
 TEXT_FIELDS = ("prompt", "stop", "cache_salt", "regex", "grammar", "guided_regex", "guided_grammar")
 # Where a field is text, these are the cells that hold a list, as JSON or as Python prints it.
 STOPS = re.compile(r"""\[\s*(["'].*["']\s*)?\]""", re.DOTALL)
-TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +46,7 @@ class Options:
     seed: int = 0
     raw: bool = False
     column: str = "generation"
+    is_csv: bool = False  # which has no way to tell a chat from a text
     sampling: Mapping[str, Any] = field(default_factory=dict)  # for rows that give none
 
     def __post_init__(self) -> None:
@@ -115,7 +116,7 @@ class Requests:
             problem = "messages or a prompt" + ", and not both" * ("prompt" in body)
             raise ApiError(400, f"the row must have {problem}", code="invalid_row")
         prompt, is_chat = body.get("prompt"), self._has_template and not self._options.raw
-        if isinstance(prompt, str) and is_chat and TURNS.match(prompt):
+        if isinstance(prompt, str) and self._options.is_csv and TURNS.fullmatch(prompt):
             body["messages"] = _json_of("prompt", body.pop("prompt"))
         elif isinstance(prompt, str) and is_chat:
             body["messages"] = [{"role": "user", "content": body.pop("prompt")}]

@@ -82,11 +82,14 @@ def batch(
     require_extra("batch" if ray is None else "ray")
     from ..batch.identity import identify, pinned
     from ..batch.output import resuming
+    from ..batch.readers import is_csv
     from ..batch.requests import Options
     from ..batch.rows import Input
     from ..batch.run import run
 
-    options = Options(name=model, seed=seed, raw=raw, column=column, sampling=sampling)
+    options = Options(
+        name=model, seed=seed, raw=raw, column=column, is_csv=is_csv(file), sampling=sampling
+    )
     source = Input.survey(file, column)
     if others := sorted(source.models - {model}):
         note(f"Rows name the model {', '.join(others)}, and {model} answers them")
