@@ -51,12 +51,15 @@ def run(group: str, device: torch.device, baselines: bool) -> Iterator[Case]:
                 yield case(function, shape, baselines)
     elif group == "lstsq":
         for shape in SYSTEMS:
-            yield from (_lstsq(device, shape, rank) for rank in (shape[2], shape[2] // 2))
+            yield from (_lstsq(group, device, shape, rank) for rank in (shape[2], shape[2] // 2))
     elif group == "float64":
         for function in PEERS:
             seven = [case(function, shape, baselines, dtype=torch.float64) for shape in SEVEN]
             yield from seven
             yield _geometric_mean(seven, f"the seven, {function}")
+        solved = [_lstsq(group, device, shape, shape[2], baselines) for shape in SEVEN]
+        yield from solved
+        yield _geometric_mean(solved, "the seven, lstsq")
     else:
         seven, quick = list[Case](), list[Case]()
         for shape in SEVEN:
@@ -99,26 +102,33 @@ def _case(
         name=", ".join([f"{batch} x {m} x {n}", *notes]),
         seconds=seconds,
         spread=spread,
-        baselines={"PyTorch": _time(PEERS[function], inputs)[0]} if baseline else {},
+        baselines={"PyTorch": _time(PEERS[function], inputs, is_peer=True)[0]} if baseline else {},
         share_of_roof=floor / seconds if dtype == torch.float32 else None,  # no probe has its roof
     )
 
 
-def _lstsq(device: torch.device, shape: Shape, rank: int) -> Case:
-    """Times the default driver beside "gels", on normal matrices whose later columns repeat."""
+def _lstsq(
+    group: str, device: torch.device, shape: Shape, rank: int, beside_pytorch: bool = False
+) -> Case:
+    """Times the default driver on normal matrices whose later columns repeat."""
     (batch, m, n), generator = shape, torch.Generator(device).manual_seed(0)
-    a = torch.randn(batch, m, rank, generator=generator, device=device).repeat(1, 1, n // rank)
-    b = torch.randn(batch, m, 1, generator=generator, device=device)
+    dtype = torch.float64 if group == "float64" else torch.float32
+    normal = partial(torch.randn, generator=generator, device=device, dtype=dtype)
+    a, b = normal(batch, m, rank).repeat(1, 1, n // rank), normal(batch, m, 1)
     inputs = [a] * min(max(INPUT_BYTES // a.nbytes, 1), MOST_INPUTS)
     seconds, spread, (result, *_) = _time(partial(linalg.lstsq, B=b), inputs)
     check_lstsq(a, b, result.solution, result.rank, rank)
-    gels = partial(linalg.lstsq, B=b, driver="gels")
+    baselines = {}
+    if beside_pytorch:
+        baselines["PyTorch"] = _time(lambda a: torch.linalg.lstsq(a, b), inputs, is_peer=True)[0]
+    elif group == "lstsq" and rank == n:
+        baselines["gels"] = _time(partial(linalg.lstsq, B=b, driver="gels"), inputs)[0]
     return Case(
-        group="lstsq",
-        name=f"{batch} x {m} x {n}, rank {rank}",
+        group=group,
+        name=f"{batch} x {m} x {n}, " + (f"rank {rank}" if group == "lstsq" else "lstsq"),
         seconds=seconds,
         spread=spread,
-        baselines={"gels": _time(gels, inputs)[0]} if rank == n else {},
+        baselines=baselines,
         share_of_roof=None,
         note=f"{int((result.rank < rank).sum())} have a lower rank at the default rcond",
     )
@@ -138,11 +148,11 @@ def check_lstsq(a: Tensor, b: Tensor, x: Tensor, ranks: Tensor, rank: int) -> No
 
 
 def _time(
-    function: Callable[[Tensor], Any], inputs: list[Tensor]
+    function: Callable[[Tensor], Any], inputs: list[Tensor], is_peer: bool = False
 ) -> tuple[float, float, list[Any]]:
     """Seconds a call, their spread, and the last run's results. A run starts with a cold L2."""
     once = probes.time(partial(function, inputs[0]), wall=True, cold=False, samples=1).median
-    if once > SLOW_SECONDS and function in PEERS.values():
+    if once > SLOW_SECONDS and is_peer:
         return once, 0.0, []
     results: list[Any] = []
 

@@ -15,7 +15,7 @@ from ...engine.options import WeightFormat
 from ...engine.program import Program, compile_program
 from ...engine.weights.binding import choose_formats
 from ...engine.weights.footprint import token_bytes, token_products, weight_bytes
-from ...engine.weights.formats import NAMED_FORMATS, Formats, quantise
+from ...engine.weights.formats import Formats, quantise
 from ...runtime.card import require_kernels, shared_card
 from ..cases import Case
 from ..shapes import NAMED_SHAPES, SHAPES, plant_exceptions, random_model
@@ -51,6 +51,9 @@ QUANTISED: tuple[WeightFormat, ...] = "fp8", "nf4", "int4", "nvfp4"
 SUBJECTS = {
     **{shape: Subject(shape, LOSSLESS) for shape in NAMED_SHAPES},
     **{f"Llama-3.1-8B-{format}": Subject("Llama-3.1-8B", (format,)) for format in QUANTISED},
+    "Qwen3.5-27B-fp8": Subject("Qwen3.5-27B", ("fp8",)),
+    "Qwen3.5-27B-nvfp4": Subject("Qwen3.5-27B", ("nvfp4",)),
+    "Qwen3.5-35B-A3B-fp8": Subject("Qwen3.5-35B-A3B", ("fp8",)),
     **{
         f"{shape}-wide": Subject(shape, ("auto",), is_wide=True)
         for shape in ("Qwen3-0.6B", "Llama-3.1-8B", "Qwen3-30B-A3B")
@@ -96,7 +99,7 @@ def run(
                 yield _update(engine, model, title, roof)  # first, so that the checks cover it
             if sleeps:
                 yield from sleeping.measure(engine, title, free)
-            _round_weights(model, format)
+            _round_weights(model, program, held)
             for result in timer.measure(workloads):
                 checker.check(engine, result)
                 floor = _floor(result.workload, program, held, roof)
@@ -143,11 +146,13 @@ def _wide_pool(program: Program, formats: Formats, device: torch.device) -> int:
     return max(CONTEXT, min(WIDE_KV_TOKENS, room // program.kv_token_bytes))
 
 
-def _round_weights(model: Any, format: WeightFormat) -> None:
+def _round_weights(model: Any, program: Program, formats: Formats) -> None:
     """Gives the model the values that a quantised engine holds, for the check."""
-    if (held := NAMED_FORMATS.get(format)) and held.is_quantised:
-        for weight in (p for p in model.model.layers.parameters() if p.ndim == 2):
-            weight.copy_(quantise(weight, held).dequantise())
+    matrices = program.matrices().items()
+    held = {(p.within or p).name: formats[name] for name, x in matrices for p in x.matrix.parts}
+    for name, weight in model.named_parameters():
+        if name in held and held[name].is_quantised:
+            weight.copy_(quantise(weight.flatten(0, -2), held[name]).dequantise().view_as(weight))
 
 
 def _update(engine: Engine, model: Any, group: str, roof: probes.Roof) -> Case:
