@@ -89,6 +89,7 @@ HELD = {
     "modelopt-fp8-rows": "fp8 fp8 fp8 fp8 bf16",
     "modelopt-mixed": "fp8 fp8 nvfp4 nvfp4 nvfp4",
     "modelopt-nvfp4": "nvfp4 nvfp4 nvfp4 nvfp4 bf16",
+    "modelopt-w4a16": "nvfp4 nvfp4 nvfp4 nvfp4 bf16",
 }
 
 

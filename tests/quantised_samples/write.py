@@ -108,6 +108,7 @@ SAMPLES = {
     "modelopt-fp8": partial(modelopt, preset="FP8_DEFAULT_CFG"),
     "modelopt-fp8-rows": partial(modelopt, preset="FP8_PER_CHANNEL_PER_TOKEN_CFG"),
     "modelopt-nvfp4": partial(modelopt, preset="NVFP4_DEFAULT_CFG"),
+    "modelopt-w4a16": partial(modelopt, preset="W4A16_NVFP4_CFG"),
     "modelopt-mixed": mixed,
     "gptq": partial(auto_round, layout="auto_gptq", group_size=32, layer_config=WIDER | SPARED),
     "gptq-zeros": partial(auto_round, layout="auto_gptq", group_size=-1, sym=False),
