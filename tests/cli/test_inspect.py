@@ -41,6 +41,15 @@ def only_config(folder, settings):
     return folder
 
 
+def test_a_recurrent_models_states_count(no_gpu):
+    lines = run("Qwen3.5-27B")
+    state = 48 * 4 * (48 * 128 * 128 + 3 * 10240)
+    assert lines["states"].startswith(
+        f"{quantity(state, 'B')} for each sequence or snapshot, 13 at"
+    )
+    assert "states" not in run("Qwen3-0.6B")
+
+
 def test_a_config_is_enough(tmp_path, no_gpu):
     lines = run(only_config(tmp_path, CASES["llama"]))
     assert lines["kernel"] == lines["PyTorch"] == "supported"

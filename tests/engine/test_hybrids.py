@@ -16,6 +16,7 @@ from rooftop.engine.program import compile_program
 
 from ..checkpoints import HYBRIDS, model_of, random_ids, random_model
 from ..emulator import EMULATED, GPU, KERNELS, on_kernels
+from ..quantised_checkpoints import Scheme, save_mixed
 from . import test_masks
 from .executors import engine_on, executor_of, poison
 from .judge import Judge
@@ -174,6 +175,21 @@ def test_a_checkpoint_as_published_with_its_vision_tower_and_draft_head(family, 
     truth = whole(torch.tensor([IDS[:20]])).logits[0]
     for source in tmp_path, whole:
         torch.testing.assert_close(logits_of(source, ids=IDS[:20]), truth, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("where", ["float32", *KERNELS])
+def test_a_shared_expert_in_another_format_leaves_the_others_quantised(where, tmp_path, caplog):
+    """As published, the rates are not quantised either. The twin has all its experts together."""
+    settings = HYBRIDS["qwen3.5-moe"] | {"num_experts": 8, "hidden_size": 64}
+    schemes = {r".*(\.experts\..*|in_proj_(qkv|z)|out_proj)$": Scheme("int4", 32)}
+    twin, results = save_mixed(random_model(settings), tmp_path, schemes), []
+    for source in tmp_path, twin:
+        with engine_on(where, source) as engine:
+            results.append(torch.cat([engine.logits(random_ids(count)) for count in (3, 35)]))
+            experts = executor_of(engine).program.model.stack[0].experts
+            assert experts.has_shared_aside == (source is tmp_path) != experts.has_shared
+    assert "dequantised" not in caplog.text
+    torch.testing.assert_close(*results, atol=1e-5 * (where == "float32"), rtol=0)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

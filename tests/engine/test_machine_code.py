@@ -138,6 +138,7 @@ def test_hoppers_kernel_uses_its_own_units_and_never_spills_or_calls(name, weigh
         ("sm_120", "mistral-window", "bf16"),
         ("sm_80", "smollm3", "bf16"),
         ("sm_86", "qwen3-next", "bf16"),
+        ("sm_89", "gpt-oss", "bf16"),
         ("sm_89", "qwen2-window", "bf16"),
         *(slow(card, "Llama-3.1-8B", "packed") for card in CARD_OF if card != "sm_90a"),
         slow("sm_86", "wide-gemma", "fp8"),

@@ -79,6 +79,8 @@ class Experts:
     normalised: bool  # the softmax is over the chosen experts, and not over all
     # The last expert is one that all tokens choose. A sigmoid weighs it, outside the softmax.
     has_shared: bool = False
+    # Or else that expert is a dense MLP, which these do not count. The results are the same.
+    has_shared_aside: bool = False
 
     @property
     def routed(self) -> int:
@@ -134,6 +136,17 @@ class Model:
     def recurrence(self) -> DeltaNet | None:
         """Gives the mixer of the recurrent layers, which are all alike."""
         return next((x.mixer for x in self.stack if isinstance(x.mixer, DeltaNet)), None)
+
+    def with_shared_expert_aside(self) -> "Model":
+        """Returns a copy whose shared expert can have another format than the rest."""
+
+        def changed(layer: Layer) -> Layer:
+            if not ((experts := layer.experts) and experts.has_shared):
+                return layer
+            routed = replace(experts, count=experts.routed, chosen=experts.chosen - 1)
+            return replace(layer, experts=replace(routed, has_shared=False, has_shared_aside=True))
+
+        return replace(self, stack=tuple(map(changed, self.stack)))
 
     def with_attention(self, change: Callable[[int, Attention], Attention | DeltaNet]) -> "Model":
         """Returns a copy in which `change` has had each attention, with its layer's number."""

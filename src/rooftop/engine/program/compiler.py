@@ -180,15 +180,19 @@ def _attention(model: Model, mixer: Attention, n: int, at: str) -> Branch:
 def _feed_forward(model: Model, layer: Layer, at: str) -> Branch:
     norm, names = _gain(model, at + model.names.mlp_norm), model.names.two_branches
     if not layer.experts:
-        gated, down = _dense(model, layer.intermediate, norm, at)
+        gated, down = _dense(model, layer.intermediate, norm, at + model.names.mlp)
         return [gated], down
     route, gated, down = _sparse(model, layer.experts, layer.intermediate, norm, at)
+    if layer.experts.has_shared_aside:
+        first, second = _dense(model, layer.intermediate, norm, at + model.names.shared_expert)
+        aside = replace(second, label="shared_down", epilogue=Epilogue.STORE, is_aside=True)
+        return [replace(first, label="shared_gate_up"), aside, route, gated], down
     if not (layer.dense_intermediate and names):
         return [route, gated], down
     # Gemma 4 adds a dense MLP to the experts, and each of the three readers has gains of its own.
     router_norm = TensorSpec(at + names.router_norm, (model.hidden,), scale=model.hidden**-0.5)
     factors = TensorSpec(at + names.expert_factors, (layer.experts.count,))
-    dense_gated, dense_down = _dense(model, layer.dense_intermediate, norm, at)
+    dense_gated, dense_down = _dense(model, layer.dense_intermediate, norm, at + model.names.mlp)
     return [
         replace(route, norm=router_norm, factors=factors),
         replace(gated, norm=_gain(model, at + names.experts_norm), norm_number=1),
@@ -197,8 +201,8 @@ def _feed_forward(model: Model, layer: Layer, at: str) -> Branch:
     ], replace(dense_down, label="dense_down")
 
 
-def _dense(model: Model, inner: int, norm: TensorSpec, layer: str) -> tuple[Product, Product]:
-    names, hidden, at = model.names, model.hidden, layer + model.names.mlp
+def _dense(model: Model, inner: int, norm: TensorSpec, at: str) -> tuple[Product, Product]:
+    names, hidden = model.names, model.hidden
     gate_up = _parts(names.gate_up, [inner, inner], hidden, at, names.fused_gate_up)
     down = _down(_parts([names.down], [hidden], inner, at), model.mlp_bias)
     return _gate_up(model, gate_up, norm), down
@@ -213,8 +217,9 @@ def _sparse(
     rows = 2 * inner // len(names.gate_up)
     gate_up = _of_experts(*of_all, names.gate_up, names.stacked_gate_up, (rows, hidden))
     down = _of_experts(*of_all, [names.down], names.stacked_down, (hidden, inner))
-    if experts.has_shared:
+    if experts.has_shared or experts.has_shared_aside:
         routers += _parts([names.shared_router], [1], hidden, at)
+    if experts.has_shared:
         gate_up += _parts(names.gate_up, [inner, inner], hidden, at + names.shared_expert)
         down += _parts([names.down], [hidden], inner, at + names.shared_expert)
     route = Route(

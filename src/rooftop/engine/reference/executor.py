@@ -230,6 +230,10 @@ class TorchExecutor:
             if phase.sums_experts:
                 sums = y.new_zeros(len(step.tokens), y.shape[1])
                 y = sums.index_add_(0, routes.rows, y * routes.weights)
+                if phase.experts.has_shared_aside:
+                    y += (
+                        step.buffers[Buffer.PRODUCTS][:, -1:].sigmoid() * step.buffers[Buffer.ASIDE]
+                    )
         else:
             y = self._multiply(x, matrix)
             y = y * phase.scale if phase.scale != 1 else y
@@ -316,7 +320,7 @@ def _epilogue(phase: Product, y: torch.Tensor, step: Step) -> torch.Tensor:
 
 def _route(logits: torch.Tensor, experts: Experts, factors: torch.Tensor | None) -> Routes:
     """Of equal experts the first is chosen."""
-    logits, shared = logits.split([experts.routed, int(experts.has_shared)], 1)
+    logits, shared = logits[:, : experts.routed], logits[:, experts.routed : experts.count]
     ranked = logits.argsort(dim=1, descending=True, stable=True)
     chosen = ranked[:, : experts.chosen - experts.has_shared]
     weights = logits.softmax(1).gather(1, chosen)

@@ -46,6 +46,8 @@ def bind(model: Model, stored: Parts, asked: WeightFormat = "auto") -> tuple[Pro
         names = [t.name + (f" (or {t.within.name})" if t.within else "") for t in missing]
         raise ValueError(f"the checkpoint lacks tensors that its config needs: {_some(names)}")
     parts = _cut(program, found)
+    if asked != "bf16" and _shared_expert_differs(program, parts):
+        program = compile_program(model.with_shared_expert_aside())
     weights = Weights(parts, choose_formats(program, asked, parts))
     if asked != "bf16":
         _report_widening(program, found, weights)
@@ -142,6 +144,13 @@ def canonical(model: Model, name: str) -> str:
 
 def is_unused(model: Model, name: str) -> bool:
     return bool(re.fullmatch("|".join(model.names.unused), name))
+
+
+def _shared_expert_differs(program: Program, parts: Parts) -> bool:
+    """Many checkpoints quantise the other experts further, and one matrix has one format."""
+    matrices = (p.matrix for p in program.products() if p.experts and p.experts.has_shared)
+    ends = ((parts[matrix.parts[n].name] for n in (0, -1)) for matrix in matrices)
+    return any(len({isinstance(p, Coded) and p.format for p in pair}) > 1 for pair in ends)
 
 
 def _spellings(model: Model, tensor: TensorSpec) -> tuple[str, ...]:

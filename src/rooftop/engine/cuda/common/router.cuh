@@ -3,6 +3,12 @@
 #include "common/arithmetic.cuh"
 #include "common/ordered.cuh"
 
+// Adds a shared expert whose product was a dense one. It comes last and is rounded, as it would be among the others.
+__device__ inline float2 with_shared_expert(float2 sum, const float* logit, const float* product) {
+  const float2 y = __ldcg(reinterpret_cast<const float2*>(product));
+  return weighted_sum(sum, sigmoid_of_log2(__ldcg(logit) * LOG2_E), unpack_bf16(ptx::pack_bf16(y.x, y.y)));
+}
+
 // Lane l speaks for the experts l, l + 32 and so on. Of equal ones the first is chosen.
 template <int WORDS>
 class Choice {

@@ -125,6 +125,7 @@ def kernel_source(program: Program, formats: Formats, card: Card) -> Source:
         CHOSEN=experts.chosen if experts else 0,
         SUMS_CHOSEN=bool(experts and experts.normalised),
         SHARES_EXPERT=bool(experts and experts.has_shared),
+        SHARES_ASIDE=bool(experts and experts.has_shared_aside),
         EXPERT_TILES=layout.expert_rows(sparse) // TILE if sparse else 1,
         TEAM_SIZES=tuple(heads.team for heads in shape.variants),
         PORTABLE=card.is_portable,

@@ -175,6 +175,7 @@ class Launches:
             cut = self._cut_of_groups(experts, rows)
             name = "combine_aside" if phase.is_aside else "combine_and_normalise"
             given = {"chosen": experts.chosen, "grouped_capacity": product.capacity}
+            given |= {"experts": experts.count, "shares_aside": experts.has_shared_aside}
         else:
             cut = self._gemm.cut(product, format, rows, leaves_terms=True)
             name = "add_and_normalise" if cut.shares > 1 else "normalise"

@@ -30,7 +30,7 @@ struct Arguments {
   int row_count, capacity, hidden, hidden_width, width, layers, layer_embedding_size;
   int threads, term_count;  // of a norm
   int has_two;              // branches, in a join
-  int experts, chosen, sums_chosen, shares_expert, grouped_capacity, group_rows;
+  int experts, chosen, sums_chosen, shares_expert, shares_aside, grouped_capacity, group_rows;
 };
 
 __device__ inline float2* residual_of(const Arguments& args) { return reinterpret_cast<float2*>(args.residual + u64(blockIdx.x) * args.hidden_width); }
@@ -106,6 +106,11 @@ __device__ inline float4 combined(const Arguments& args, int column, float4 star
 #pragma unroll
     for (int i = 0; i < WARPS; ++i)
       if (first + i < end) low = weighted_sum(low, weights[i], unpack_bf16(terms[i].x)), high = weighted_sum(high, weights[i], unpack_bf16(terms[i].y));
+  }
+  if (args.shares_aside) {
+    const float* const logit = args.products + blockIdx.x * (ceil_div(args.experts + 1, TILE) * TILE) + args.experts;
+    const float* const product = args.aside + u64(blockIdx.x) * args.width + column;
+    low = with_shared_expert(low, logit, product), high = with_shared_expert(high, logit, product + 2);
   }
   return make_float4(low.x, low.y, high.x, high.y);
 }

@@ -7,6 +7,7 @@
 #include "decode/ring.cuh"
 
 constexpr int EXPERT_COLUMNS = ceil_div(EXPERT_TILES * TILE / 2, SLAB) * SLAB;  // of an active expert in `gated`
+constexpr int ROUTER_WIDTH = ceil_div(EXPERTS + SHARES_ASIDE, TILE) * TILE;
 
 // The second product uses the choices of the first, unless that was another launch.
 __device__ inline bool routes(const Arguments& args, const Phase& phase) {
@@ -34,7 +35,7 @@ __device__ inline void route(const Arguments& args, const Phase& phase, Deadline
   Routing& routing = shared().routing;
   const int rows = shared().step.rows;
   for (int row = warp_id(); row < rows; row += WARPS) {
-    const Choice<EXPERT_WORDS> choice(args.products + row * ceil_div(EXPERTS, TILE) * TILE, EXPERTS, CHOSEN, SUMS_CHOSEN, SHARES_EXPERT);
+    const Choice<EXPERT_WORDS> choice(args.products + row * ROUTER_WIDTH, EXPERTS, CHOSEN, SUMS_CHOSEN, SHARES_EXPERT);
     choice.for_each([&](int k, int expert, float weight) { routing.weights[row][k] = router.has(HAS_FACTORS) ? weight * __ldg(router.gain + expert) : weight; });
 #pragma unroll
     for (int i = 0; i < EXPERT_WORDS; ++i)

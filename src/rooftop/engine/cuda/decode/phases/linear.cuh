@@ -135,6 +135,8 @@ __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& s
     for (int half = 0; half < HALVES; ++half) {
       const int row = half * 8 + lane_id() / 4;
       const bool live = has_tile && row < rows;
+      if (SHARES_ASIDE && phase.sums_experts() && live)
+        y[half] = with_shared_expert(y[half], args.products + row * ROUTER_WIDTH + EXPERTS, args.aside + row * tiles_of(phase) * TILE + column);
       if (adds_to_residual) store_residual(args, live, row, column, y[half], gain);
       else if (live) best[half] = max(best[half], store_outputs(args, phase, row, column, y[half], scratch.scale[row], bias));
     }
