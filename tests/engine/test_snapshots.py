@@ -8,10 +8,11 @@ import pytest
 from rooftop import Engine, Sampling
 from rooftop.engine.capacity import Budget, Capacity, choose_capacity, states_for
 from rooftop.engine.scheduler import states
+from rooftop.engine.scheduler.policy import Policy
 from rooftop.engine.scheduler.request import Request
 
 from ..checkpoints import HYBRIDS, random_ids
-from .executors import Brake, LaggingLedger, Ledger, executor_of, free_pages
+from .executors import Brake, LaggingLedger, Ledger, executor_of, free_pages, next_token
 
 CONFIG = HYBRIDS["qwen3.5"]
 ONE = Sampling(max_tokens=1, seed=0)
@@ -134,3 +135,37 @@ def test_the_number_of_sequences_follows_from_memory(free, kv_tokens):
     pool = sum(capacity.layer_bytes(program, [256]))
     assert weights + capacity.states * state + pool <= 0.9 * free
     assert (capacity.start or capacity).states <= (capacity.states if kv_tokens else 22)
+
+
+def planner(prefix_cache, sequences=16):
+    ledger = Ledger(config=CONFIG, sequences=sequences)
+    return Policy(ledger.program, ledger.capacity, ledger.page_tokens, prefix_cache, ledger.grow)
+
+
+def preempted(seed, **fields):
+    """Makes a request that has generated 20 tokens, which are to be computed again."""
+    request = Request(tokens=random_ids(30, seed), max_length=99, events=SimpleQueue(), **fields)
+    request.tokens += random_ids(20)
+    return request
+
+
+def test_waiting_for_the_states_of_a_preempted_request_ends_no_run_before_its_next_token():
+    policy, requests = planner(True, sequences=4), [preempted(seed) for seed in range(5)]
+    policy.cache.states.shrink(6)
+    policy.enqueue(requests)
+    policy.plan()
+    assert (policy.running, policy.is_stale()) == (requests[:3], False)
+    policy.advance(next_token(requests[0], 5))
+    assert policy.is_stale()
+    policy.plan()
+    assert policy.running == requests[:4]
+
+
+def test_without_a_cache_a_preempted_sample_saves_only_what_its_twins_can_find():
+    policy, request = planner(False), preempted(0, has_twins=True, cache_salt="theirs")
+    policy.enqueue([request])
+    policy.plan()
+    assert list(request.snapshots) == [16]
+    policy.advance(next_token(request, 5))
+    policy.plan()
+    assert policy.cache.states.available == policy.cache.states.size - 1

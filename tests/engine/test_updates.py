@@ -3,6 +3,7 @@
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import pytest
 import torch
@@ -181,3 +182,29 @@ def test_an_adapter_that_unties_the_tables_needs_an_engine_that_was_loaded_from_
         model.base_model.model.lm_head.scaling["default"] *= 2
         engine.update_weights(model)
         torch.testing.assert_close(engine.logits(IDS), judged(model), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("is_own_thread", [True, False])
+def test_a_close_does_not_wait_for_the_iterator_of_an_update(is_own_thread):
+    """A signal's handler runs in the iterator's own thread."""
+    tensors, engine = list(model_of("llama").named_parameters()), Engine(Ledger(), None)
+    errors = SimpleQueue()
+
+    def pairs():
+        yield from tensors[:12]
+        if is_own_thread:
+            engine.close()
+        else:
+            (closer := threading.Thread(target=engine.close, daemon=True)).start()
+            closer.join()
+        yield from tensors[12:]
+
+    def update():
+        try:
+            engine.update_weights(pairs())
+        except RuntimeError as error:
+            errors.put(str(error))
+
+    threading.Thread(target=update, daemon=True).start()
+    assert errors.get(timeout=60) == "the engine is closed"
+    assert (engine.stats().weights_version, engine.stats().closed) == (0, True)

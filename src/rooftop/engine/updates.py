@@ -44,11 +44,14 @@ def send_update(worker: Worker, program: Program, weights: NewWeights) -> None:
     def send(parts: Parts) -> None:
         sent.put(parts)
         if (error := events.get().error) is not None:
+            worker.check_open()
             raise error
         parts.clear()
 
     command = Command(
-        events=events, action=lambda it: commands.update(worker.policy, it, received())
+        events=events,
+        action=lambda it: commands.update(worker.policy, it, received()),
+        break_off=lambda: sent.put(None),
     )
     try:
         worker.submit([command])
@@ -59,7 +62,6 @@ def send_update(worker: Worker, program: Program, weights: NewWeights) -> None:
         send({})
     finally:
         command.cancel()
-        sent.put(None)
 
 
 def _groups(program: Program, weights: object) -> Iterator[Parts]:

@@ -80,8 +80,8 @@ class Cache:
         request.position = request.sound_tokens = match.pages * self.page_tokens
         self.held += match.pages
         if self.states:
-            known = match.known * self.page_tokens if self.shares(request) else None
-            self.states.start(request, match.prefix, known)
+            kept = self._kept(request, len(request.tokens))
+            self.states.start(request, match.prefix, match.known * self.page_tokens, kept)
 
     def resize(self, request: Request, pages: int) -> None:
         self.held += pages - request.held_pages
@@ -98,10 +98,7 @@ class Cache:
 
     def commit(self, request: Request) -> None:
         """Caches the full pages that a finite result has vouched for."""
-        kept = request.sound_tokens if self.keeps_prefixes else 0
-        if request.has_twins:
-            kept = max(kept, min(request.sound_tokens, request.prompt_length))
-        sound = kept // self.page_tokens
+        sound = self._kept(request, request.sound_tokens) // self.page_tokens
         for number in range(request.committed_pages, sound):
             content = self._content(request, number)
             for pool, table in zip(self.pools, request.tables, strict=True):
@@ -147,6 +144,12 @@ class Cache:
             pool.shrink(pages)
         if self.states:
             self.states.shrink(room.states)
+
+    def _kept(self, request: Request, tokens: int) -> int:
+        """Counts those of a request's first tokens that others may find."""
+        if self.keeps_prefixes:
+            return tokens
+        return min(tokens, request.prompt_length) if request.has_twins else 0
 
     def _has_prompt(self, request: Request) -> bool:
         return request.committed_pages >= request.prompt_length // self.page_tokens

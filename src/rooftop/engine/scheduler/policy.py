@@ -65,7 +65,7 @@ class Policy:
         self._is_ahead = False  # the plan is being made while work is in flight
         self._blocked: Ticket | None = None  # the head of the queue, as the last plan left it
         self._passed: set[Listener] = set()  # calls that wait, and need not hold up others
-        self._leaders: list[Request] = []  # whose prompts some of those wait to reuse
+        self._leaders: dict[Request, int] = {}  # whose next token those wait for, and their lengths
 
     def enqueue(self, tickets: Iterable[Ticket]) -> None:
         for ticket in tickets:
@@ -151,7 +151,7 @@ class Policy:
         return (
             self._is_stale
             or (self._has_endings and bool(self.waiting))
-            or not all(map(_is_fresh, self._leaders))
+            or any(len(leader.tokens) > length for leader, length in self._leaders.items())
             or self._growth.is_due
         )
 
@@ -247,7 +247,7 @@ class Policy:
             cache.resize(request, max(self._lender.pages_for(request), request.held_pages))
 
     def _admit(self) -> None:
-        self._leaders, self._passed, self.command = [], set(), None
+        self._leaders, self._passed, self.command = {}, set(), None
         while ticket := self.waiting.head(self._shares, self._passed):
             if ticket.is_over:
                 self.waiting.remove(ticket)
@@ -264,7 +264,7 @@ class Policy:
                 self._passed.add(ticket.events)
             elif leader := self._leader_of(ticket, match := self.cache.match(ticket)):
                 self._passed.add(ticket.events)
-                self._leaders.append(leader)
+                self._leaders[leader] = len(leader.tokens)
             elif self._start(ticket, match):
                 self.waiting.remove(ticket)
             else:

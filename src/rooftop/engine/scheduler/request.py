@@ -57,6 +57,11 @@ class Command(Ticket):
     """A command waits its turn like any request, and then has the executor to itself."""
 
     action: Callable[[Executor], None]
+    break_off: Callable[[], None] = lambda: None  # ends an action that waits for its caller
+
+    def cancel(self) -> None:
+        super().cancel()
+        self.break_off()
 
 
 @dataclass(eq=False, kw_only=True)

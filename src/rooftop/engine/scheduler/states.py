@@ -45,14 +45,14 @@ class States:
             prefix is not None and self._snapshots[prefix] not in self._readers
         )
 
-    def start(self, request: Request, prefix: Prefix | None, known: int | None) -> None:
-        """`known` counts the tokens whose KV was found, or is None if nothing is to be cached."""
+    def start(self, request: Request, prefix: Prefix | None, known: int, kept: int) -> None:
+        """`known` counts the tokens whose KV was found, and `kept` those that are to be cached."""
         if prefix is not None:
             self._snapshots.move_to_end(prefix)
             request.origin = request.position, self._snapshots[prefix]
             self._readers[self._snapshots[prefix]] += 1
         request.state = self._take()
-        for position in () if known is None else self._worth_saving(request, known):
+        for position in self._worth_saving(request.position, known, kept):
             if self.available:
                 request.snapshots[position] = self._take()
 
@@ -77,13 +77,13 @@ class States:
         self.free += self._snapshots.values()
         self._snapshots.clear()
 
-    def _worth_saving(self, request: Request, known: int) -> list[int]:
+    def _worth_saving(self, start: int, known: int, kept: int) -> list[int]:
         """Lists positions, the most useful first: the prompt's end, a junction, and milestones.
 
         At a junction this prompt parts from an earlier one, as after a common system message.
         """
-        page, start = self._page_tokens, request.position
-        if (end := (len(request.tokens) - LAST_TOKENS) // page * page) <= start:
+        page = self._page_tokens
+        if (end := (kept - LAST_TOKENS) // page * page) <= start:
             return []
         milestones = reversed(range(start // PERIOD * PERIOD + PERIOD, end, PERIOD))
         others = [at for at in (known, *milestones) if start + LEAST_GAIN <= at < end]

@@ -74,6 +74,8 @@ class Worker:
         """Fails the open requests and lets go of the executor, once nothing runs."""
         self.executor, thread = None, self._thread
         self._bell.put(None)
+        if command := self.policy.command:  # it may be waiting for this very thread
+            command.cancel()
         if thread is not None and thread is not threading.current_thread():  # as in a finaliser
             self.join()
             thread.join()
