@@ -257,7 +257,7 @@ def test_what_is_no_checkpoint_is_refused(folder, tmp_path):
         ("", FileNotFoundError, "no folder ''"),
         (tmp_path, FileNotFoundError, "config.json is missing"),
         (folder / "model.safetensors", ValueError, "give the checkpoint's folder"),
-        (torch.nn.Linear(1, 1), TypeError, "not Linear"),
+        (torch.nn.Linear(1, 1), TypeError, "Linear is not a transformers model"),
         (hollow, ValueError, "has no data"),
     ):
         with pytest.raises(error, match=named):

@@ -208,3 +208,8 @@ def test_a_close_does_not_wait_for_the_iterator_of_an_update(is_own_thread):
     threading.Thread(target=update, daemon=True).start()
     assert errors.get(timeout=60) == "the engine is closed"
     assert (engine.stats().weights_version, engine.stats().closed) == (0, True)
+
+
+def test_a_module_that_only_holds_the_model_is_refused_by_name():
+    with Engine(Ledger(), None) as engine, pytest.raises(TypeError, match="ModuleDict is not a"):
+        engine.update_weights(torch.nn.ModuleDict({"policy": model_of("llama")}))

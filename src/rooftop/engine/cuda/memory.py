@@ -64,8 +64,8 @@ class Memory:
     def release(self) -> None:
         """Lets go of all but the weights."""
         self.room = Room(NO_CONTEXT, ())
+        self.kv.layers.clear()  # first, since the card may be too full for the smallest table
         self.operands.set_context(NO_CONTEXT)
-        self.kv.layers.clear()
         self.page_tables = self._zeros((0,))
         self.step_buffers: dict[str, Tensor] = {}
         self.pass_buffers: dict[str, Tensor] = {}

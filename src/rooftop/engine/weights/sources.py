@@ -166,7 +166,9 @@ def _unwrapped(given: object) -> Any:
         elif hasattr(model, "config"):
             return model
         else:
-            break
+            raise TypeError(
+                f"{type(model).__name__} is not a transformers model; if it wraps one, give that"
+            )
     raise TypeError(
         f"model must be a hub id, a folder or a transformers model, not {type(given).__name__}"
     )
