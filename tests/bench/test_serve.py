@@ -48,7 +48,7 @@ def test_a_schema_is_timed_beside_no_schema():
 
 
 def test_an_answer_that_only_the_server_gets_wrong_fails_it(engine, monkeypatch):
-    def submit(prompts, samplings, templated=None, submit=engine.submit):
+    def submit(prompts, samplings, n=1, templated=None, submit=engine.submit):
         return submit([prompt[1:] for prompt in prompts] if templated else prompts, samplings)
 
     monkeypatch.setattr(engine, "submit", submit)

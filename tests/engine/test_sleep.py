@@ -21,7 +21,7 @@ EXACT = ["float32", *KERNELS]
 
 def spilling():
     """Some of its packed units keep their high bytes elsewhere, behind a pointer."""
-    model = random_model(CASES["llama"] | {"intermediate_size": 1100})
+    model = random_model(CASES["llama"] | {"intermediate_size": 1100, "mlp_bias": True})
     model.model.layers[0].mlp.up_proj.weight[3, :9] = 2.0**-60
     return model
 

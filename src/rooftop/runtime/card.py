@@ -144,7 +144,7 @@ class Card:
         driver.call("cuCtxSetCurrent", driver.primary_context(self.device.index))
         address = int(driver.call("cuMemHostAlloc", size, 0))
         memory = (c_uint8 * size).from_address(address)
-        weakref.finalize(memory, driver.destroy, "cuMemFreeHost", address).atexit = False
+        weakref.finalize(memory, _free_host_memory, address, self.device.index).atexit = False
         return torch.frombuffer(memory, dtype=torch.uint8)
 
     def free_bytes(self) -> int:
@@ -198,6 +198,13 @@ class Mark:
     def __del__(self) -> None:
         if self._event:
             driver.library().cuEventDestroy_v2(self._event)
+
+
+def _free_host_memory(address: int, device: int) -> None:
+    """Any thread may drop the last reference, even one that has no context."""
+    driver.call("cuCtxPushCurrent", driver.primary_context(device))
+    driver.destroy("cuMemFreeHost", address)
+    driver.call("cuCtxPopCurrent")
 
 
 def kernel_obstacle(gpu: torch.device) -> str | None:

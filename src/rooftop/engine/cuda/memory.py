@@ -55,8 +55,10 @@ class Memory:
         self.acquire()
 
     def weights(self) -> list[Tensor]:
-        """Lists the matrices' tensors. The vectors are small, and never leave the card."""
-        return [each for matrix in self.operands.matrices.values() for each in matrix.tensors()]
+        """Lists the tensors of the matrices and the biases. The rest are small, and stay."""
+        own = zip(self._program.phases, self.operands.vectors, strict=True)
+        biases = [vector.values for phase, vector in own if vector and isinstance(phase, Product)]
+        return [t for matrix in self.operands.matrices.values() for t in matrix.tensors()] + biases
 
     def acquire(self) -> None:
         self.resize(self._capacity.first_room(self._program, self._shape.page))

@@ -93,8 +93,11 @@ __device__ inline void place(const Arguments& args) {
 // Norming whole projections needs more registers than the assembler grants unless it is told of one block.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, NORMS_PROJECTIONS) place_heads(const __grid_constant__ Arguments args) { place<false>(args); }
 
-// First adds the terms of the blocks that shared the product's sum. A norm of whole projections cannot follow that.
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) add_and_place_heads(const __grid_constant__ Arguments args) { place<true>(args); }
+// First adds the terms of the blocks that shared the product's sum. A norm of whole projections cannot follow that,
+// and the terms of the widest heads would not fit the registers.
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) add_and_place_heads(const __grid_constant__ Arguments args) {
+  if constexpr (H::WIDTH <= WIDEST_HEAD) place<true>(args);
+}
 
 // After all attention, of decoding rows too. A thread takes four dimensions of a head.
 extern "C" __global__ void __launch_bounds__(32 * WARPS) gate_heads(const __grid_constant__ Arguments args) {

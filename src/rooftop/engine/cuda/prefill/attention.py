@@ -16,6 +16,7 @@ from .steps import PassPlan
 
 MOST_STAGES = 4
 WIDEST_SLICE = 128  # of the values, which the registers bound
+WIDEST_HEAD = 256  # that leaves the registers to add its own terms, and to finish its own row
 SPAN_SLOTS = 4, 2  # for pages; the first where that still lets all rows start at once
 
 TILES, SPANS = source("prefill/attention.cu"), source("prefill/spans.cu")
@@ -54,6 +55,7 @@ class TilePlan:
             **_constants(shape, variant, card),
             QUERIES=self.queries,
             SLICE=width,
+            WIDEST_HEAD=WIDEST_HEAD,
             STAGES=stages,
             SHARED_BYTES=self.shared_bytes,
         )
@@ -78,9 +80,11 @@ class SpanPlan:
         scratch = round_up(heads.team * (2 * heads.width + 16) + 8 * max(SPAN_SLOTS), 128)
         sizes = {slots: scratch + slots * 4 * shape.page * heads.width for slots in SPAN_SLOTS}
         self.shared_bytes = {n: size for n, size in sizes.items() if size <= card.shared_bytes}
+        self.folds_all = heads.width > WIDEST_HEAD
         self.source = SPANS.where(
             **_constants(shape, variant, card),
             TEAM=heads.team,
+            FEWEST_FOLDED=1 if self.folds_all else 2,
             MOST_SLOTS=max(SPAN_SLOTS),
             SCRATCH_BYTES=scratch,
         )
@@ -156,7 +160,7 @@ class Attention:
             arguments = self._for_spans.bytes_with(**layer, sinks=gains, slots=slots)
             shared = self._spans.shared_bytes[slots]
             yield Call(self._attend_spans, self._blocks[slots], 32, arguments, shared)
-        if decoders is Decoders.LONG:
+        if decoders is Decoders.LONG or (decoders and self._spans.folds_all):
             blocks = ceil_div(min(rows, self._sequences) * heads.queries * heads.width, 128 * WARPS)
             yield Call(kernel(self._spans.source, "fold_rows"), blocks, 32 * WARPS, arguments)
         if mixer.is_gated:

@@ -30,7 +30,7 @@ from ..config import TERM, TILE, normed_name, round_up, shape_of
 from ..memory import Memory, grouped_rows
 from ..weights import layout
 from . import gemm
-from .attention import Attention, Decoders, SpanPlan, TilePlan
+from .attention import WIDEST_HEAD, Attention, Decoders, SpanPlan, TilePlan
 from .recurrence import Recurrence, recurrence_source
 from .rows import TABLE_FORMATS, RowKernels, rows_source
 from .steps import Steps, steps_source
@@ -258,4 +258,9 @@ class Launches:
 def _leaves_terms(phase: Phase) -> bool:
     """Tells whether these are projections whose terms attention can add, a head at a time."""
     mixer = phase.mixer if isinstance(phase, Product) and phase.reads is Buffer.RESIDUAL else None
-    return mixer is not None and mixer.norm != "projection" and not mixer.is_gated
+    return (
+        mixer is not None
+        and mixer.norm != "projection"
+        and not mixer.is_gated
+        and mixer.head_size <= WIDEST_HEAD
+    )

@@ -131,7 +131,7 @@ __device__ inline void store_whole(const Arguments& args, const Item& item, cons
   }
 }
 
-// Leaves the span's records, or the row's result if it has no other span.
+// Leaves the span's records, or the row's result if there is nothing to fold.
 __device__ inline void attend_span(const Arguments& args, const Item& item, const Item& next, Ring& ring) {
   const int quad = lane_id() / 4, member = lane_id() % 4, pages = item.pages();
   ring.ask_before(args.slots, args, item, next);
@@ -173,7 +173,7 @@ __device__ inline void attend_span(const Arguments& args, const Item& item, cons
   next.ask_for_queries(args);
 
   softmax = softmax.of_quad();
-  if (H::spans_of(item.position) == 1) return store_whole(args, item, values, softmax);
+  if (H::spans_of(item.position) < FEWEST_FOLDED) return store_whole(args, item, values, softmax);
   float* const records = args.span_parts + u64(item.number) * RECORDS;
   if (member == 0 && quad < TEAM) *reinterpret_cast<Softmax*>(records + quad * H::PART_WIDTH + H::WIDTH) = softmax;
 #pragma unroll
@@ -198,15 +198,15 @@ extern "C" __global__ void __launch_bounds__(32, 1) attend_spans(const __grid_co
   }
 }
 
-// A thread takes four dimensions of a head. A pass in which no row can have two spans leaves this out.
+// A thread takes four dimensions of a head. A pass in which no row can have FEWEST_FOLDED spans leaves this out.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) fold_rows(const __grid_constant__ Arguments args) {
   constexpr int OF_A_ROW = H::QUERIES * H::WIDTH / 4, IN_FLIGHT = 8;
   const u32 number = blockIdx.x * 32 * WARPS + threadIdx.x, row = number / OF_A_ROW, column = number % OF_A_ROW * 4;
   ptx::invite_next();  // this is too short to hide a launch
   const int position = row < *args.decoders ? args.rows[row].position : NO_POSITION;
-  const int spans = position == NO_POSITION ? 0 : H::spans_of(position), first = spans > 1 ? args.first_spans[row] : 0;
+  const int spans = position == NO_POSITION ? 0 : H::spans_of(position), first = spans >= FEWEST_FOLDED ? args.first_spans[row] : 0;
   ptx::await_previous();
-  if (spans <= 1) return;
+  if (spans < FEWEST_FOLDED) return;
   const float* const record = args.span_parts + u64(first) * (TEAMS * RECORDS) + column / H::WIDTH * H::PART_WIDTH;
   *reinterpret_cast<uint2*>(args.attended + swizzled_offset(row, column, args.capacity)) = fold_spans<H, TEAMS * RECORDS, IN_FLIGHT>(record, spans, column % H::WIDTH, before_spans(args.sinks, column / H::WIDTH));
 }
