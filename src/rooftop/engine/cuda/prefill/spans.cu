@@ -173,7 +173,7 @@ __device__ inline void attend_span(const Arguments& args, const Item& item, cons
   next.ask_for_queries(args);
 
   softmax = softmax.of_quad();
-  if (H::spans_of(item.position) < FEWEST_FOLDED) return store_whole(args, item, values, softmax);
+  if (FEWEST_FOLDED > 1 && H::spans_of(item.position) == 1) return store_whole(args, item, values, softmax);
   float* const records = args.span_parts + u64(item.number) * RECORDS;
   if (member == 0 && quad < TEAM) *reinterpret_cast<Softmax*>(records + quad * H::PART_WIDTH + H::WIDTH) = softmax;
 #pragma unroll
