@@ -325,7 +325,13 @@ def test_passes_are_over_though_a_runs_first_sequence_ended_in_flight(where, mon
     """Until they are, another engine holds its launches back."""
     ending = Sampling(logit_bias={1: 100})
     requests = [
-        Request(tokens=[5], max_length=30, events=SimpleQueue(), sampling=ending, end_tokens={1}),
+        Request(
+            tokens=[5],
+            max_length=30,
+            events=SimpleQueue(),
+            sampling=ending,
+            end_tokens=frozenset([1]),
+        ),
         Request(tokens=random_ids(75), max_length=85, events=SimpleQueue()),
     ]
     with engine_on(where, model_of("llama"), launch=Launch(chunk=40)) as engine:

@@ -6,6 +6,7 @@ import logging
 import socket
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -110,7 +111,7 @@ class _Connection(H11Protocol):
                 self._expect_request(KEEP_ALIVE_SECONDS + self._settings.client_timeout)
 
     def _expect_request(self, seconds: float) -> None:
-        self._idle_since = self.loop.time()
+        self._idle_since = time.monotonic()  # uvloop's own clock has only milliseconds
         self._deadline = self.loop.call_later(seconds, self._time_out)
 
     def _cancel_deadline(self) -> None:

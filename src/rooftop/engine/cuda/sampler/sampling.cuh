@@ -84,30 +84,44 @@ __device__ inline void count_digits(const LogitSlice& slice, const float* logits
     atomicAdd(&slice.totals.histograms[stage == TOP_P][round][threadIdx.x], weight);
 }
 
-__device__ inline void draw(const LogitSlice& slice, const float* logits, float top, const SamplingScratch& scratch) {
-  const Sequence sequence = slice.sequence;
-  const u32 floor = max(scratch.threshold[0], scratch.threshold[1]);
-  const auto log_ratio_of = [&](float logit) { return (logit - top) * sequence.inverse_temperature; };
-  const auto is_kept = [&](float logit) { return key_of(logit) >= floor && log_ratio_of(logit) >= sequence.log_min_p; };
-  const bool is_processed = sequence.logprobs == PROCESSED_LOGPROBS;
-  const bool sums_raw = sequence.logprobs == RAW_LOGPROBS && logits == slice.logits;
-  if (sequence.adjustments && sequence.adjustments->top_count)
-    rank_tokens(slice, [&](float logit) { return !is_processed || (is_finite(logit) && is_kept(logit)); });
+// What the filters leave of a row's logits.
+struct Kept {
+  u32 floor;
+  float top, inverse_temperature, log_min_p;
 
-  const u64 key = branch(branch(sequence.seed, 0), slice.position);
+  __device__ float log_ratio(float logit) const { return (logit - top) * inverse_temperature; }
+  __device__ bool has(float logit) const { return key_of(logit) >= floor && log_ratio(logit) >= log_min_p; }
+};
+
+__device__ inline void draw(const LogitSlice& slice, const float* logits, Kept kept) {
+  const bool sums_raw = slice.sequence.logprobs == RAW_LOGPROBS && logits == slice.logits;
+  const u64 key = branch(branch(slice.sequence.seed, 0), slice.position);
   u64 drawn = 0, mass = 0;
   float leading = minus_infinity();  // in this warp
   const auto visit = [&](int token, float logit) {
-    const float log_ratio = log_ratio_of(logit);
-    if (sums_raw || (is_processed && is_kept(logit))) mass += mass_of(sums_raw ? logit - top : log_ratio);
+    if (sums_raw) mass += mass_of(logit - kept.top);
+    const float log_ratio = kept.log_ratio(logit);
     const u32 bits = branch(key, token) >> 32;
-    if (sequence.inverse_temperature > 0 && !(log_ratio + most_noise(bits) < leading) && is_kept(logit))
+    if (kept.inverse_temperature > 0 && !(log_ratio + most_noise(bits) < leading) && kept.has(logit))
       drawn = max(drawn, argmax_key(log_ratio + gumbel_noise(bits), token));
   };
   slice.for_each([=](int token) { return __ldcg(logits + token); }, visit, [&] { leading = value_of(u64(__reduce_max_sync(ALL_LANES, u32(drawn >> 32))) << 32); });
   drawn = lanes_max(drawn), mass = lanes_sum(mass);
   if (lane_id() == 0 && drawn) atomicMax(&slice.totals.drawn, drawn);
   if (lane_id() == 0 && mass) atomicAdd(&slice.totals.mass, mass);
+}
+
+// Sums what processed log-probs need, and ranks the likeliest tokens of either kind.
+__device__ inline void report(const LogitSlice& slice, const float* logits, Kept kept) {
+  const bool is_processed = slice.sequence.logprobs == PROCESSED_LOGPROBS;
+  if (is_processed) {
+    u64 mass = 0;
+    slice.for_each_logit(logits, [&](int, float logit) { mass += kept.has(logit) ? mass_of(kept.log_ratio(logit)) : 0; });
+    mass = lanes_sum(mass);
+    if (lane_id() == 0) atomicAdd(&slice.totals.mass, mass);
+  }
+  if (slice.sequence.adjustments && slice.sequence.adjustments->top_count)
+    rank_tokens(slice, [&](float logit) { return !is_processed || (is_finite(logit) && kept.has(logit)); });
 }
 
 // Runs ADJUST, a round of TOP_K or TOP_P, or the DRAW on a slice, by SAMPLING_THREADS threads that `sync` joins.
@@ -132,8 +146,12 @@ __device__ inline void sample(const LogitSlice& slice, int stage, int round, Sam
   }
   scratch.low[threadIdx.x] = scratch.high[threadIdx.x] = 0;
   sync();
-  if (stage == DRAW) draw(slice, logits, top, scratch);
-  else count_digits(slice, logits, stage, round, top, scratch, sync);
+  if (stage == DRAW) {
+    const Kept kept = {max(scratch.threshold[0], scratch.threshold[1]), top, slice.sequence.inverse_temperature, slice.sequence.log_min_p};
+    report(slice, logits, kept), draw(slice, logits, kept);
+  } else {
+    count_digits(slice, logits, stage, round, top, scratch, sync);
+  }
   sync();
 }
 
