@@ -58,8 +58,9 @@ def test_no_cut_of_a_prompt_changes_a_bit(where):
             executor_of(engine).configure(launch)
             poison(engine)
             assert torch.equal(engine.logits(ids), whole), launch
-    truth = model_for(where)(torch.tensor([ids])).logits[0]
-    assert (whole.cpu() - truth).norm(dim=1).median() < 0.03 * truth.norm(dim=1).median()
+    if where != "gpu":  # whose model has routers that tie, and is judged below
+        truth = model_for(where)(torch.tensor([ids])).logits[0]
+        assert (whole - truth).norm() < 0.03 * truth.norm()
 
 
 @pytest.mark.gpu

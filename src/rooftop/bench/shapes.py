@@ -178,6 +178,8 @@ def random_model(shape: str, device: torch.device) -> Any:
         owner.experts = owners[0].experts
     model.to_empty(device=device).tie_weights()
     decoder.rotary_emb = type(decoder.rotary_emb)(config).to(device)
+    if hasattr(decoder.embed_tokens, "embed_scale"):
+        decoder.embed_tokens.embed_scale.fill_(config.hidden_size**0.5)
     draw_weights(model)
     torch.cuda.empty_cache()
     return model.eval().requires_grad_(False)
