@@ -147,7 +147,11 @@ def random_model(settings, seed=0):
     """A float32 model whose weights are exact in bf16."""
     config = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    generator = torch.Generator().manual_seed(seed)
+    return randomise(model, seed)
+
+
+def randomise(model, seed):
+    config, generator = model.config, torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         if "q_norm" in name and "gemma4" in config.model_type:  # whose scores have no other scale

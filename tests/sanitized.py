@@ -13,7 +13,8 @@ from rooftop.engine import Tokenizer
 from rooftop.engine.checkpoint import Checkpoint
 from rooftop.engine.cuda.prefill.gemm import Cut, Gemm
 from rooftop.engine.loading import choose_target, load
-from rooftop.engine.models import describe
+from rooftop.engine.models import Drafter, describe
+from rooftop.engine.models.drafters import describe_block_drafter, describe_head
 from rooftop.engine.program import compile_program
 
 from .checkpoints import byte_tokenizer
@@ -32,11 +33,14 @@ MODELS = [
 ]
 
 
-def engine_of(config, format, tokenizer=None):
+def engine_of(config, format, tokenizer=None, drafter=lambda model: None):
     model = describe(SIZES | config, {})
+    model = replace(model, drafter=drafter(model))
     weights = {t.name: 0.1 * torch.randn(t.shape) for t in compile_program(model).tensors()}
     checkpoint = Checkpoint(model, None, {}, None, weights.copy)
-    executor = load(checkpoint, choose_target("cuda"), 144, 2048, Launch(blocks=4), format)
+    executor = load(
+        checkpoint, choose_target("cuda"), 144, 2048, Launch(blocks=4, drafts=7), format
+    )
     return Engine(executor, tokenizer)
 
 
@@ -80,6 +84,26 @@ def cuts():
             assert {answer.text for answer in held} == {"no"}
 
 
+def drafts():
+    """Each drafter across a span's end, with bundles, penalties, masks and recurrent states."""
+    hybrid = {"model_type": "qwen3_5_text", "num_hidden_layers": 2, "full_attention_interval": 2}
+    hybrid |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    block = SIZES | {"architectures": ["Qwen3DSparkModel"], "head_dim": 64, "block_size": 7}
+    block |= {"target_layer_ids": [0], "markov_rank": 8, "mask_token_id": 3}
+    llama = {"model_type": "llama", "head_dim": 256, "num_hidden_layers": 2}
+    for config, drafter in (
+        (llama, lambda model: Drafter()),
+        (hybrid, lambda model: describe_head(model, is_optional=False)),
+        (llama, lambda model: describe_block_drafter(block, model, ())),
+    ):
+        sampling = Sampling(max_tokens=12, temperature=9, seed=0, frequency_penalty=0.1)
+        samplings = replace(sampling, allowed_token_ids=[5, 6]), replace(sampling, regex="abcde.")
+        tokenizer = Tokenizer(byte_tokenizer())
+        with engine_of(config | {"eos_token_id": 1}, "bf16", tokenizer, drafter) as running:
+            answers = running.generate_batch([[5, 6, 6] * 41, [7]], samplings)
+        assert all(answer.drafted_tokens for answer in answers)
+
+
 def linalg():
     """Every kind of panel and of update, on aligned and odd sizes."""
     shapes = (3, 5, 3), (2, 20, 33), (2, 131, 70), (1, 132, 200), (2, 1100, 66), (1, 140_001, 3)
@@ -114,7 +138,8 @@ def moe():
 
 
 if __name__ == "__main__":
-    passes = {"engine": engine, "cuts": cuts, "linalg": linalg, "attnres": attnres, "moe": moe}
+    passes = {"engine": engine, "cuts": cuts, "drafts": drafts}
+    passes |= {"linalg": linalg, "attnres": attnres, "moe": moe}
     for name in sys.argv[1:] or passes:
         passes[name]()
         print(name, "ran", flush=True)

@@ -7,6 +7,8 @@ import pytest
 from rooftop import Engine
 from rooftop.cli.terminal import write
 
+from ..emulator import KERNELS
+from ..engine.executors import TARGETS
 from ..engine.test_adapters import with_lora
 from ..serve.servers import ledger_engine
 
@@ -114,3 +116,18 @@ def test_an_adapter(rooftop, saved_llama, answer, tmp_path):
     assert (
         rooftop("generate", "the fox", *options)[1] == expected + "\n" != answer("the fox") + "\n"
     )
+
+
+@pytest.mark.parametrize("where", KERNELS)
+def test_drafts_change_only_the_last_line(where, rooftop, saved_llama, monkeypatch, tmp_path):
+    monkeypatch.setattr("rooftop.engine.engine.choose_target", lambda device: TARGETS[where]())
+    (schema := tmp_path / "forced.json").write_text('{"const": "abcdefghijkl"}')
+    command = "generate", "x", "--raw", "-m", saved_llama, "--json-schema", schema
+    (_, plain, facts), (_, drafted, more) = (
+        rooftop(*command),
+        rooftop(*command, "--drafter", "auto"),
+    )
+    assert (drafted, json.loads(plain)) == (plain, "abcdefghijkl")
+    assert "drafts" not in facts
+    assert re.search(r", [1-9]\d* of \d+ drafts accepted", more)
+    assert "not 'eagle'" in rooftop(*command, "--drafter", "eagle")[2]

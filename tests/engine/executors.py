@@ -31,9 +31,9 @@ TARGETS = {
 }
 
 
-def engine_on(where, model, prefix_cache=False, adapter=None, **options):
+def engine_on(where, model, prefix_cache=False, adapter=None, drafter="none", **options):
     """Without the cache unless asked, since most tests compare two ways to compute one prompt."""
-    checkpoint = open_checkpoint(model, adapter=adapter)
+    checkpoint = open_checkpoint(model, adapter=adapter, drafter=drafter)
     dtype = torch.float32 if where == "float32" else torch.bfloat16
     executor = load(checkpoint, TARGETS[where](), dtype=dtype, **options)
     return Engine(executor, checkpoint.tokenizer, prefix_cache)
@@ -64,7 +64,7 @@ def free_pages(engine):
 
 
 # These have padding that must stay zero, or count from zero.
-KEEP_THEIR_ZEROS = ("attended", "layer_embeddings", "span_tickets", "sum_squares")
+KEEP_THEIR_ZEROS = ("attended", "layer_embeddings", "span_tickets", "sum_squares", "taps")
 
 
 @torch.inference_mode()

@@ -24,7 +24,6 @@ from .test_adapters import IDS as ADAPTED_IDS
 from .test_adapters import judged, with_lora
 from .test_checkpoint import edit_tensors
 from .test_families import IDS, judge_of, logits_of
-from .test_masks import before_masks  # noqa: F401
 from .test_overlap import widened
 from .test_same_bits import alone, requests_of
 
@@ -117,7 +116,7 @@ def test_preemption_and_sleep_change_no_bit(where):
 
 
 @pytest.mark.parametrize(("where", "narrow_rows"), on_kernels([16, 1], test_masks.QUEUEING))
-def test_a_token_that_missed_its_mask_enters_the_state_once(where, narrow_rows, before_masks):  # noqa: F811
+def test_a_token_that_missed_its_mask_enters_the_state_once(where, narrow_rows, before_masks):
     prompts = [random_ids(35), [9]]
     samplings = [test_masks.DIGITS, test_masks.FREE]
     with test_masks.engine_on(where, brief_model()) as engine:

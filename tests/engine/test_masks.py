@@ -19,7 +19,7 @@ from rooftop.engine.cuda.sampler import masks
 from rooftop.engine.loading import load
 from rooftop.engine.reference.sampling import sample
 from rooftop.engine.text.constraints import constraints_of
-from rooftop.engine.text.grammars import Matcher, MatcherPool, plain_grammar
+from rooftop.engine.text.grammars import Matcher, plain_grammar
 
 from ..checkpoints import model_of, random_ids
 from ..emulator import GPU, KERNELS, on_kernels
@@ -37,21 +37,6 @@ FREE = Sampling(max_tokens=4, temperature=1, seed=1, logprobs=True, ignore_eos=T
 def engine_on(where, model=None, tokenizer=None, **options):
     executor = load(open_checkpoint(model or model_of("llama")), TARGETS[where](), **options)
     return Engine(executor, tokenizer or tokenizer_with(), prefix_cache=False)
-
-
-@pytest.fixture
-def before_masks(monkeypatch):
-    """Takes a function for the masks' thread to call before each answer. No step waits for it."""
-    hooks, fill = [], MatcherPool.fill
-
-    def hooked(*given):
-        for hook in hooks:
-            hook()
-        fill(*given)
-
-    monkeypatch.setattr(MatcherPool, "fill", hooked)
-    monkeypatch.setattr(masks, "PATIENCE_SECONDS", 0)
-    return hooks
 
 
 def until_a_miss(engine, chance):

@@ -274,7 +274,7 @@ def test_tokens_of_a_wide_run_come_in_bunches_but_the_first_and_last_at_once(mon
 def test_a_token_waits_for_its_top_logprobs():
     passes, entries, rankings = flight_of(EmulatedCard(), lines=1, steps=2, top_logprobs=2)
     entries[0, :2], rankings[0, :2], rankings[1, 0] = (7, 8), (7, 3), 8
-    assert [p.samples for p in passes.deliver()] == [((7,), (0,), ({7: 0, 3: 0},))]
+    assert [p.samples for p in passes.deliver()] == [((7,), (0,), ({7: 0, 3: 0},), 0, 0)]
     rankings[1, 1] = 4
     assert [p.samples for p in passes.deliver()] == [((8,), (0,), ({8: 0, 4: 0},))]
 

@@ -167,6 +167,17 @@ def test_usage_reports_the_cached_tokens(server):
     assert server.metric("cached_tokens_total") - before == 192
 
 
+def test_metrics_count_drafts(server, monkeypatch):
+    def put(to, event, put=Inbox.put):
+        put(to, event._replace(samples=event.samples._replace(drafted=5, accepted=2)))
+
+    names = "drafted_tokens_total", "accepted_tokens_total"
+    before = [server.metric(name) for name in names]
+    monkeypatch.setattr(Inbox, "put", put)
+    server.post(TEXT, prompt=[5], max_tokens=1)
+    assert [server.metric(name) for name in names] == [before[0] + 5, before[1] + 2]
+
+
 def test_the_forms_that_clients_use_mean_the_same(server):
     def prompt_of(messages, **more):
         body = {"max_completion_tokens": 2, "max_tokens": 9, "ignore_eos": True} | more

@@ -12,10 +12,12 @@ from typer import Option
 
 from ..batch import require_extra
 from ..engine.capacity import DEFAULT_SEQUENCES
+from ..engine.options import DEFAULT_DRAFTER
 from .options import (
     Adapter,
     ChatTemplate,
     Device,
+    Drafter,
     FormatOption,
     JsonSchema,
     MaxContext,
@@ -62,6 +64,7 @@ def batch(
     kv_tokens: PoolTokens = None,
     max_sequences: MaxSequences = DEFAULT_SEQUENCES,
     weight_format: FormatOption = "auto",
+    drafter: Drafter = DEFAULT_DRAFTER,
     device: Device = None,
     revision: Revision = None,
     adapter: Adapter = None,
@@ -110,6 +113,7 @@ def batch(
         "device": device,
         "max_context": max_context,
         "weight_format": weight_format,
+        "drafter": drafter,
         "kv_tokens": "max" if kv_tokens is None else kv_tokens,
         "max_sequences": max_sequences,
     }

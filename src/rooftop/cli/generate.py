@@ -11,11 +11,13 @@ import typer
 from typer import Option
 
 from ..engine import Engine, Piece, Sampling
+from ..engine.options import DEFAULT_DRAFTER
 from ..engine.text.replies import THINKING_FORMATS
 from .options import (
     Adapter,
     ChatTemplate,
     Device,
+    Drafter,
     FormatOption,
     JsonSchema,
     MaxContext,
@@ -54,6 +56,7 @@ def generate(
     json_schema: JsonSchema = None,
     max_context: MaxContext = None,
     weight_format: FormatOption = "auto",
+    drafter: Drafter = DEFAULT_DRAFTER,
     device: Device = None,
     revision: Revision = None,
     adapter: Adapter = None,
@@ -82,6 +85,7 @@ def generate(
         device=device,
         max_context=max_context,
         weight_format=weight_format,
+        drafter=drafter,
     ) as engine:
         is_chat = _has_template(engine) and not raw
         if system is not None and not is_chat:
@@ -102,6 +106,7 @@ def chat(
     seed: Seed = None,
     max_context: MaxContext = None,
     weight_format: FormatOption = "auto",
+    drafter: Drafter = DEFAULT_DRAFTER,
     device: Device = None,
     revision: Revision = None,
     adapter: Adapter = None,
@@ -124,6 +129,7 @@ def chat(
         device=device,
         max_context=max_context,
         weight_format=weight_format,
+        drafter=drafter,
     ) as engine:
         if not _has_template(engine):
             raise ValueError(f"{model} has no chat template; use rooftop generate")
@@ -185,10 +191,11 @@ def _answer(
     engine: Engine, pieces: Generator[Piece, None, None], sampling: Sampling, said: list[str]
 ) -> None:
     """Prints the text and then one line of figures. `said` keeps the text even if interrupted."""
-    start, arrivals = time.perf_counter(), []
+    start, arrivals, drafted, accepted = time.perf_counter(), [], 0, 0
     try:
         for piece in pieces:
             arrivals += [time.perf_counter()] * len(piece.token_ids)
+            drafted, accepted = drafted + piece.drafted_tokens, accepted + piece.accepted_tokens
             said.append(piece.text)
             write(piece.text, sys.stdout)
     finally:
@@ -198,6 +205,8 @@ def _answer(
     facts = [engine.executor, f"first token in {(arrivals[0] - start) * 1e3:.0f} ms"]
     if (elapsed := arrivals[-1] - arrivals[0]) > 0:
         facts.append(f"{len(arrivals)} tokens at {(len(arrivals) - 1) / elapsed:.1f} tokens/s")
+    if drafted:
+        facts.append(f"{accepted} of {drafted} drafts accepted")
     if sampling.temperature:
         facts.append(f"seed {piece.seed}")
     if piece.finish_reason == "length":

@@ -23,6 +23,12 @@ ChatTemplate = Annotated[
 ]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")]
 FormatOption = Annotated[WeightFormat, Option(help="How the kernel holds the matrices.")]
+Drafter = Annotated[
+    str,
+    Option(
+        help="What guesses tokens ahead: lookup, mtp, auto, none, or a drafter's hub id or folder."
+    ),
+]
 MaxContext = Annotated[int | None, Option(help="The most tokens of prompt and answer together.")]
 Temperature = Annotated[float, Option(help="0 is greedy.")]
 TopK = Annotated[int, Option(help="Keep this many tokens; 0 keeps all.")]
@@ -62,6 +68,7 @@ def open_engine(
     device: str | None,
     max_context: int | None,
     weight_format: WeightFormat,
+    drafter: str,
     kv_tokens: KvTokens = None,
     prefix_cache: bool = True,
     max_sequences: int = DEFAULT_SEQUENCES,
@@ -80,6 +87,7 @@ def open_engine(
         revision=revision,
         adapter=adapter,
         chat_template=read_template(chat_template),
+        drafter=drafter,
     )
     if engine.tokenizer is None:
         engine.close()

@@ -14,12 +14,14 @@ import typer
 from typer import Option
 
 from ..engine.capacity import DEFAULT_SEQUENCES
+from ..engine.options import DEFAULT_DRAFTER
 from ..serve import require_extra
 from ..serve.settings import DEFAULT_CLIENT_TIMEOUT, DEFAULT_GRACE_SECONDS, DEFAULT_QUEUE, Settings
 from .options import (
     Adapter,
     ChatTemplate,
     Device,
+    Drafter,
     FormatOption,
     MaxSequences,
     PoolTokens,
@@ -67,6 +69,7 @@ def serve(
     max_sequences: MaxSequences = DEFAULT_SEQUENCES,
     prefix_cache: Annotated[bool, Option(help="Reuse the KV of prompts that start alike.")] = True,
     weight_format: FormatOption = "auto",
+    drafter: Drafter = DEFAULT_DRAFTER,
     max_queue: Annotated[
         int, Option(min=1, help="Sequences, running or waiting, before requests get 429.")
     ] = DEFAULT_QUEUE,
@@ -107,6 +110,7 @@ def serve(
         "device": device,
         "max_context": max_context,
         "weight_format": weight_format,
+        "drafter": drafter,
         "kv_tokens": "max" if kv_tokens is None else kv_tokens,
         "prefix_cache": prefix_cache,
         "max_sequences": max_sequences,

@@ -6,16 +6,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .models import Model, describe
+from ..runtime.checks import one_of
+from .models import Drafter, Model, describe
+from .models.drafters import describe_head
 from .models.generation import read_generation, warn_of_unapplied, with_tokens
 from .text.template import QUESTION
 from .text.tokenizer import Tokenizer
 from .weights.binding import Parts, read_parts
 from .weights.dialects import dialect_of
+from .weights.drafters import read_block_drafter
 from .weights.lora import TABLE, check_shapes, merge
 from .weights.repository import Token, open_repository
 from .weights.sources import Place, Source, open_source
 from .weights.tokenizer_files import has_tokenizer, read_tokenizer
+
+OWN_DRAFTERS = "auto", "lookup", "mtp", "none"  # which need no other checkpoint
 
 
 @dataclass(frozen=True)
@@ -35,16 +40,22 @@ def open_checkpoint(
     tokenizer: object = None,
     adapter: Place | None = None,
     chat_template: str | None = None,
+    drafter: Place = "none",
 ) -> Checkpoint:
     """Refuses whatever can be refused before the base's weights are fetched."""
     for name, value in (("revision", revision), ("chat_template", chat_template)):
         if not isinstance(value, str | None):
             raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+    if not isinstance(drafter, str | os.PathLike):
+        raise TypeError(f"drafter must be a name, a hub id or a folder, not {drafter!r:.40}")
     if isinstance(model, str) and tokenizer == model:
         tokenizer = None  # the model's own, at its revision
     source = open_source(model, revision, token, adapter, needs_tokenizer=tokenizer is None)
     generation = read_generation(source.config, source.generation_config)
-    description, parts = _merged(describe(source.config, generation), source)
+    base = describe(source.config, generation)
+    description, parts = _merged(replace(base, drafter=_own_drafter(base, drafter)), source)
+    if drafter not in OWN_DRAFTERS:
+        description, parts = _with_block_drafter(description, parts, drafter, token)
     chosen = _tokenizer(source, tokenizer, token, chat_template)
     end = chosen.eos_token_id if chosen else None
     description = with_tokens(description, source.config, generation, end)
@@ -56,6 +67,21 @@ def open_loaded(model: object) -> tuple[Model, Callable[[], Parts]]:
     """Gives a loaded model's description, and what reads its weights with any adapter merged."""
     source = open_source(model, needs_tokenizer=False)
     return _merged(describe(source.config, {}), source)
+
+
+def _own_drafter(model: Model, asked: Place) -> Drafter | None:
+    if asked == "mtp" or (asked == "auto" and model.names.draft_head):
+        return describe_head(model, is_optional=asked == "auto")
+    return Drafter() if asked in ("auto", "lookup") else None
+
+
+def _with_block_drafter(
+    model: Model, parts: Callable[[], Parts], place: Place, token: Token
+) -> tuple[Model, Callable[[], Parts]]:
+    if isinstance(place, str) and "/" not in place and not os.path.isdir(place):
+        one_of("drafter, unless it is a hub id or a folder,", place, OWN_DRAFTERS)
+    drafter, own = read_block_drafter(place, token, model)
+    return replace(model, drafter=drafter), lambda: parts() | own
 
 
 def _merged(base: Model, source: Source) -> tuple[Model, Callable[[], Parts]]:

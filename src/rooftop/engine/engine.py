@@ -18,8 +18,8 @@ from .capacity import DEFAULT_SEQUENCES, KvTokens
 from .checkpoint import open_checkpoint
 from .executor import Executor, not_finite_error
 from .generation import Generation, checked_logprobs
-from .loading import choose_target, load
-from .options import Launch, Sampling, WeightFormat
+from .loading import choose_target, drafter_for, load
+from .options import DEFAULT_DRAFTER, Launch, Sampling, WeightFormat
 from .results import Completion, Piece, Stats
 from .scheduler import commands
 from .scheduler.request import Command, Event, Request, Ticket
@@ -72,6 +72,7 @@ class Engine:
         tokenizer: Any = None,
         adapter: str | os.PathLike[str] | None = None,
         chat_template: str | None = None,
+        drafter: str | os.PathLike[str] = DEFAULT_DRAFTER,
     ) -> Self:
         """Loads a hub id, a folder or a transformers model, which is copied and left unchanged.
 
@@ -88,6 +89,8 @@ class Engine:
         tokenizer: a hub id, a folder or a transformers tokenizer, in place of the model's own.
         adapter: the hub id or folder of a LoRA to merge. One beside the model needs no naming.
         chat_template: the text of a Jinja template, in place of the tokenizer's own.
+        drafter: what guesses tokens ahead, which changes no result: "lookup", the model's own head
+            "mtp", "auto" for those that it can have, the hub id or folder of a drafter, or "none".
         """
         one_of("prefix_cache", prefix_cache, (True, False))
         target = choose_target(device)
@@ -98,6 +101,7 @@ class Engine:
             tokenizer=tokenizer,
             adapter=adapter,
             chat_template=chat_template,
+            drafter=drafter_for(target, drafter),
         )
         return cls(
             load(checkpoint, target, max_context, kv_tokens, launch, weight_format, max_sequences),

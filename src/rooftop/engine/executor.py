@@ -80,6 +80,8 @@ class Samples(NamedTuple):
     tokens: tuple[int, ...] = ()
     logprobs: tuple[float, ...] = ()
     rankings: tuple[dict[int, float], ...] = ()  # if top log-probs are wanted
+    drafted: int = 0  # rows that the steps of these tokens gave to drafts
+    accepted: int = 0  # the tokens that came from such rows
 
 
 class Progress(NamedTuple):

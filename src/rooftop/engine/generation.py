@@ -189,16 +189,18 @@ class Answer:
             seed=request.seed,
             cached_tokens=request.cached_tokens or 0,
             weights_version=request.weights_version,
+            drafted_tokens=sum(each.drafted for each in samples),
+            accepted_tokens=sum(each.accepted for each in samples),
         )
 
 
 def singly(event: Event) -> Iterator[Event]:
     """Yields an event for each token of this one."""
-    tokens, logprobs, rankings = event.samples
+    tokens, logprobs, rankings, *counts = event.samples
     for at in range(len(tokens) - 1):
         one = slice(at, at + 1)
         yield Event(event.request, Samples(tokens[one], logprobs[one], rankings[one]))
-    yield event._replace(samples=Samples(tokens[-1:], logprobs[-1:], rankings[-1:]))
+    yield event._replace(samples=Samples(tokens[-1:], logprobs[-1:], rankings[-1:], *counts))
 
 
 def checked_logprobs(scores: list[Sampled]) -> list[float]:

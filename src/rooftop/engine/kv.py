@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -9,24 +10,42 @@ from .capacity import Room
 from .program import Program
 
 
+class Companion(NamedTuple):
+    """Each page of one cache group has so many bytes of this beside its KV."""
+
+    name: str
+    group: int
+    page_bytes: int
+
+
 class KvMemory:
     def __init__(
-        self, program: Program, page_bytes: Sequence[int], state_bytes: int, device: torch.device
+        self,
+        program: Program,
+        page_bytes: Sequence[int],
+        state_bytes: int,
+        device: torch.device,
+        companions: Sequence[Companion] = (),
     ) -> None:
         """The sizes are those in one layer: of a page of each cache group, and of a state."""
+        self._companions = companions
         self._program, self._page_bytes, self.device = program, page_bytes, device
         self._state_bytes, self._recurrent = state_bytes, program.model.recurrent_layers
         self._lenders = {n: a.borrows for n, a in program.model.attentions.items()}
-        self.layers: dict[int, torch.Tensor] = {}  # bytes, page after page or state after state
+        # These are bytes, page after page or state after state.
+        self.layers: dict[int | str, torch.Tensor] = {}
 
     def of(self, layer: int) -> torch.Tensor:
         """Returns the memory that a layer reads, which may be an earlier layer's."""
         lender = self._lenders.get(layer)
         return self.layers[layer if lender is None else lender]
 
-    def sizes(self, room: Room) -> dict[int, int]:
+    def sizes(self, room: Room) -> dict[int | str, int]:
         groups = zip(self._program.caches, room.pages, self._page_bytes, strict=True)
-        sizes = {layer: pages * size for cache, pages, size in groups for layer in cache.layers}
+        sizes: dict[int | str, int] = {
+            n: pages * size for c, pages, size in groups for n in c.layers
+        }
+        sizes.update((name, room.pages[group] * size) for name, group, size in self._companions)
         return sizes | dict.fromkeys(self._recurrent, room.states * self._state_bytes)
 
     def state(self, number: int) -> list[torch.Tensor]:

@@ -18,6 +18,7 @@ from .reference import memory as torch_memory
 from .reference.executor import DEFAULT_CHUNK, TorchExecutor
 from .weights.binding import bind, choose_formats, report_conversion
 from .weights.formats import Formats
+from .weights.sources import Place
 
 logger = logging.getLogger("rooftop")
 
@@ -33,6 +34,17 @@ def choose_target(device: DeviceLike) -> Target:
     elif device is None:
         logger.warning("No CUDA GPU was found: using the PyTorch executor on the CPU.")
     return chosen
+
+
+def drafter_for(target: Target, asked: Place) -> Place:
+    """The PyTorch executor's bits depend on the batch, so drafts would change its results."""
+    if not isinstance(target, torch.device) or asked == "none":
+        return asked
+    if asked != "auto":
+        logger.warning(
+            "The PyTorch executor does not draft, so it ignores the drafter %.80r.", asked
+        )
+    return "none"
 
 
 def budget_of(

@@ -14,8 +14,10 @@ from .forms import FORMS
 WeightFormat = Literal["auto", "bf16", "packed", "fp8", "nf4", "int4", "nvfp4"]
 LogprobsMode = Literal["raw", "processed"]
 
+DEFAULT_DRAFTER = "none"
 PASS_ROWS = 2048  # the most tokens that an executor is given to read at once, of all sequences
 MAX_STEPS = 65536
+MAX_DRAFTS = 15
 MAX_TOP_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
@@ -214,15 +216,18 @@ class Launch:
     chunk: prompt tokens of one sequence at a time, from 1 to 2048.
     blocks: thread blocks (default: one for each multiprocessor).
     per_phase: one launch for each phase, so that no block waits for another.
+    drafts: a drafter's guesses in each step, up to 15 (default: as many as it measures to pay).
     """
 
     steps: int | None = None
     chunk: int | None = None
     blocks: int | None = None
     per_phase: bool = False
+    drafts: int | None = None
 
     def __post_init__(self) -> None:
-        for name, high in (("steps", MAX_STEPS), ("chunk", PASS_ROWS), ("blocks", math.inf)):
+        limits = {"steps": MAX_STEPS, "chunk": PASS_ROWS, "blocks": math.inf, "drafts": MAX_DRAFTS}
+        for name, high in limits.items():
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, integer(name, value, 1, high))
         _flag("per_phase", self.per_phase)

@@ -21,15 +21,17 @@ class Parking:
         self._parked: list[tuple[Tensor, torch.Size]] = []
         self._copies: Sequence[Tensor] = ()  # parts of the host's memory
 
-    def park(self, tensors: Sequence[Tensor], keeps: bool) -> None:
+    def park(self, tensors: Sequence[Tensor], keeps: bool, spared: int = 0) -> None:
         """Notes the tensors, and copies them to the host if it `keeps` them. None changes yet.
 
-        While some are parked, it can only be asked to discard them.
+        While some are parked, it can only be asked to discard them. The first `spared` of them
+        are kept in any case.
         """
         if keeps:
             self._copies = self._copied(tensors)
         else:
-            self._host, self._copies = None, ()
+            kept = self._copies[:spared] or map(_bytes_of, tensors[:spared])
+            self._host, self._copies = None, [each.to("cpu", copy=True) for each in kept]
         self._parked = self._parked or [(tensor, tensor.shape) for tensor in tensors]
 
     def vacate(self) -> None:

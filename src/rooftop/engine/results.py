@@ -20,6 +20,8 @@ class _Result:
     seed: int
     cached_tokens: int = field(default=0, compare=False)  # it changes the speed, not the result
     weights_version: int = field(default=0, compare=False)  # the updates that came before it
+    drafted_tokens: int = field(default=0, compare=False)
+    accepted_tokens: int = field(default=0, compare=False)  # of those; each has saved a step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,4 +78,6 @@ def join(pieces: list[Piece]) -> Completion:
         seed=last.seed,
         cached_tokens=last.cached_tokens,
         weights_version=last.weights_version,
+        drafted_tokens=sum(piece.drafted_tokens for piece in pieces),
+        accepted_tokens=sum(piece.accepted_tokens for piece in pieces),
     )

@@ -14,6 +14,7 @@ import ray
 
 from ..batch.identity import pinned
 from ..engine import Engine
+from ..engine.checkpoint import OWN_DRAFTERS
 from ..runtime.checks import integer
 
 CONNECT_SECONDS = 10
@@ -70,6 +71,8 @@ class Engines:
             message = "The cluster has %d free %ss for %d engines, so they may wait for more."
             logger.warning(message, free, kind, count)
         places = {key: loading.get(key) for key in ("model", "adapter", "tokenizer")}
+        if loading.get("drafter") not in OWN_DRAFTERS:
+            places["drafter"] = loading.get("drafter")
         paths = {k: Path(v).expanduser() for k, v in places.items() if isinstance(v, str | Path)}
         # A worker has another working folder.
         folders = {key: str(path.absolute()) for key, path in paths.items() if path.is_dir()}

@@ -27,6 +27,8 @@ class Metrics:
         )
         self.cached_tokens = self._counter("cached_tokens", "Prompt tokens found in the cache.")
         self.generated_tokens = self._counter("generated_tokens", "New tokens.")
+        self.drafted_tokens = self._counter("drafted_tokens", "Guesses that were given a row.")
+        self.accepted_tokens = self._counter("accepted_tokens", "Drafts that saved a step.")
         self.first_token = self._histogram("first_token_seconds", "Time to the first token.")
         self.duration = self._histogram("request_seconds", "Time to the last token.")
 

@@ -200,6 +200,9 @@ class _Tally:
                 self._begin(piece)
             self.usage.generated_tokens += len(piece.token_ids)
             self._metrics.generated_tokens.inc(len(piece.token_ids))
+            if piece.drafted_tokens or piece.accepted_tokens:
+                self._metrics.drafted_tokens.inc(piece.drafted_tokens)
+                self._metrics.accepted_tokens.inc(piece.accepted_tokens)
             if piece.finish_reason:
                 self._end(piece.finish_reason)
         if not pieces:

@@ -1,6 +1,7 @@
 """The kernels' compile-time sizes and their limits: a pure function of the model."""
 
 import enum
+import itertools
 import math
 import struct
 from dataclasses import dataclass
@@ -8,8 +9,9 @@ from pathlib import Path
 
 from ...runtime.compiler import Constant, Source
 from ...runtime.integers import ceil_div
-from ..models import Attention, ClampedGate, Model
-from ..program import Buffer, Epilogue, Product, Program
+from ..models import Attention, BlockDrafter, ClampedGate, Model
+from ..options import MAX_DRAFTS
+from ..program import Buffer, Epilogue, Phase, Product, Program, Section
 
 ROOT = Path(__file__).parent
 
@@ -42,11 +44,17 @@ class Op(enum.IntEnum):
     ATTEND = enum.auto()
     RECUR = enum.auto()
     JOIN = enum.auto()
+    TAP = enum.auto()
+    PAIR = enum.auto()
+    PLACE = enum.auto()
+    EMBED_GUESS = enum.auto()
+    GUESS = enum.auto()
     HEAD = enum.auto()
     ADJUST = enum.auto()
     TOP_K = enum.auto()
     TOP_P = enum.auto()
     DRAW = enum.auto()
+    SETTLE = enum.auto()
 
 
 def source(path: str) -> Source:
@@ -81,6 +89,23 @@ def round_up(size: int, multiple: int) -> int:
     return ceil_div(size, multiple) * multiple
 
 
+class Style(enum.IntFlag):
+    """A variant of attention does these to its heads."""
+
+    WITH_SINKS = enum.auto()
+    WITH_GATES = enum.auto()
+    WITH_HEAD_NORMS = enum.auto()
+    WITH_PROJECTION_NORMS = enum.auto()
+    WITH_VALUE_NORMS = enum.auto()
+    WITH_CLIPPING = enum.auto()
+
+    @classmethod
+    def of(cls, mixer: Attention) -> "Style":
+        norms = mixer.norm == "head", mixer.norm == "projection", mixer.value_norm
+        holds = mixer.has_sinks, mixer.is_gated, *norms, mixer.clip is not None
+        return cls(sum(itertools.compress(cls, holds)))
+
+
 @dataclass(frozen=True)
 class Heads:
     """A variant of attention is what shapes the code for one cache group."""
@@ -89,11 +114,12 @@ class Heads:
     group: int  # query heads for each of them
     head_size: int
     window: int  # 0: none
+    style: Style
 
     @classmethod
     def of(cls, attention: Attention) -> "Heads":
-        group = attention.heads // attention.kv_heads
-        return cls(attention.kv_heads, group, attention.head_size, attention.window or 0)
+        group, window = attention.heads // attention.kv_heads, attention.window or 0
+        return cls(attention.kv_heads, group, attention.head_size, window, Style.of(attention))
 
     @property
     def queries(self) -> int:
@@ -135,13 +161,37 @@ class Shape:
     @property
     def page(self) -> int:
         """One head's keys and values for this many positions fill a slot, or two at most."""
-        widest = max(heads.width for heads in self.variants)
+        own = (mixer for n, mixer in self.model.attentions.items() if n < self.model.layers)
+        widest = max(Heads.of(mixer).width for mixer in own)  # a drafter must change no sum
         return 64 if widest <= 64 else 32 if widest <= 128 else 16
 
     @property
-    def attention(self) -> Attention:
-        """Gives one layer's attention. All norm, clip and gate their heads in the same way."""
-        return next(iter(self.model.attentions.values()))
+    def clip(self) -> float:
+        """All layers that clip their heads do so alike."""
+        return max(mixer.clip or 0 for mixer in self.model.attentions.values())
+
+    @property
+    def block_drafter(self) -> BlockDrafter | None:
+        return self.model.drafter if isinstance(self.model.drafter, BlockDrafter) else None
+
+    @property
+    def overhang(self) -> int:
+        """A drafter's block may reach so many positions past the context."""
+        return self.block_drafter.rows if self.block_drafter else 0
+
+    def epsilon(self, phase: Phase) -> float:
+        learned = self.model.learned
+        return (learned.body if learned and phase.section else self.model).epsilon
+
+    @property
+    def most_drafts(self) -> int:
+        return MAX_DRAFTS if self.model.drafter else 0
+
+    @property
+    def tokens_variant(self) -> int:
+        """The pages of this cache group keep their tokens too, since it sees the furthest."""
+        sights = [heads.window or math.inf for heads in self.variants]
+        return sights.index(max(sights))
 
     @property
     def expert_places(self) -> int:
@@ -159,6 +209,12 @@ class Shape:
         """A prompt's row takes this much on its way through a recurrent layer."""
         return 4 * mixer.channels + 16 * mixer.heads if (mixer := self.model.recurrence) else 0
 
+    @property
+    def projected_bytes(self) -> int:
+        """A row's projections and rates take this much in a recurrent layer."""
+        mixer = self.model.recurrence
+        return 4 * (mixer.channels + mixer.values + round_up(2 * mixer.heads, TILE)) if mixer else 0
+
     def stretch(self, heads: Heads) -> int:
         """Counts the positions that are weighed against one top score: 64, or else 32 KB."""
         return self.page * (1 if self.page == 64 or heads.width > 256 else 2)
@@ -168,15 +224,10 @@ class Shape:
 
     def attention_constants(self) -> dict[str, Constant]:
         """Returns the constants that heads.cuh needs."""
-        mixer = self.attention
         return {
-            "HAS_SINKS": mixer.has_sinks,
-            "GATES_HEADS": mixer.is_gated,
+            **constants_of(Style),
+            "STYLES": tuple(int(heads.style) for heads in self.variants),
             "PAGE": self.page,
-            "NORMS_HEADS": mixer.norm == "head",
-            "NORMS_PROJECTIONS": mixer.norm == "projection",
-            "NORMS_VALUES": mixer.value_norm,
-            "CLIPS": mixer.clip is not None,
             "VARIANTS": len(self.variants),
             "KV_HEADS": tuple(heads.kv_heads for heads in self.variants),
             "GROUPS": tuple(heads.group for heads in self.variants),
@@ -206,6 +257,8 @@ class Shape:
         """Names the buffer that holds what a product reads, in bf16."""
         if phase.reads is Buffer.ATTENDED and phase.mixer:
             return self.attended_name(phase.mixer)
+        if phase.reads is Buffer.TAPS:
+            return "taps"
         return normed_name(phase.norm_number) if phase.reads is Buffer.RESIDUAL else "gated"
 
 
@@ -221,21 +274,16 @@ def score_scale(mixer: Attention) -> float:
 
 def shape_of(program: Program) -> Shape:
     model = program.model
-    attentions = model.attentions.values()
     variants = tuple(Heads.of(cache.mixer) for cache in program.caches)
     mixtures = {(layer.experts, layer.intermediate) for layer in model.stack if layer.experts}
-    per_layer = sum(phase.layer is not None for phase in program.phases) / model.layers
-    room = MAX_PHASES - sum(phase.layer is None for phase in program.phases)
+    in_layers = sum(phase.layer is not None for phase in program.until(Section.CONTEXT).phases)
+    per_layer, room = in_layers / model.layers, MAX_PHASES - (len(program.phases) - in_layers)
+    whose = ", with the drafter's," if model.learned else ""
     for name, value, limit in (
         ("num_hidden_layers", model.layers, int(room / per_layer)),
         ("head_dim", max(heads.head_size for heads in variants), MAX_HEAD_SIZE),
         ("vocab_size", model.vocabulary, MAX_VOCABULARY),
-        ("the number of head shapes and windows", len(variants), MAX_VARIANTS),
-        (
-            "the number of ways to norm heads",
-            len({(a.norm, a.value_norm, a.clip, a.is_gated, a.has_sinks) for a in attentions}),
-            1,
-        ),
+        (f"the number of head shapes and windows{whose}", len(variants), MAX_VARIANTS),
         ("the number of expert shapes", len(mixtures), 1),
         *(("num_experts", experts.routed, MAX_EXPERTS) for experts, _ in mixtures),
         *(("num_experts_per_tok", experts.chosen, MAX_CHOSEN) for experts, _ in mixtures),
@@ -252,7 +300,15 @@ def shape_of(program: Program) -> Shape:
         ):
             if value != needed:
                 raise ValueError(f"{name} is {value}, and the kernel needs {needed}")
-    return Shape(model, variants)
+    shape = Shape(model, variants)
+    if drafter := shape.block_drafter:
+        value, limit = (
+            max(a.head_size for a in drafter.body.attentions.values()),
+            4096 // shape.page,
+        )
+        if value > limit:  # for a page to fit a slot
+            raise ValueError(f"the drafter's head_dim is {value}, and this model allows {limit}")
+    return shape
 
 
 def workers_for(tiles: int, blocks: int) -> int:

@@ -12,7 +12,7 @@ from ..executor import PROMISED, Plan, Progress, Stop, Work
 from ..kv import try_resize
 from ..options import PASS_ROWS, Launch
 from ..parking import Parking
-from ..program import Program
+from ..program import Program, Section
 from ..weights.binding import Parts, Weights
 from ..weights.formats import Format
 from . import slots
@@ -46,7 +46,7 @@ class KernelExecutor:
         with card.current():  # so that PyTorch reuses what we free only after our kernels
             self.memory = Memory(program, formats, capacity, card.device)
         self._flight, self._turn = Flight(card), Turn(card.device)
-        self._masks = Masks(card, capacity.sequences)
+        self._masks = Masks(card, capacity.sequences, drafts=bool(program.model.drafter))
         self._parking = Parking(card.device, card.large_host_memory)
         self._fill(weights.parts)
         self.configure(launch)
@@ -56,9 +56,9 @@ class KernelExecutor:
     def late_masks(self) -> int:
         return self._masks.misses
 
-    def configure(self, launch: Launch) -> None:
+    def configure(self, launch: Launch, script: slots.Script | None = None) -> None:
         """Changes the launch, on which no matrix and no kernel depends."""
-        self._launch, self.chunk = launch, launch.chunk or PASS_ROWS
+        self._launch, self._script, self.chunk = launch, script, launch.chunk or PASS_ROWS
         steps = 1 if launch.per_phase else launch.steps or DEFAULT_STEPS
         with self._card.current():
             vocabulary = self.program.model.vocabulary
@@ -70,7 +70,7 @@ class KernelExecutor:
         memory, mailbox, card = self.memory, self._mailbox, self._card
         with card.current():
             memory.bind()
-            self._slots = slots.Slots(self.program.model, memory, self._masks, card)
+            self._slots = slots.Slots(self.program.model, memory, self._masks, card, self._script)
             self.kernel.bind(memory, mailbox, self._launch)
             blocks = self.kernel.blocks
             self._passes = Passes(self.program, self.capacity, memory, mailbox, card, blocks)
@@ -86,7 +86,8 @@ class KernelExecutor:
 
     def sleep(self, keeps_weights: bool) -> None:
         with self._card.current():
-            self._parking.park(self.memory.weights(), keeps_weights)
+            spared = self.memory.weights(of_drafter=True)  # which no update will bring back
+            self._parking.park(spared + self.memory.weights(), keeps_weights, len(spared))
             self._vacate()
 
     def wake(self) -> None:
@@ -107,8 +108,10 @@ class KernelExecutor:
         try:
             self._fill(parts)
         except BaseException:
+            own = {tensor.name for tensor in self.program.until(Section.CONTEXT).tensors()}
+            of_drafter = [] if own >= parts.keys() else self.memory.weights(of_drafter=True)
             with self._card.current():  # a matrix that is half packed could not even be read
-                for tensor in self.memory.weights():
+                for tensor in self.memory.weights() + of_drafter:
                     tensor.zero_()
             raise
         finally:
@@ -147,7 +150,7 @@ class KernelExecutor:
         self._slots.copy_states(work)
         records = self._slots.records(work)
         flight.runs.append(run := mailbox.post(work, records, has_pass))
-        run.count_misses = self._masks.serve(work)
+        run.count_misses = self._masks.serve(work, is_wide)
         if has_pass:
             self._turn.begin_passes()
             yield from self._passes.start(work, records["pages"], self._slots.stages(work))

@@ -11,9 +11,10 @@ from ...runtime.integers import ceil_div
 from ...runtime.structs import read_struct
 from ..capacity import Budget, Capacity, Room
 from ..executor import SCORED_ROWS
-from ..kv import KvMemory
+from ..kv import Companion, KvMemory
+from ..models import DraftHead
 from ..options import PASS_ROWS, Launch
-from ..program import Buffer, Product, Program
+from ..program import Buffer, Product, Program, Section
 from ..weights.formats import Formats
 from .config import (
     MOST_SPLIT_OUTPUTS,
@@ -50,15 +51,20 @@ class Memory:
         self._program, self._shape, self._capacity = program, shape, capacity
         self.operands = Operands(program, shape, formats, NO_CONTEXT, device)
         page_bytes = [shape.page * size for size in token_bytes(shape)]
-        self.kv = KvMemory(program, page_bytes, shape.state_bytes, device)
+        self.kv = KvMemory(program, page_bytes, shape.state_bytes, device, companions(shape))
         self.release()
         self.acquire()
 
-    def weights(self) -> list[Tensor]:
+    def weights(self, of_drafter: bool = False) -> list[Tensor]:
         """Lists the tensors of the matrices and the biases. The rest are small, and stay."""
-        own = zip(self._program.phases, self.operands.vectors, strict=True)
-        biases = [vector.values for phase, vector in own if vector and isinstance(phase, Product)]
-        return [t for matrix in self.operands.matrices.values() for t in matrix.tensors()] + biases
+        program, operands = self._program, self.operands
+        own = program.until(Section.CONTEXT).matrices()
+        matrices = [each for name, each in operands.matrices.items() if (name in own) != of_drafter]
+        vectors = zip(program.phases, operands.vectors, strict=True)
+        biases = [v for p, v in vectors if isinstance(p, Product) and bool(p.section) == of_drafter]
+        return [t for matrix in matrices for t in matrix.tensors()] + [
+            v.values for v in biases if v
+        ]
 
     def acquire(self) -> None:
         self.resize(self._capacity.first_room(self._program, self._shape.page))
@@ -91,6 +97,10 @@ class Memory:
         for matrix in self.operands.matrices.values():
             matrix.bind()
 
+    @property
+    def paged_buffers(self) -> dict[str, Tensor]:
+        return {each.name: self.kv.layers[each.name] for each in companions(self._shape)}
+
     def pages_of(self, layer: int) -> int:
         """Returns the address of the KV pages or the states that a layer reads."""
         return self.kv.of(layer).data_ptr()
@@ -119,6 +129,14 @@ def token_bytes(shape: Shape) -> list[int]:
     return [4 * heads.kv_heads * heads.width for heads in shape.variants]
 
 
+def companions(shape: Shape) -> list[Companion]:
+    """A draft head needs the model's output before a row, even if a cached page ends there."""
+    sizes = {"paged_tokens": 4 * shape.page} if shape.model.drafter else {}
+    if isinstance(shape.model.drafter, DraftHead):
+        sizes["paged_outputs"] = 2 * shape.hidden_width
+    return [Companion(name, shape.tokens_variant, size) for name, size in sizes.items()]
+
+
 def table_shape(shape: Shape, capacity: Capacity) -> tuple[int, int, int]:
     """Page tables are [slot][page][cache group]."""
     return capacity.sequences, ceil_div(capacity.longest, shape.page), len(shape.variants)
@@ -137,11 +155,16 @@ def step_bytes(program: Program, shape: Shape, capacity: Capacity) -> dict[str, 
         "sum_squares": 4 * shape.sum_squares_width,
         "products": 4 * max(map(layout.written_columns, _writers(program, Buffer.PRODUCTS))),
         "gated": 2 * max(_recurrent_outputs(shape), *map(gated, _writers(program, Buffer.GATED))),
-        "span_parts": shape.spans(capacity.longest) * _span_bytes(shape),
+        "span_parts": shape.spans(capacity.longest + shape.overhang) * _span_bytes(shape),
         "span_tickets": 4 * max(heads.queries for heads in shape.variants),
         "logits": 4 * shape.model.vocabulary,
         "totals": ctypes.sizeof(RowTotals),
     }
+    if shape.model.drafter:
+        per_row["draft_scratch"] = 4 * (128 + 4) * ceil_div(shape.model.vocabulary, 128)
+        per_row |= {f"kept {n}": shape.projected_bytes for n in shape.model.recurrent_layers}
+    if drafter := shape.block_drafter:
+        per_row["gated"] = max(per_row["gated"], 2 * round_up(drafter.markov_rank, STRIP))
     sizes = {name: STEP_ROWS * size for name, size in per_row.items()}
     return sizes | {"step": ctypes.sizeof(step_struct(shape))}
 
@@ -172,6 +195,7 @@ def logit_rows(sequences: int) -> int:
 
 def pass_bytes(program: Program, shape: Shape, capacity: Capacity) -> dict[str, int]:
     """Sizes each buffer of a pass. Its logits take the place of its products."""
+    program = program.until(Section.DRAFTER)
     rows, spans = pass_rows(capacity), pass_spans(shape, capacity)
     sparse = [phase for phase in program.products() if phase.sums_experts]
 
@@ -223,6 +247,8 @@ def scratch_bytes(program: Program, capacity: Capacity) -> int:
     shape, size = shape_of(program), passing_bytes(program) + context_bytes(program, capacity)
     for sizes in (step_bytes(program, shape, capacity), pass_bytes(program, shape, capacity)):
         size += sum(sizes.values()) - sizes["span_parts"]
+    pages = (capacity.start or capacity).room(program, shape.page).pages
+    size += sum(pages[each.group] * each.page_bytes for each in companions(shape))
     if program.model.suppressed_tokens:  # then every sequence has a table
         size += capacity.sequences * full_table_bytes(program.model)
     return size
@@ -285,6 +311,7 @@ def _common_bytes(program: Program, shape: Shape) -> dict[str, int]:
     """Sizes a row's part of the buffers that a step and a pass both have."""
     return {
         "residual": 4 * shape.hidden_width,
+        "taps": 2 * layout.taps_width(program),
         **{normed_name(p.norm_number): 2 * shape.hidden_width for p in program.products()},
         "aside": 4 * max(map(layout.written_columns, _writers(program, Buffer.ASIDE)), default=0),
         "layer_embeddings": 4 * shape.model.layers * shape.layer_embedding_width,

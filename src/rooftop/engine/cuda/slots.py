@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from collections.abc import Sequence as List
 from dataclasses import dataclass
 
@@ -30,6 +30,9 @@ SOURCE = source("pages.cu").where(THREADS=THREADS)
 Arguments = read_struct(SOURCE.path, "Arguments")
 CHANGE, RECORD = np.dtype(read_struct(SOURCE.path, "Change")), np.dtype(Sequence)
 
+# For tests and benchmarks: it gives a sequence's drafts, by position and up to its last.
+Script = Callable[[Setup], List[int]]
+
 
 @dataclass
 class Slot:
@@ -37,10 +40,14 @@ class Slot:
     pages: List[list[int]]  # as they are on the card
     stages: frozenset[Stage]
     end_tokens: torch.Tensor
+    script: torch.Tensor | None
 
 
 class Slots:
-    def __init__(self, model: Model, memory: Memory, masks: Masks, card: Card) -> None:
+    def __init__(
+        self, model: Model, memory: Memory, masks: Masks, card: Card, script: Script | None
+    ) -> None:
+        self._script = script
         self._model, self._memory, self._masks, self._card = model, memory, masks, card
         self._kernel = card.kernel(SOURCE, "change_pages")
         self._changes = self._earlier_changes = np.empty(0, CHANGE)  # which the card may yet read
@@ -106,7 +113,9 @@ class Slots:
         if table is not None:
             adjust.fill_table(table, work.slot, setup, self._model, self._masks)
         ends = self._listed(setup.end_tokens)
+        script = _upload_list(self._card.device, self._script(setup)) if self._script else None
         record = Sequence(
+            script=address(script),
             seed=setup.seed,
             logits=address(setup.logits),
             pages=tables.data_ptr() + tables.itemsize * self.table_start(work.slot),
@@ -123,11 +132,15 @@ class Slots:
         )
         self._records[work.slot] = np.frombuffer(bytes(record), RECORD)[0]
         stages = frozenset(stages_of(setup, self._model))
-        return Slot(weakref.ref(setup), [[] for _ in work.pages], stages, ends)
+        return Slot(weakref.ref(setup), [[] for _ in work.pages], stages, ends, script)
 
 
 def _upload(device: torch.device, tokens: frozenset[int]) -> torch.Tensor:
-    listed = torch.from_numpy(np.array(sorted(tokens), np.int32))
+    return _upload_list(device, sorted(tokens))
+
+
+def _upload_list(device: torch.device, tokens: List[int]) -> torch.Tensor:
+    listed = torch.from_numpy(np.array(tokens, np.int32))
     return torch.empty(len(listed), dtype=torch.int32, device=device).copy_(listed, True)
 
 

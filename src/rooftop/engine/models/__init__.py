@@ -9,13 +9,27 @@ from typing import Any
 from .config import Config, refuse
 from .families import gemma, gpt_oss, llama, mistral, olmoe, phi, qwen, qwen3_5
 from .generation import with_tokens
-from .model import Activation, Attention, ClampedGate, DeltaNet, Experts, Layer, Model
+from .model import (
+    Activation,
+    Attention,
+    BlockDrafter,
+    ClampedGate,
+    DeltaNet,
+    Drafter,
+    DraftHead,
+    Experts,
+    Layer,
+    Model,
+)
 
 __all__ = [
     "Activation",
     "Attention",
+    "BlockDrafter",
     "ClampedGate",
     "DeltaNet",
+    "DraftHead",
+    "Drafter",
     "Experts",
     "Layer",
     "Model",

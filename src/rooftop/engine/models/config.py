@@ -15,10 +15,10 @@ class Config:
 
     def with_defaults(self, **defaults: object) -> "Config":
         """Fills absent keys only: to transformers a stated null is not the family's default."""
-        return Config({**defaults, **self.values})
+        return type(self)({**defaults, **self.values})
 
     def overridden(self, **values: object) -> "Config":
-        return Config({**self.values, **values})
+        return type(self)({**self.values, **values})
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
@@ -68,7 +68,7 @@ class Config:
         value = self.get(key, {})
         if not isinstance(value, Mapping):
             self.reject(key, "an object")
-        return Config(value)
+        return type(self)(value)
 
     def reject(self, key: str, expected: str) -> NoReturn:
         found = f"it is {self.values[key]!r:.60}" if key in self.values else "it is missing"

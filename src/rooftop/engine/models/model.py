@@ -97,6 +97,40 @@ class Layer:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Drafter:
+    """Any drafter copies from earlier in the sequence, and takes the text that a grammar forces."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearnedDrafter(Drafter):
+    """It has layers of its own, whose KV it makes from the model's residual."""
+
+    body: "Model"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftHead(LearnedDrafter):
+    """It pairs a token with the model's output before it, and guesses the next. It can go on."""
+
+    is_optional: bool = False  # the checkpoint may turn out to lack it
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockDrafter(LearnedDrafter):
+    """Its rows are the newest token and then masks. They all attend, and guess, at once."""
+
+    taps: tuple[int, ...]  # it reads the residual after so many of the model's layers
+    rows: int
+    mask_token: int
+    from_anchor: bool  # each row guesses the token after its own, and not that in its place
+    causal: tuple[bool, ...]  # whether a layer hides the later rows
+    has_table: bool  # or else it embeds with the model's
+    logits: int  # of an output layer of its own; 0: it has the model's
+    maps_logits: bool  # to token ids
+    markov_rank: int  # of what each guess adds to the logits of the next; 0: nothing
+
+
+@dataclass(frozen=True, kw_only=True)
 class Model:
     """A model is a pre-norm decoder with RMS norms and gated MLPs."""
 
@@ -118,15 +152,21 @@ class Model:
     logit_cap: float | None = None
     names: Names = field(default_factory=Names)
     quantisation: Config | None = None  # the checkpoint's quantization_config
+    drafter: Drafter | None = None
 
     @property
     def layers(self) -> int:
         return len(self.stack)
 
     @property
+    def learned(self) -> LearnedDrafter | None:
+        return self.drafter if isinstance(self.drafter, LearnedDrafter) else None
+
+    @property
     def attentions(self) -> dict[int, Attention]:
-        """Maps the number of each layer that has attention to it."""
-        return {n: x.mixer for n, x in enumerate(self.stack) if isinstance(x.mixer, Attention)}
+        """Maps the number of each layer that has attention to it. A drafter's come last."""
+        stack = self.stack + (self.learned.body.stack if self.learned else ())
+        return {n: x.mixer for n, x in enumerate(stack) if isinstance(x.mixer, Attention)}
 
     @property
     def recurrent_layers(self) -> list[int]:
@@ -146,7 +186,10 @@ class Model:
             routed = replace(experts, count=experts.routed, chosen=experts.chosen - 1)
             return replace(layer, experts=replace(routed, has_shared=False, has_shared_aside=True))
 
-        return replace(self, stack=tuple(map(changed, self.stack)))
+        drafter = self.drafter
+        if self.learned:
+            drafter = replace(self.learned, body=self.learned.body.with_shared_expert_aside())
+        return replace(self, stack=tuple(map(changed, self.stack)), drafter=drafter)
 
     def with_attention(self, change: Callable[[int, Attention], Attention | DeltaNet]) -> "Model":
         """Returns a copy in which `change` has had each attention, with its layer's number."""

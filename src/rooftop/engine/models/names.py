@@ -66,5 +66,7 @@ class Names:
     stacked_down: str = "down_proj"
     transposes_experts: bool = False  # in those two, unless they are quantised
 
+    draft_head: str | None = None  # what its tensors start with, in a family that ships one
+
     aliases: tuple[tuple[str, str], ...] = ()  # a part of a name in some files, and ours for it
     unused: tuple[str, ...] = UNUSED  # patterns of the tensors that are passed over

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import ClassVar
 
 from ..models import Activation, Attention, DeltaNet, Experts, Model
@@ -19,6 +19,16 @@ class Buffer(enum.Enum):
     ATTENDED = enum.auto()
     GATED = enum.auto()
     LOGITS = enum.auto()
+    TAPS = enum.auto()  # what a learned drafter is told of the model's residual
+
+
+class Section(enum.IntEnum):
+    """The program has these in order. A step is the first two, or else one of the others."""
+
+    MODEL = 0
+    CONTEXT = enum.auto()  # makes a learned drafter's KV for the step's rows
+    DRAFTER = enum.auto()
+    MARKOV = enum.auto()  # adds to a block drafter's logits what follows from the guess before
 
 
 class Epilogue(enum.IntEnum):
@@ -93,6 +103,7 @@ class CacheSpec:
 class _Phase:
     label: str  # for traces and errors
     layer: int | None = None
+    section: Section = Section.MODEL
     # A phase that writes the residual also prepares it for the norm that comes next, if one does.
     next_norm: TensorSpec | None = None
 
@@ -153,6 +164,7 @@ class Product(_Phase):
     cap: float | None = None
     is_aside: bool = False  # it stores its products there
     norm_number: int = 0  # which of the residual's norms its own is
+    restarts: bool = False  # it adds to zero, and not to the residual
 
     @property
     def writes(self) -> Buffer:
@@ -195,7 +207,15 @@ class Attend(_Phase):
     mixer: Attention
     norms: tuple[TensorSpec, ...]  # of the queries and the keys
     sinks: TensorSpec | None = None
+    skips_first: bool = False  # position 0 is not seen
+    is_of_block: bool = False  # the keys and values are not kept
+    sees_ahead: bool = False  # as far as its block's last row
     writes: ClassVar = Buffer.ATTENDED
+
+
+@dataclass(frozen=True, kw_only=True)
+class Place(Attend):
+    """The projections' keys and values join the sequence's KV, and nothing attends."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -219,12 +239,62 @@ class Sample(_Phase):
     writes: ClassVar = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Settle(_Phase):
+    """The recurrent states take those of the step's drafts that the samples have accepted."""
+
+    writes: ClassVar = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tap(_Phase):
+    """The residual becomes one of the taps, which lie side by side."""
+
+    number: int
+    writes: ClassVar = Buffer.TAPS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pair(_Phase):
+    """The taps become the token's row of the matrix, and the residual of the position before.
+
+    The former takes the first norm, and the latter the other two. Position 0 has zeros before it.
+    """
+
+    matrix: MatrixSpec
+    scale: float
+    norms: tuple[TensorSpec, TensorSpec, TensorSpec]
+    writes: ClassVar = Buffer.TAPS
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedGuess(_Phase):
+    """The token's row of the matrix becomes the input of the next product."""
+
+    matrix: MatrixSpec
+    scale: float = 1.0
+    writes: ClassVar = Buffer.GATED
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guess(_Phase):
+    """A drafter's logits are drawn from with the very noise that the model's will get."""
+
+    logits: int
+    ids: TensorSpec | None = None  # the token of each
+    adds_products: bool = False
+    writes: ClassVar = None
+
+
 # Every `match` on a phase ends in `assert_never`, so mypy lists the places that lack a new one.
-Phase = Advance | Embed | EmbedLayers | Product | Attend | Recur | Join | Sample
+Drafting = Settle | Tap | Pair | EmbedGuess | Guess
+Phase = Advance | Embed | EmbedLayers | Product | Attend | Recur | Join | Sample | Drafting
+Reader = Embed | EmbedLayers | Product | Pair | EmbedGuess  # of a matrix
 
 
 def cache_key(mixer: Attention) -> object:
-    return mixer.heads, mixer.kv_heads, mixer.head_size, mixer.window
+    style = mixer.norm, mixer.value_norm, mixer.clip, mixer.has_sinks, mixer.is_gated
+    return mixer.heads, mixer.kv_heads, mixer.head_size, mixer.window, style
 
 
 @dataclass(frozen=True)
@@ -237,11 +307,13 @@ class Program:
         """Lists each tensor once, in the order of their first use."""
         return list(dict.fromkeys(t for phase in self.phases for t in phase.tensors()))
 
-    def matrices(self) -> dict[str, Embed | EmbedLayers | Product]:
+    def until(self, section: Section) -> "Program":
+        """Returns the program without this section and those after it."""
+        return replace(self, phases=tuple(p for p in self.phases if p.section < section))
+
+    def matrices(self) -> dict[str, Reader]:
         """Maps each matrix's name to the last phase that reads it, so a tied one counts once."""
-        return {
-            p.matrix.name: p for p in self.phases if isinstance(p, Embed | EmbedLayers | Product)
-        }
+        return {p.matrix.name: p for p in self.phases if isinstance(p, Reader)}
 
     def vectors(self) -> list[TensorSpec]:
         """Lists the tensors that are in no matrix. Executors hold them flat, in float32."""

@@ -24,6 +24,7 @@ from ..program import (
     Advance,
     Attend,
     Buffer,
+    Drafting,
     Embed,
     EmbedLayers,
     Epilogue,
@@ -164,6 +165,7 @@ class TorchExecutor:
         self._parking.vacate()
 
     def _compute(self, phase: Phase, step: Step) -> None:
+        assert not isinstance(phase, Drafting)  # see `drafter_for`
         buffers = step.buffers
         match phase:
             case Embed():

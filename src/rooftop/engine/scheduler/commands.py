@@ -6,6 +6,7 @@ These run in the worker's thread. Whichever fails, no request then runs on mixed
 from collections.abc import Iterable
 
 from ..executor import Executor
+from ..program import Section
 from ..weights.binding import Parts
 from .policy import Policy
 
@@ -42,7 +43,7 @@ def update(policy: Policy, executor: Executor, groups: Iterable[Parts]) -> None:
             readiness.lacking, readiness.cause = everything, BROKEN_OFF
             executor.update(parts)
             written.update(parts)
-            readiness.lacking = before | written
+            readiness.lacking = before | (written & everything)
         readiness.lacking, readiness.cause = readiness.lacking - written, cause
         readiness.version += 1
     finally:
@@ -51,4 +52,5 @@ def update(policy: Policy, executor: Executor, groups: Iterable[Parts]) -> None:
 
 
 def _all_tensors(executor: Executor) -> frozenset[str]:
-    return frozenset(tensor.name for tensor in executor.program.tensors())
+    """A drafter's are never lacking: no result depends on them, and no trainer has them."""
+    return frozenset(tensor.name for tensor in executor.program.until(Section.CONTEXT).tensors())

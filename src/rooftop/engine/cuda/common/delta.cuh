@@ -171,6 +171,7 @@ struct DeltaScratch {
 struct DeltaRows {
   const float *projections, *rates;  // of the first
   int position, count;
+  int drafts = 0;  // the last so many leave the state as it is
 };
 
 // One block of eight warps takes a head through them. Until `await` it reads only what earlier steps have written, and
@@ -182,7 +183,7 @@ __device__ inline bool recur_in_block(HeadState& state, const DeltaVectors& vect
   Columns<4> columns(state, threadIdx.x / 8 * 4, rows.position);
   // A token that missed its mask comes again. The memory has it already, so it only reads.
   const bool is_repeated = rows.position && __ldcg(&state.taken) > rows.position;
-  const int kind = min(warp_id(), int(VALUE));
+  const int kind = min(warp_id(), int(VALUE)), kept = rows.count - rows.drafts;
   Convolution convolution(vectors, kind, head);
 #pragma unroll
   for (int back = TAPS - 1; back > 0; --back) convolution.push(recall(state, kind, rows.position - back));
@@ -193,8 +194,11 @@ __device__ inline bool recur_in_block(HeadState& state, const DeltaVectors& vect
   float4 gates = projection(min(warp_id(), rows.count - 1), OUTPUT_GATE);
   if (warp_id() <= VALUE) {
 #pragma unroll 1
-    for (int row = 0; row < rows.count; ++row)
-      scratch.vectors[row][kind][lane_id()] = convolution(past_of(state, kind, rows.position + row) = projection(row, kind));
+    for (int row = 0; row < rows.count; ++row) {
+      const float4 projected = projection(row, kind);
+      if (row < kept) past_of(state, kind, rows.position + row) = projected;
+      scratch.vectors[row][kind][lane_id()] = convolution(projected);
+    }
   } else if (warp_id() == WARPS - 1 && lane_id() < rows.count) {
     scratch.rates[lane_id()] = rates_of(rows.rates + lane_id() * RATES, vectors, head);
   }
@@ -205,15 +209,15 @@ __device__ inline bool recur_in_block(HeadState& state, const DeltaVectors& vect
     float4& own = scratch.vectors[row][VALUE][columns.first / 4];
     const float values[] = {own.x, own.y, own.z, own.w};
     float outputs[4];
-    if (!is_repeated) columns.write(scratch.vectors[row][KEY], values, scratch.rates[row]);
+    if (row || !is_repeated) columns.write(scratch.vectors[row][KEY], values, scratch.rates[row]);
     columns.read(scratch.vectors[row][QUERY], outputs);
     __syncwarp();
     if (lane_id() % 8 == 0) own = make_float4(outputs[0], outputs[1], outputs[2], outputs[3]);
+    if (row + 1 == kept) columns.store(state);
   }
-  columns.store(state);
   sync();
 
-  if (threadIdx.x == 0) state.taken = rows.position + rows.count;
+  if (threadIdx.x == 0) state.taken = rows.position + kept;
 #pragma unroll 1
   for (int row = warp_id(); row < rows.count; row += WARPS) {
     if (row >= WARPS) gates = projection(row, OUTPUT_GATE);

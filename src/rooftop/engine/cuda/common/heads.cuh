@@ -13,6 +13,11 @@ struct Heads {
   static constexpr int GROUP = GROUPS[VARIANT];    // query heads for each of them
   static constexpr int SIZE = HEAD_SIZES[VARIANT];
   static constexpr int WINDOW = WINDOWS[VARIANT];  // 0: none
+  static constexpr int STYLE = STYLES[VARIANT];
+  static constexpr bool HAS_SINKS = STYLE & WITH_SINKS, GATES_HEADS = STYLE & WITH_GATES, CLIPS = STYLE & WITH_CLIPPING;
+  static constexpr bool NORMS_HEADS = STYLE & WITH_HEAD_NORMS, NORMS_PROJECTIONS = STYLE & WITH_PROJECTION_NORMS, NORMS_VALUES = STYLE & WITH_VALUE_NORMS;
+  static_assert(!(GATES_HEADS && NORMS_PROJECTIONS));
+  static_assert(!(HAS_SINKS && (NORMS_HEADS || NORMS_PROJECTIONS)), "sinks take the place of the gains");
   static constexpr int WIDTH = ceil_div(SIZE, 16) * 16, QUERIES = KV * GROUP;
   static constexpr int VALUE_OFFSET = WIDTH * 16, PAGE_BYTES = PAGE * WIDTH * 4;
   static constexpr int STRETCH = STRETCHES[VARIANT], STRETCH_PAGES = STRETCH / PAGE;
@@ -35,6 +40,11 @@ struct Heads {
   __device__ static int gate_of(int column) { return column + (column / WIDTH + 1) * WIDTH; }  // a column of the result
 };
 
+// A weight of zero would not cancel a value's NaN, which would so reach queries that cannot see it. In the key, the mask does.
+__device__ inline void move_nan(u32& values, u32& keys) {
+  if (!is_finite(unpack_bf16(values).x) || !is_finite(unpack_bf16(values).y)) values = 0, keys = ~0u;
+}
+
 // One query, key or value on its way from the projections to bf16: normed, clipped and turned. A warp takes one,
 // and lane l has the pairs l, l + 32 and so on. The rows of the matrix are ordered so that RoPE turns each pair.
 template <class H>
@@ -53,7 +63,7 @@ class HeadVector {
     for (int i = 0; i < PER_LANE; ++i)
       if (has_pair(i)) {
         turn[i] = __ldg(reinterpret_cast<const float2*>(rotary) + position * PAIRS + i * 32 + lane_id());
-        if (NORMS_HEADS || NORMS_PROJECTIONS) gain[i] = __ldg(reinterpret_cast<const float2*>(gains) + head * PAIRS + i * 32 + lane_id());
+        if (H::NORMS_HEADS || H::NORMS_PROJECTIONS) gain[i] = __ldg(reinterpret_cast<const float2*>(gains) + head * PAIRS + i * 32 + lane_id());
       }
   }
 
@@ -74,14 +84,24 @@ class HeadVector {
     float sum_squares = 0, scale = 1;
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i) sum_squares += squares(x[i]);
-    if (IS_VALUE ? NORMS_VALUES : NORMS_HEADS) scale = rms_scale(sum_squares, H::SIZE, epsilon);
-    if (!IS_VALUE && NORMS_PROJECTIONS) scale = head < H::QUERIES ? projection_scale<H::QUERIES>(row, epsilon) : projection_scale<H::KV>(row + H::QUERIES * H::WIDTH, epsilon);
-    const auto clipped = [&](float value) { return !CLIPS ? value : value > clip ? clip : value < -clip ? -clip : value; };  // keeps a NaN
+    if (IS_VALUE ? H::NORMS_VALUES : H::NORMS_HEADS) scale = rms_scale(sum_squares, H::SIZE, epsilon);
+    if (!IS_VALUE && H::NORMS_PROJECTIONS) scale = head < H::QUERIES ? projection_scale<H::QUERIES>(row, epsilon) : projection_scale<H::KV>(row + H::QUERIES * H::WIDTH, epsilon);
+    const auto clipped = [&](float value) { return !H::CLIPS ? value : value > clip ? clip : value < -clip ? -clip : value; };  // keeps a NaN
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i) {
-      const float2 t = turn[i], g = !IS_VALUE && (NORMS_HEADS || NORMS_PROJECTIONS) ? gain[i] : make_float2(1, 1);
+      const float2 t = turn[i], g = !IS_VALUE && (H::NORMS_HEADS || H::NORMS_PROJECTIONS) ? gain[i] : make_float2(1, 1);
       const float2 n = make_float2(clipped(x[i].x * scale * g.x), clipped(x[i].y * scale * g.y));
       pairs[i] = IS_VALUE ? ptx::pack_bf16(n.x, n.y) : ptx::pack_bf16(fmaf(n.x, t.x, -n.y * t.y), fmaf(n.y, t.x, n.x * t.y));
+    }
+  }
+
+  __device__ static void store_entry(char* page, int position, Pairs& keys, Pairs& values) {
+    char* const entry = page + H::entry_offset(u32(position) % PAGE) + in_entry();
+#pragma unroll
+    for (int i = 0; i < PER_LANE; ++i) {
+      if (!has_pair(i)) continue;
+      move_nan(values[i], keys[i]);
+      *reinterpret_cast<u32*>(entry + i * ENTRY_STRIDE) = keys[i], *reinterpret_cast<u32*>(entry + H::VALUE_OFFSET + i * ENTRY_STRIDE) = values[i];
     }
   }
 
@@ -101,9 +121,6 @@ class HeadVector {
   }
 };
 
-static_assert(!(GATES_HEADS && NORMS_PROJECTIONS));
-static_assert(!(HAS_SINKS && (NORMS_HEADS || NORMS_PROJECTIONS)), "sinks take the place of the gains");
-
 // Attention's results have been rounded to bf16 when their gates scale them.
 __device__ inline u32 gated_pair(u32 attended, float2 gates) {
   const float2 x = unpack_bf16(attended);
@@ -113,9 +130,4 @@ __device__ inline u32 gated_pair(u32 attended, float2 gates) {
 __device__ inline uint2 gated_quad(uint2 attended, const float* gates) {
   const float4 g = __ldcg(reinterpret_cast<const float4*>(gates));
   return make_uint2(gated_pair(attended.x, make_float2(g.x, g.y)), gated_pair(attended.y, make_float2(g.z, g.w)));
-}
-
-// A weight of zero would not cancel a value's NaN, which would so reach queries that cannot see it. In the key, the mask does.
-__device__ inline void move_nan(u32& values, u32& keys) {
-  if (!is_finite(unpack_bf16(values).x) || !is_finite(unpack_bf16(values).y)) values = 0, keys = ~0u;
 }

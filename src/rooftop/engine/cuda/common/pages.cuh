@@ -1,4 +1,4 @@
-// What both kernels for decoding rows do, for a TEAM of up to eight query heads of one row.
+// What the kernels for decoding rows do, for a TEAM of up to eight queries that read the same pages.
 #pragma once
 #include "common/softmax.cuh"
 
@@ -44,6 +44,50 @@ __device__ inline float2 of_own_heads(float of_quad) {
 }
 
 __device__ inline void shrink(float (&values)[4], float2 shares) { values[0] *= shares.x, values[1] *= shares.y, values[2] *= shares.x, values[3] *= shares.y; }
+
+// One warp takes its queries through a whole span.
+template <class H>
+struct SpanOfWarp {
+  float values[H::WIDTH / 16][4] = {};
+  Softmax softmax;
+
+  // A lane's query lies `ahead` of the stretch's start, as `mask` has it. For each page that is_seen(i), it calls find(i, entries) and at last leave(i).
+  template <int TEAM, class IsSeen, class Find, class Leave>
+  __device__ void take_stretch(const Queries<H, TEAM>& queries, int ahead, int further, float scale, IsSeen is_seen, Find find, Leave leave) {
+    Entries entries[H::STRETCH_PAGES];
+    float scores[H::STRETCH / 2] = {};
+#pragma unroll
+    for (int i = 0; i < H::STRETCH_PAGES; ++i)
+      if (is_seen(i)) find(i, entries[i]), score_page<H>(entries[i], queries, scores + i * PAGE / 2);
+    mask<H, 0>(scores, ahead, further);
+    const float2 shares = of_own_heads(weigh_stretch<0>(scores, scale, softmax));
+#pragma unroll
+    for (auto& step : values) shrink(step, shares);
+#pragma unroll
+    for (int i = 0; i < H::STRETCH_PAGES; ++i) {
+      if (!is_seen(i)) continue;
+#pragma unroll
+      for (int j = 0; j < PAGE / 16; ++j) {
+        const uint2 weights = packed_weights(scores + i * PAGE / 2 + 8 * j);
+#pragma unroll
+        for (int d = 0; d < H::WIDTH / 16; ++d) mix_step<H>(values[d], entries[i][j], 16 * d, weights);
+      }
+      leave(i);
+    }
+  }
+
+  // record_of(query) gives the place of each, or null.
+  template <class RecordOf>
+  __device__ void store(RecordOf record_of) const {
+    const int quad = lane_id() / 4, member = lane_id() % 4;
+    const Softmax whole = softmax.of_quad();
+    if (float* const record = record_of(quad); record && member == 0) *reinterpret_cast<Softmax*>(record + H::WIDTH) = whole;
+    float* const records[] = {record_of(2 * member), record_of(2 * member + 1)};
+#pragma unroll
+    for (int i = 0; i < H::WIDTH / 4; ++i)
+      if (records[i % 2]) records[i % 2][i / 2 * 8 + quad] = values[i / 4][i % 4];
+  }
+};
 
 // Folds the spans' records, which lie STRIDE floats apart, for four dimensions. A record is H::PART_WIDTH floats.
 template <class H, int STRIDE, int IN_FLIGHT = 16>

@@ -25,15 +25,16 @@ struct alignas(8) Softmax {
 };
 
 // The spans of a query are folded into this. A sink is a score without a value, so it weighs like a span of its own.
-__device__ inline Softmax before_spans(const float* sinks, int head) { return HAS_SINKS ? Softmax{__ldg(sinks + head) * LOG2_E, 1} : Softmax{}; }
+template <class H>
+__device__ inline Softmax before_spans(const float* sinks, int head) { return H::HAS_SINKS ? Softmax{__ldg(sinks + head) * LOG2_E, 1} : Softmax{}; }
 
-// Hides what a query cannot see. It lies `ahead` of the first position.
+// Hides what a query cannot see. It lies `ahead` of the first position, and sees some `further` ones after its own.
 template <class H, int HALF, int COUNT>
-__device__ inline void mask(float (&scores)[COUNT], int ahead) {
+__device__ inline void mask(float (&scores)[COUNT], int ahead, int further = 0) {
   const int newest = ahead - lane_id() % 4 * 2;
 #pragma unroll
   for (int i = 0; i < COUNT / 2; ++i)
-    if (const int at = i / 2 * 8 + i % 2; at > newest || (H::WINDOW && at <= newest - H::WINDOW)) scores[i / 2 * 4 + 2 * HALF + i % 2] = minus_infinity();
+    if (const int at = i / 2 * 8 + i % 2; at > newest + further || (H::WINDOW && at <= newest - H::WINDOW)) scores[i / 2 * 4 + 2 * HALF + i % 2] = minus_infinity();
 }
 
 template <int HALF, int COUNT>

@@ -37,6 +37,18 @@ struct AttentionScratch {
   alignas(16) uint4 steps[WARPS][PAGE / 16][32];  // two pairs of weights, the lane's entry, and in the first its sum of weights
 };
 
+constexpr int BUNDLE = 8 * WARPS;
+
+template <class H>
+struct BundleScratch {
+  alignas(128) char fresh[sizeof(AttentionScratch<H>::fresh)];
+  alignas(16) Queries<H, 8> queries[WARPS];
+};
+
+// Only a drafter's block cannot do without bundles, so nothing else may take slots from the ring for them.
+template <class H>
+constexpr bool HAS_BUNDLES = BLOCK_VARIANTS >> H::NUMBER & 1 || (MOST_DRAFTS && sizeof(BundleScratch<H>) <= sizeof(LinearScratch));
+
 template <bool IS_WIDE> struct Number { using Type = u8; };
 template <> struct Number<true> { using Type = u16; };
 using ExpertNumber = Number<(EXPERTS > 256)>::Type;
@@ -50,18 +62,32 @@ struct Routing {
   float weights[STEP_ROWS][EXPERTS ? CHOSEN : 1];
 };
 
+struct AdvanceScratch {
+  Sequence sequences[32];
+  // The rest is of each sequence too.
+  int room[STEP_ROWS];                     // the most drafts that it could have
+  int suffixes[STEP_ROWS][LONGEST_MATCH];  // its last tokens, the newest first
+  int first_piece[STEP_ROWS + 1];          // of its history, among those of all
+  u32 matches[STEP_ROWS];
+  bool is_learned[STEP_ROWS];              // its drafts are to be a learned drafter's
+  float chances[STEP_ROWS][STEP_ROWS];     // that a draft is right, if those before it are
+};
+
 struct Scratch {
   union {
     LinearScratch linear;
     AttentionScratch<Heads<0>> attention;
     AttentionScratch<Heads<VARIANTS - 1>> second_attention;
+    char bundles[HAS_BUNDLES<Heads<0>> ? sizeof(BundleScratch<Heads<0>>) : 1];
+    char second_bundles[HAS_BUNDLES<Heads<VARIANTS - 1>> ? sizeof(BundleScratch<Heads<VARIANTS - 1>>) : 1];
     DeltaScratch<SEQUENCE_ROWS> recurrence;
     SamplingScratch sampling;
-    Sequence sequences[STEP_ROWS];
+    AdvanceScratch advance;
   };
   Step step;
-  u64 slice_end;  // zero until the first step
+  u64 slice_end, step_start;  // zero until the first step
   int first_item[VARIANTS][STEP_ROWS + 1];  // of each row's attention
+  int first_bundle[VARIANTS][STEP_ROWS + 1];  // likewise; all zero unless rows are to share their reading of the KV
   Routing routing;
   volatile bool is_late;
   bool is_leaving;  // set only while the computing warps wait for a phase
@@ -81,6 +107,7 @@ struct Shared : Scratch {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 __device__ inline Shared& shared() { return *reinterpret_cast<Shared*>(ptx::dynamic_shared()); }
+__device__ inline int step_section() { return MOST_GUESSES ? shared().step.section : MODEL; }
 __device__ inline u32 level_table() { return ptx::shared_address(shared().room_for_levels) + 0xffff & ~0xffff; }
 __device__ inline void compute_sync() { ptx::barrier<COMPUTE_BARRIER, COMPUTE_THREADS>(); }
 __device__ inline bool compute_any(bool vote) { return ptx::barrier_any<COMPUTE_BARRIER, COMPUTE_THREADS>(vote); }

@@ -1,7 +1,8 @@
 // The persistent kernel: runs the program of phases step after step, until no sequence is live.
 // The computing warps, the loader and the signaller each walk the program for themselves.
 #include "decode/advance.cuh"
-#include "decode/phases/attention.cuh"
+#include "decode/phases/bundles.cuh"
+#include "decode/phases/drafter.cuh"
 #include "decode/phases/linear.cuh"
 #include "decode/phases/recurrence.cuh"
 
@@ -11,12 +12,19 @@ __device__ inline int workers_of(const Phase& phase) {
   const Step& step = shared().step;
   if (!(step.ops >> phase.op & 1)) return 0;
   if (phase.is(RECUR)) return min(recurrence_items(), int(gridDim.x));
+  if (phase.op == ATTEND && bundle_items(phase.variant())) return gridDim.x;
   return phase.op == ATTEND ? min(attention_items(phase.variant()), int(gridDim.x)) : phase.workers;
 }
 
 __device__ inline int rank_in(const Phase& phase) { return phase.op == ATTEND || phase.is(RECUR) ? attention_rank() : blockIdx.x; }
 
-__device__ inline int first_planned(const Arguments& args) { return max(args.first, EMBED_PHASE); }
+// A step of the model goes on through a drafter's CONTEXT.
+constexpr int MODEL_END = SECTION_ENDS[CONTEXT], DRAFTER_END = SECTION_ENDS[DRAFTER];
+__device__ inline int first_of_step() { return step_section() == MODEL ? EMBED_PHASE : step_section() == DRAFTER ? MODEL_END : DRAFTER_END; }
+__device__ inline int first_planned(const Arguments& args) { return max(args.first, first_of_step()); }
+__device__ inline int end_of_planned(const Arguments& args) {
+  return MOST_GUESSES ? min(args.last, step_section() == MODEL ? MODEL_END : step_section() == DRAFTER ? DRAFTER_END : PHASES) : args.last;
+}
 
 // All three roles meet twice a step. The named barrier is enough for the card, but racecheck now and
 // then misses one that warps reach from different places, so an mbarrier says the same.
@@ -30,17 +38,16 @@ __device__ inline void meet(const Arguments& args) {
 }
 
 // Once block 0 has planned the step, every block takes a copy of the plan. False if there is nothing more to do.
+template <bool COMPUTES = false>
 __device__ inline bool begin_step(const Arguments& args) {
   if (args.last == EMBED_PHASE) return false;
   meet<0>(args);
   if (shared().is_late) return false;  // nobody waits between the two meetings, so all see the same
   if (threadIdx.x < sizeof(Step) / 8)
     reinterpret_cast<u64*>(&shared().step)[threadIdx.x] = __ldcg(reinterpret_cast<const u64*>(args.step) + threadIdx.x);
-  if (warp_id() == WARPS - 1) {
-    const int position = __ldcg(&args.step->row[lane_id() % STEP_ROWS].position);
-    const bool is_row = lane_id() < __ldcg(&args.step->rows);
-    Attention<Heads<0>>::number_items(is_row, position);
-    if (VARIANTS > 1) Attention<Heads<VARIANTS - 1>>::number_items(is_row, position);
+  if (COMPUTES && warp_id() == WARPS - 1) {
+    number_attention<Heads<0>>(args, *args.step);
+    if (VARIANTS > 1) number_attention<Heads<VARIANTS - 1>>(args, *args.step);
   }
   meet<1>(args);
   return shared().step.rows > 0;
@@ -52,7 +59,7 @@ __device__ inline void load(const Arguments& args) {
     if (PORTABLE || lane_id() == 0) {
       loader.deadline = Deadline::from_now(args);
       fence_before_fetches();
-      for (int p = first_planned(args); p < args.last; ++p) {
+      for (int p = first_planned(args); p < end_of_planned(args); ++p) {
         const Phase& phase = args.program[p];
         if (rank_in(phase) >= workers_of(phase)) continue;
         if (phase.op == ATTEND) with_attention(phase, [&](auto attention) { attention.load_pages(loader, phase); });
@@ -75,10 +82,10 @@ __device__ inline void hand_over(const Arguments& args) {
     }
     if (!begin_step(args)) break;
     signaller.deadline = Deadline::from_now(args);
-    for (int p = first_planned(args); p < args.last; ++p) {
+    for (int p = first_planned(args); p < end_of_planned(args); ++p) {
       const int workers = workers_of(args.program[p]);
-      // The embedding has waited already, for the plan.
-      if (rank_in(args.program[p]) < workers && !signaller.run(p, p == EMBED_PHASE || signaller.wait(p))) break;
+      // The first has waited already, for the plan.
+      if (rank_in(args.program[p]) < workers && !signaller.run(p, p == first_of_step() || signaller.wait(p))) break;
       signaller.expected += workers;
     }
     if (signaller.stamps) signaller.stamps += PHASES * MARKS * gridDim.x;
@@ -86,43 +93,47 @@ __device__ inline void hand_over(const Arguments& args) {
   if (shared().is_late) signaller.report(EMBED_PHASE);
 }
 
-__device__ inline void sample_rows(const Arguments& args, const Phase& phase) {
+__device__ inline SampledRow drawing_row(const Arguments& args, int drawer) {
   const Step& step = shared().step;
-  const auto row_of = [&](int i) {
-    const Row& row = step.row[step.drawer[i]];
-    return SampledRow{row.logits, args.sequences[row.sequence], args.totals[step.drawer[i]], row.position};
-  };
-  for_each_slice(step.drawers, row_of, [&](const LogitSlice& slice) { sample(slice, phase.op, phase.index, shared().sampling, compute_sync); });
+  const Row& row = step.row[step.drawer[drawer]];
+  return sampled_row(args, step, args.sequences[row.sequence], step.drawer[drawer], MOST_DRAFTS ? row.depth : 0, row.position);
+}
+
+__device__ inline void sample_rows(const Arguments& args, const Phase& phase) {
+  const auto row_of = [&](int i) { return drawing_row(args, i); };
+  for_each_slice(shared().step.drawers, row_of, [&](const LogitSlice& slice) { sample(slice, phase.op, phase.index, shared().sampling, compute_sync); });
 }
 
 // The output layer's blocks do this last, which leaves the host the most time and takes no phase of its own.
 __device__ inline void fetch_masks(const Arguments& args, const Phase& head) {
   const Step& step = shared().step;
   if (!(step.ops >> ADJUST & 1)) return;
-  for (int i = blockIdx.x; i < step.drawers; i += head.workers) fetch_mask(args.sequences[step.row[step.drawer[i]].sequence], compute_sync);
+  for (int i = blockIdx.x; i < step.drawers; i += head.workers) fetch_mask(drawing_row(args, i), compute_sync);
 }
 
-__device__ inline bool run_phase(const Arguments& args, const Phase& phase, Slot& slot, Deadline deadline) {
+__device__ __forceinline__ bool run_phase(const Arguments& args, const Phase& phase, Slot& slot, Deadline deadline) {
   if (phase.is_product())
     return shared().step.rows <= 8 ? linear<1>(args, phase, slot, deadline) : linear<2>(args, phase, slot, deadline);
   if (phase.op == ATTEND) return with_attention(phase, [&](auto attention) { return attention.run(args, phase, slot, deadline); });
   if (phase.is(RECUR)) return recur(args, phase, rank_in(phase));
   if (!await_inputs()) return false;
   const Step& step = shared().step;
-  if (phase.op == EMBED) embed(args, phase), clear_histograms(step.drawers, [&](int i) -> RowTotals& { return args.totals[step.drawer[i]]; });
+  if (phase.op == EMBED) embed(args, phase), clear_tables(step.drawers, [&](int i) -> RowTotals& { return args.totals[step.drawer[i]]; });
   else if (phase.is(JOIN)) join(args, phase);
   else if (phase.is(EMBED_LAYERS)) embed_for_layers(args, phase);
+  else if (phase.is(SETTLE)) settle_states(args);
+  else if (MOST_GUESSES && phase.op < HEAD) run_drafter_phase(args, phase);
   else sample_rows(args, phase);
   return true;
 }
 
-__device__ inline void compute(const Arguments& args) {
+__device__ __forceinline__ void compute(const Arguments& args) {
   Slot slot;
   do {
     if (args.first == ADVANCE_PHASE && blockIdx.x == 0 && advance(args)) publish_outputs();
-    if (!begin_step(args)) break;
+    if (!begin_step<true>(args)) break;
     const Deadline deadline = Deadline::from_now(args);
-    for (int p = first_planned(args); p < args.last; ++p) {
+    for (int p = first_planned(args); p < end_of_planned(args); ++p) {
       const Phase& phase = args.program[p];
       if (rank_in(phase) >= workers_of(phase)) continue;
       if (!run_phase(args, phase, slot, deadline)) break;
@@ -137,7 +148,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) engine(const __grid_con
     init_ring();
     if (EXPERTS) init_routing();
     ptx::mbarrier_init(ptx::shared_address(&shared().meeting), ACTIVE_THREADS);
-    shared().is_late = shared().is_leaving = false, shared().slice_end = 0;
+    shared().is_late = shared().is_leaving = false, shared().slice_end = shared().step_start = 0, shared().step.section = MODEL;
   }
   if (HAS_LEVEL_TABLE) LevelsInTable::fill(*reinterpret_cast<LevelTable*>(ptx::dynamic_shared() + (level_table() - ptx::shared_address(&shared()))), THREADS);
   ptx::barrier<START_BARRIER, THREADS>();

@@ -13,15 +13,22 @@ from ...program import (
     Attend,
     Buffer,
     Embed,
+    EmbedGuess,
     EmbedLayers,
     Epilogue,
+    Guess,
     Join,
+    Pair,
     Phase,
+    Place,
     Product,
     Program,
+    Reader,
     Recur,
     Route,
     Sample,
+    Settle,
+    Tap,
 )
 from ...weights.formats import BF16, Format, Formats
 from ..config import (
@@ -44,6 +51,7 @@ from ..memory import Memory
 from ..sampler import structs as sampler
 from ..weights import layout
 from ..weights.matrix import layout_constants, unit_bytes
+from .drafts.forecast import drafting_constants, first_forecast
 from .structs import Flag, Mark, PhaseArgument, arguments_struct
 
 SLICE_SECONDS = 0.04
@@ -62,23 +70,33 @@ def op_of(phase: Phase) -> Op:
         case Product():
             return Op.HEAD if phase.writes is Buffer.LOGITS else Op.PRODUCT
         case Attend():
-            return Op.ATTEND
+            return Op.PLACE if isinstance(phase, Place) else Op.ATTEND
         case Recur():
             return Op.RECUR
         case Join():
             return Op.JOIN
         case Sample():
             return Op[phase.stage.name]
+        case Settle():
+            return Op.SETTLE
+        case Tap():
+            return Op.TAP
+        case Pair():
+            return Op.PAIR
+        case EmbedGuess():
+            return Op.EMBED_GUESS
+        case Guess():
+            return Op.GUESS
         case _:
             assert_never(phase)
 
 
 def flags_of(phase: Phase, shape: Shape) -> Flag:
-    holds = {}
+    holds = {Flag.OWN_EPSILON: shape.epsilon(phase) != shape.model.epsilon}
     if isinstance(phase, Product):
         holds[Flag.SPARSE], holds[Flag.SUMS_EXPERTS] = bool(phase.experts), phase.sums_experts
         holds[Flag.UNNORMED] = not phase.norm and phase.epilogue is not Epilogue.ADD
-        holds[Flag.ASIDE] = phase.is_aside
+        holds[Flag.ASIDE], holds[Flag.RESTARTS] = phase.is_aside, phase.restarts
         holds[Flag.HAS_FACTORS] = isinstance(phase, Route) and bool(phase.factors)
     elif isinstance(phase, Join):
         holds[Flag.TWO_BRANCHES] = bool(phase.branch_norms)
@@ -86,6 +104,10 @@ def flags_of(phase: Phase, shape: Shape) -> Flag:
     elif isinstance(phase, Attend):
         holds[Flag.BORROWS] = phase.mixer.borrows is not None
         holds[Flag.SECOND_VARIANT] = shape.variant_of(phase.mixer) == 1
+        holds[Flag.SKIPS_FIRST] = phase.skips_first
+        holds[Flag.OF_BLOCK], holds[Flag.SEES_AHEAD] = phase.is_of_block, phase.sees_ahead
+    elif isinstance(phase, Guess):
+        holds[Flag.ADDS_PRODUCTS] = phase.adds_products
     return Flag(sum(flag for flag in holds if holds[flag]))
 
 
@@ -105,6 +127,7 @@ def kernel_source(program: Program, formats: Formats, card: Card) -> Source:
         **shape.recurrence_constants(),
         **layout_constants(held),
         **sampler.CONSTANTS,
+        **drafting_constants(program, shape),
         **constants_of(Op, Flag),
         **epilogue_constants(program),
         **{f"MARK_{mark.name}": mark for mark in Mark},
@@ -148,14 +171,20 @@ class PersistentKernel:
             timeout_ns=TIMEOUT_SECONDS * 10**9,
             slice_ns=round(SLICE_SECONDS * 1e9),
             epsilon=model.epsilon,
-            clip=self._shape.attention.clip or 0,
+            drafter_epsilon=self._shape.epsilon(program.phases[-1]),
+            clip=self._shape.clip,
             cap=model.logit_cap or 0,
         )
+        if model.drafter:
+            with card.current():
+                self.forecast = first_forecast(program).to(card.device)
+            self.arguments.drafting = self.forecast.data_ptr()
 
     def bind(self, memory: Memory, mailbox: Mailbox, launch: Launch) -> None:
         """Points the kernel at the memory, and must be repeated whenever that has moved."""
         self.blocks, self._per_phase = launch.blocks or self._card.multiprocessors, launch.per_phase
-        self.arguments.point_to(memory.step_buffers | mailbox.buffers)
+        self.arguments.point_to(memory.step_buffers | memory.paged_buffers | mailbox.buffers)
+        self.arguments.fixed_drafts = launch.drafts or 0
         further = (memory.step_buffers.get(normed_name(number)) for number in (1, 2))
         self.arguments.further_normed[:] = list(map(address, further))
         numbers = range(len(self._program.phases))
@@ -191,7 +220,9 @@ class PersistentKernel:
             index=phase.round if isinstance(phase, Sample) else phase.layer or 0,
             workers=self._workers(phase),
         )
-        if isinstance(phase, layout.Reader):
+        if isinstance(phase, Tap):
+            encoded.index = phase.number
+        if isinstance(phase, Reader):
             encoded.matrix = memory.operands.matrices[phase.matrix.name].argument(self._formats)
             encoded.scale = phase.scale
         if isinstance(phase, Product):
@@ -204,11 +235,12 @@ class PersistentKernel:
         elif isinstance(phase, Recur):
             encoded.matrix.data = memory.pages_of(phase.layer or 0)
             encoded.rows = buffers["gated"].data_ptr()
+            encoded.gain = address(buffers.get(f"kept {phase.layer}"))
         return encoded
 
     def _workers(self, phase: Phase) -> int:
-        if isinstance(phase, Join):
-            return min(STEP_ROWS, self.blocks)
+        if isinstance(phase, Join | Pair | Place | EmbedGuess):
+            return min(STEP_ROWS * (1 + isinstance(phase, Pair)), self.blocks)
         # Every block must route, which it does in the first product with experts.
         if not isinstance(phase, Product) or (phase.experts and not phase.sums_experts):
             return self.blocks

@@ -4,11 +4,20 @@ import enum
 import functools
 
 from ....runtime.structs import Struct, read_struct
+from ...options import MAX_DRAFTS
+from ...reference.drafting import LONGEST_MATCH
 from ..config import ROOT, STEP_ROWS, Shape
 from ..weights.matrix import MatrixArgument
 
+# The kinds of guess: lookup's by the length of their match, those that a grammar forces, and a
+# learned drafter's by how far ahead they are.
+FORCED, LEARNED = LONGEST_MATCH, LONGEST_MATCH + 1
+KINDS = LEARNED + MAX_DRAFTS
+
 HEADER = ROOT / "decode/structs.cuh"
 Control = read_struct(HEADER, "Control")
+Proposal = read_struct(HEADER, "Proposal", STEP_ROWS=STEP_ROWS)
+Drafting = read_struct(HEADER, "Drafting", Proposal, STEP_ROWS=STEP_ROWS, KINDS=KINDS)
 PhaseArgument = read_struct(HEADER, "Phase", MatrixArgument)
 
 
@@ -30,6 +39,12 @@ class Flag(enum.IntFlag):
     HAS_FACTORS = enum.auto()  # a router's, for each expert
     TWO_BRANCHES = enum.auto()  # meet in a join
     THREE_NORMS = enum.auto()  # follow a join
+    RESTARTS = enum.auto()
+    OWN_EPSILON = enum.auto()  # a drafter's
+    SKIPS_FIRST = enum.auto()
+    OF_BLOCK = enum.auto()
+    SEES_AHEAD = enum.auto()
+    ADDS_PRODUCTS = enum.auto()
 
 
 def step_struct(shape: Shape) -> type[Struct]:

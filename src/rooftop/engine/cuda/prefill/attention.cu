@@ -76,22 +76,15 @@ __device__ inline void place(const Arguments& args) {
   if (is_query) vectors[1].convert<false>(projections, other, args.epsilon, args.clip, second);
   else vectors[1].convert<true>(projections, other, args.epsilon, args.clip, second);
   ptx::invite_next();  // after the wait, on which spans.cu relies, and after the loads, which would queue behind its copies
+  if (!is_query) return Vector::store_entry(args.cache + H::page_offset(page, part - QUERY_WARPS), plan.position, first, second);
   u32* const queries = args.queries + u64(row) * H::QUERIES * Vector::PAIRS + lane_id();
-  char* const entry = args.cache + H::page_offset(page, part - QUERY_WARPS) + H::entry_offset(plan.position % PAGE) + Vector::in_entry();
 #pragma unroll
-  for (int i = 0; i < Vector::PER_LANE; ++i) {
-    if (!Vector::has_pair(i)) continue;
-    if (is_query) {
-      queries[head * Vector::PAIRS + i * 32] = first[i], queries[other * Vector::PAIRS + i * 32] = second[i];
-    } else {
-      move_nan(second[i], first[i]);
-      *reinterpret_cast<u32*>(entry + i * Vector::ENTRY_STRIDE) = first[i], *reinterpret_cast<u32*>(entry + H::VALUE_OFFSET + i * Vector::ENTRY_STRIDE) = second[i];
-    }
-  }
+  for (int i = 0; i < Vector::PER_LANE; ++i)
+    if (Vector::has_pair(i)) queries[head * Vector::PAIRS + i * 32] = first[i], queries[other * Vector::PAIRS + i * 32] = second[i];
 }
 
 // Norming whole projections needs more registers than the assembler grants unless it is told of one block.
-extern "C" __global__ void __launch_bounds__(32 * WARPS, NORMS_PROJECTIONS) place_heads(const __grid_constant__ Arguments args) { place<false>(args); }
+extern "C" __global__ void __launch_bounds__(32 * WARPS, H::NORMS_PROJECTIONS) place_heads(const __grid_constant__ Arguments args) { place<false>(args); }
 
 // First adds the terms of the blocks that shared the product's sum. A norm of whole projections cannot follow that,
 // and the terms of the widest heads would not fit the registers.
@@ -242,7 +235,7 @@ __device__ inline void consume(const Arguments& args, const Tile& tile) {
   uint4 weights[H::STRETCH / 16];
   Softmax span[2];
   Folded folded;
-  for (int half = 0; half < 2; ++half) folded.softmax[half] = before_spans(args.gains, column(half) / H::WIDTH);
+  for (int half = 0; half < 2; ++half) folded.softmax[half] = before_spans<H>(args.gains, column(half) / H::WIDTH);
   bool adds = false;
   const auto score = [&](const Stretch& stretch) { stretch.await(), multiply<true, H::STRETCH>(scores, queries, stretch.data(), false); };
   const auto mix = [&] { multiply<false, SLICE>(values, weights, current.data() + H::VALUE_OFFSET + tile.slice * 16, adds); };

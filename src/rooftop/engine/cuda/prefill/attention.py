@@ -10,7 +10,7 @@ from ....runtime.compiler import Constant
 from ....runtime.graph import Call
 from ....runtime.integers import ceil_div
 from ....runtime.structs import read_struct
-from ... import models
+from ...program import Attend, Place
 from ..config import ROOT, WARPS, Shape, round_up, score_scale, source
 from .steps import PassPlan
 
@@ -102,14 +102,14 @@ class Attention:
         card: Card,
         blocks: int,
     ) -> None:
-        self._card = card
+        self._card, self._shape = card, shape
         self._tiles, self._spans = TilePlan(shape, variant, card), SpanPlan(shape, variant, card)
         self._attend_spans = card.kernel(self._spans.source, "attend_spans")
         self._blocks = {
             slots: blocks * self._attend_spans.resident_blocks(32, shared)
             for slots, shared in self._spans.shared_bytes.items()
         }
-        self._for_tiles = TileArguments(epsilon=shape.model.epsilon, capacity=capacity)
+        self._for_tiles = TileArguments(capacity=capacity)
         decoders = buffers["plan"].data_ptr() + PassPlan.decoders.offset
         self._for_spans = SpanArguments(decoders=decoders, capacity=capacity)
         names = "tiles", "spans", "span_count", "first_spans", "attended"
@@ -124,7 +124,7 @@ class Attention:
 
     def calls(
         self,
-        mixer: models.Attention,
+        phase: Attend,
         pages: int,
         rotary: int | None,
         gains: int | None,
@@ -135,12 +135,13 @@ class Attention:
     ) -> Iterator[Call]:
         """With `terms`, which are fields of the arguments, it first finishes the projections."""
         plan, heads, kernel = self._tiles, self._tiles.heads, self._card.kernel
-        layer = {"cache": pages, "scale": score_scale(mixer)}
-        borrows = mixer.borrows is not None
+        mixer = phase.mixer
+        layer, borrows = {"cache": pages, "scale": score_scale(mixer)}, mixer.borrows is not None
         arguments = self._for_tiles.bytes_with(
             **layer,
             rotary=rotary,
             gains=gains,
+            epsilon=self._shape.epsilon(phase),
             clip=mixer.clip or 0,
             row_count=rows,
             borrows=borrows,
@@ -163,7 +164,7 @@ class Attention:
         if decoders is Decoders.LONG or (decoders and self._spans.folds_all):
             blocks = ceil_div(min(rows, self._sequences) * heads.queries * heads.width, 128 * WARPS)
             yield Call(kernel(self._spans.source, "fold_rows"), blocks, 32 * WARPS, arguments)
-        if mixer.is_gated:
+        if mixer.is_gated and not isinstance(phase, Place):
             blocks = ceil_div(rows * heads.queries * heads.width, 128 * WARPS)
             arguments = self._for_tiles.bytes_with(row_count=rows)
             yield Call(kernel(plan.source, "gate_heads"), blocks, 32 * WARPS, arguments)

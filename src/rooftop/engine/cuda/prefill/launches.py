@@ -15,15 +15,21 @@ from ...program import (
     Attend,
     Buffer,
     Embed,
+    EmbedGuess,
     EmbedLayers,
+    Guess,
     Join,
+    Pair,
     Phase,
     Product,
     Program,
     Recur,
     Route,
     Sample,
+    Section,
+    Settle,
     Stage,
+    Tap,
 )
 from ...weights.formats import Format, Formats
 from ..config import TERM, TILE, normed_name, round_up, shape_of
@@ -61,6 +67,7 @@ class Launches:
         self, program: Program, memory: Memory, buffers: dict[str, Tensor], card: Card, blocks: int
     ) -> None:
         shape = self._shape = shape_of(program)
+        program = program.until(Section.DRAFTER)
         self._program, self._memory, self._operands = program, memory, memory.operands
         self._buffers, self._capacity = buffers, len(buffers["scales"]) // 4
         self._gemm = gemm.Gemm(program, card, buffers["terms"], blocks)
@@ -74,7 +81,7 @@ class Launches:
             self._recurrence = Recurrence(shape, buffers, self._capacity, card)
         phases = enumerate(program.phases)
         self._products = {n: self._product(n, p) for n, p in phases if isinstance(p, Product)}
-        self._head = max(self._products)
+        self._head = next(n for n, p in enumerate(program.phases) if p.writes is Buffer.LOGITS)
         self._expert_formats = {held for each, held in self._products.values() if each.groups}
 
     def body(self, size: Size) -> list[Call]:
@@ -91,6 +98,12 @@ class Launches:
         norm = self._final_norm(rows, sources=self._buffers["last_rows"].data_ptr())
         product = self._gemm.calls(*self._products[self._head], rows)
         return [norm, *product, *self._steps.sample(rows, stages)]
+
+    def context(self, rows: int) -> list[Call]:
+        """Lists the calls that give a learned drafter its KV, and then leave no residual."""
+        size = Size(rows, Decoders.NONE, (0,) * len(self._attentions))
+        numbers = (n for n, phase in enumerate(self._program.phases) if phase.section)
+        return [call for number in numbers for call in self._phase(number, size)]
 
     def logits(self, residual: Tensor, logits: Tensor) -> list[Call]:
         """Lists the calls that fill `logits`, from this row of the residual on."""
@@ -125,6 +138,8 @@ class Launches:
                     width=round_up(model.layers * model.layer_embedding, TILE),
                 )
             case Product() if phase.writes is Buffer.RESIDUAL or phase.sums_experts:
+                if phase.restarts:
+                    yield self._rows.call("clear_residual", rows)
                 yield from self._add(phase, *self._products[number], rows, gain)
                 return
             case Product() if phase.experts or isinstance(phase, Route):
@@ -140,7 +155,7 @@ class Launches:
                 pages, tiles = self._memory.pages_of(phase.layer or 0), size.tiles[variant]
                 terms = self._terms_of_projections(number - 1, rows)
                 yield from self._attentions[variant].calls(
-                    phase.mixer, pages, vector, gain, rows, tiles, size.decoders, **terms
+                    phase, pages, vector, gain, rows, tiles, size.decoders, **terms
                 )
             case Recur():
                 states, decodes = self._memory.pages_of(phase.layer or 0), bool(size.decoders)
@@ -151,8 +166,13 @@ class Launches:
                     normed = self._buffers[normed_name(norm)].data_ptr()
                     own = (gain or 0) + 4 * norm * self._shape.hidden_width
                     yield self._rows.norm("normalise", rows, gain=own, normed=normed)
-            case Advance() | Sample():
-                pass  # `Steps` has these
+            case Tap():
+                yield self._rows.call("tap", rows, first_column=phase.number * model.hidden)
+            case Pair():
+                table = self._operands.matrices[phase.matrix.name].argument(TABLE_FORMATS)
+                yield self._rows.call("pair", rows, table=table, gain=vector, scale=phase.scale)
+            case Advance() | Sample() | Settle() | EmbedGuess() | Guess():
+                pass  # `Steps` has the first two, and no pass has drafts
             case _:
                 assert_never(phase)
         if phase.writes is Buffer.RESIDUAL and number + 1 < self._head:
@@ -182,7 +202,7 @@ class Launches:
             terms = self._buffers["terms"].data_ptr()
             given = {"products": terms, "term_count": cut.terms(product.matrix.strips)}
         yield self._gemm.call(product, format, rows, cut)
-        yield self._rows.norm(name, rows, gain=gain, **given)
+        yield self._rows.norm(name, rows, gain=gain, epsilon=self._shape.epsilon(phase), **given)
 
     def _sparse(
         self, phase: Product, product: Struct, format: Format, rows: int, factors: int | None

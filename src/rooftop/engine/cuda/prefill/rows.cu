@@ -1,5 +1,5 @@
 // What a pass does to whole rows between its products. A block takes a row, unless it says otherwise.
-#include "common/join.cuh"
+#include "common/pairing.cuh"
 #include "common/router.cuh"
 #include "prefill/tiles.cuh"
 
@@ -17,6 +17,10 @@ struct Arguments {
   float* aside;           // likewise
   float* layer_embeddings;  // [rows][layers][layer_embedding_size, padded]
   float2* softmax;        // of each row of logits: the largest, and the log of the mass
+  char* taps;             // swizzled: a learned drafter's input
+  u32* paged_outputs;
+  Paging paging;
+  int first_column;       // of a tap
 
   int* counts;            // rows that chose each expert
   int* choices;           // [rows][chosen][2]: the expert, and the row's rank in it and later its place
@@ -143,6 +147,38 @@ extern "C" __global__ void __launch_bounds__(THREADS) embed_for_layers(const __g
   for (int layer = warp_id(); layer < args.layers; layer += WARPS)
     embed_for_layer(args.layer_embeddings + u64(blockIdx.x * args.layers + layer) * (ceil_div(args.layer_embedding_size, STRIP) * STRIP), args.products + u64(blockIdx.x) * args.width,
                     args.gain, args.table, args.scale, args.rows[blockIdx.x].token, layer, args.layer_embedding_size, args.epsilon);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) clear_residual(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
+  for (int pair = threadIdx.x; pair < args.hidden_width / 2; pair += THREADS) residual_of(args)[pair] = {};
+}
+
+__device__ inline auto into_taps(const Arguments& args, int first_column) {
+  return [=, &args](int column, u32 pair) { *reinterpret_cast<u32*>(args.taps + swizzled_offset(blockIdx.x, first_column + column, args.capacity)) = pair; };
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) tap(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
+  for (int pair = threadIdx.x; pair < args.hidden / 2; pair += THREADS) into_taps(args, args.first_column)(2 * pair, ptx::pack_bf16(residual_of(args)[pair].x, residual_of(args)[pair].y));
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) pair(const __grid_constant__ Arguments args) {
+  ptx::follow_previous();
+  const int row = blockIdx.x;
+  const PassRow own = args.rows[row];
+  if (own.position == NO_POSITION) return;
+  const auto is_of_sequence = [&](int other) { return u32(other) < args.row_count && args.rows[other].pages == own.pages && !is_unused(args, other); };
+  const auto residual = [&](int of_row) { return args.residual + u64(of_row) * args.hidden_width; };
+  const auto pairing = pairing_of(args.gain, args.hidden, args.epsilon, reinterpret_cast<float*>(ptx::dynamic_shared()), [] { __syncthreads(); });
+  pairing.embedding(args.table, own.token, args.scale, into_taps(args, 0));
+  const bool is_first = !is_of_sequence(row - 1);
+  if (is_first) pairing.recall(args.paged_outputs, own.position ? args.paging.page(own.pages, own.position - 1) : -1, into_taps(args, args.hidden));
+  else pairing.output(residual(row - 1), into_taps(args, args.hidden));
+  if (!is_first && own.position % args.paging.tokens) return;
+  int last = row;
+  for (int ahead = 1 + lane_id(); ahead < args.paging.tokens - own.position % args.paging.tokens; ahead += 32) last = is_of_sequence(row + ahead) ? row + ahead : last;
+  pairing.leave(args.paged_outputs, args.paging.page(own.pages, own.position), residual(lanes_max(last)));
 }
 
 // A warp to a row. The order of an expert's rows is left to chance, since no result depends on it.

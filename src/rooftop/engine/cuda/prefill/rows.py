@@ -10,13 +10,14 @@ from ....runtime.structs import read_struct
 from ...weights.formats import BF16, PACKED
 from ..config import TILE, WARPS, Shape, round_up, source
 from ..weights.matrix import MatrixArgument, layout_constants
+from .steps import Paging, paging_of
 
 THREADS, MOST_THREADS = 32 * WARPS, 1024
 TABLE_FORMATS = BF16, PACKED
 SOURCE = source("prefill/rows.cu")
 ROWS_A_BLOCK = {"route": WARPS}
 
-Arguments = read_struct(SOURCE.path, "Arguments", MatrixArgument)
+Arguments = read_struct(SOURCE.path, "Arguments", MatrixArgument, Paging)
 
 
 def rows_source(shape: Shape) -> Source:
@@ -33,6 +34,7 @@ class RowKernels:
             hidden=shape.model.hidden,
             hidden_width=shape.hidden_width,
             width=round_up(shape.model.hidden, TILE),
+            paging=paging_of(shape),
             layers=shape.model.layers,
             layer_embedding_size=shape.model.layer_embedding,
         )

@@ -70,12 +70,13 @@ class Passes:
         )
         self._first_row = sum(sizes[:-1])
         uploaded = dict(zip(lists, staging.device.split(sizes), strict=True))
-        buffers = memory.pass_buffers | mailbox.buffers | uploaded
+        buffers = memory.pass_buffers | memory.paged_buffers | mailbox.buffers | uploaded
         self._residual = buffers["residual"].view(torch.float32).view(rows, -1)
         launches = self._launches = Launches(program, memory, buffers, card, blocks)
         kept = functools.lru_cache(KEPT_GRAPHS)
         self._body = kept(lambda size: card.graph(launches.body(size)))
         self._head = kept(lambda rows, stages: card.graph(launches.head(rows, stages)))
+        self._context = kept(lambda rows: card.graph(launches.context(rows)))
 
     def prepare(self, sequences: range) -> None:
         """Builds the graphs that decode so many sequences, which takes longer than a small pass."""
@@ -89,7 +90,7 @@ class Passes:
         """Queues a run's first pass, and yields its scores. Single tokens must come first."""
         self._sequences, self._stages = len(work), stages
         self._longest = max(each.end for each in work)  # after the latest pass, at most
-        self._body(self._upload(work, pages)).launch()
+        self._body(size := self._upload(work, pages)).launch()
         row = 0
         for each in work:
             if each.setup.logits is not None:
@@ -99,6 +100,8 @@ class Passes:
             row += len(each.tokens)
         if any(each.samples for each in work):
             self._head(logit_rows(len(work)), stages).launch()
+        if self._model.learned:
+            self._context(size.rows).launch()
 
     def repeat(self) -> None:
         """Queues a pass in which each sequence of the one before takes its next token."""
@@ -106,6 +109,8 @@ class Passes:
         size = Size(body_rows(self._sequences), self._decoders, (0,) * len(self._plans))
         self._body(size).launch()
         self._head(logit_rows(self._sequences), self._stages).launch()
+        if self._model.learned:
+            self._context(size.rows).launch()
 
     @property
     def _decoders(self) -> Decoders:

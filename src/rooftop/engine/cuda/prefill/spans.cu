@@ -119,7 +119,7 @@ __device__ inline void store_whole(const Arguments& args, const Item& item, cons
   for (int second = 0; second < 2; ++second) {
     const int head = lane_id() % 4 * 2 + second;
     if (head >= TEAM) return;
-    Softmax whole = before_spans(args.sinks, item.team() * TEAM + head);
+    Softmax whole = before_spans<H>(args.sinks, item.team() * TEAM + head);
     const Fold mix(whole, {second ? tops.y : tops.x, second ? totals.y : totals.x});
 #pragma unroll
     for (int d = 0; d < H::WIDTH / 16; ++d) {
@@ -133,52 +133,27 @@ __device__ inline void store_whole(const Arguments& args, const Item& item, cons
 
 // Leaves the span's records, or the row's result if there is nothing to fold.
 __device__ inline void attend_span(const Arguments& args, const Item& item, const Item& next, Ring& ring) {
-  const int quad = lane_id() / 4, member = lane_id() % 4, pages = item.pages();
+  const int pages = item.pages();
   ring.ask_before(args.slots, args, item, next);
   ptx::wait_copy_groups<0>();
 
-  float values[H::WIDTH / 16][4] = {};
-  Softmax softmax;
+  SpanOfWarp<H> span;
 #pragma unroll 1
   for (int first = -(first_page(item.position, item.span) % H::STRETCH_PAGES); first < pages; first += H::STRETCH_PAGES) {
     const auto is_seen = [&](int i) { return u32(first + i) < u32(pages); };
-    Entries entries[H::STRETCH_PAGES];
-    float scores[H::STRETCH / 2] = {};
+    const auto find = [&](int i, Entries& entries) {
 #pragma unroll
-    for (int i = 0; i < H::STRETCH_PAGES; ++i) {
-      if (!is_seen(i)) continue;
-#pragma unroll
-      for (int j = 0; j < PAGE / 16; ++j) entries[i][j] = ring.data(args, first + i) + H::entry_offset(min(entry_position(j), item.ahead(first + i))) + entry_half();
+      for (int j = 0; j < PAGE / 16; ++j) entries[j] = ring.data(args, first + i) + H::entry_offset(min(entry_position(j), item.ahead(first + i))) + entry_half();
       ring.await(args, first + i);
-      score_page<H>(entries[i], shared().queries, scores + i * PAGE / 2);
-    }
-    mask<H, 0>(scores, item.ahead(first));
-    const float2 shares = of_own_heads(weigh_stretch<0>(scores, args.scale, softmax));
-#pragma unroll
-    for (auto& step : values) shrink(step, shares);
-#pragma unroll
-    for (int i = 0; i < H::STRETCH_PAGES; ++i) {
-      if (!is_seen(i)) continue;
-#pragma unroll
-      for (int j = 0; j < PAGE / 16; ++j) {
-        const uint2 weights = packed_weights(scores + i * PAGE / 2 + 8 * j);
-#pragma unroll
-        for (int d = 0; d < H::WIDTH / 16; ++d) mix_step<H>(values[d], entries[i][j], 16 * d, weights);
-      }
-      __syncwarp();
-      ring.ask_before(first + i + 1 + args.slots, args, item, next);
-    }
+    };
+    const auto leave = [&](int i) { __syncwarp(), ring.ask_before(first + i + 1 + args.slots, args, item, next); };
+    span.take_stretch(shared().queries, item.ahead(first), 0, args.scale, is_seen, find, leave);
   }
   ring.start += pages, ring.asked -= pages;
   next.ask_for_queries(args);
 
-  softmax = softmax.of_quad();
-  if (FEWEST_FOLDED > 1 && H::spans_of(item.position) == 1) return store_whole(args, item, values, softmax);
-  float* const records = args.span_parts + u64(item.number) * RECORDS;
-  if (member == 0 && quad < TEAM) *reinterpret_cast<Softmax*>(records + quad * H::PART_WIDTH + H::WIDTH) = softmax;
-#pragma unroll
-  for (int i = 0; i < H::WIDTH / 4; ++i)
-    if (const int head = 2 * member + i % 2; head < TEAM) records[head * H::PART_WIDTH + i / 2 * 8 + quad] = values[i / 4][i % 4];
+  if (FEWEST_FOLDED > 1 && H::spans_of(item.position) == 1) return store_whole(args, item, span.values, span.softmax.of_quad());
+  span.store([&](int head) { return head < TEAM ? args.span_parts + u64(item.number) * RECORDS + head * H::PART_WIDTH : nullptr; });
 }
 
 extern "C" __global__ void __launch_bounds__(32, 1) attend_spans(const __grid_constant__ Arguments args) {
@@ -208,5 +183,5 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) fold_rows(const __gr
   ptx::await_previous();
   if (spans < FEWEST_FOLDED) return;
   const float* const record = args.span_parts + u64(first) * (TEAMS * RECORDS) + column / H::WIDTH * H::PART_WIDTH;
-  *reinterpret_cast<uint2*>(args.attended + swizzled_offset(row, column, args.capacity)) = fold_spans<H, TEAMS * RECORDS, IN_FLIGHT>(record, spans, column % H::WIDTH, before_spans(args.sinks, column / H::WIDTH));
+  *reinterpret_cast<uint2*>(args.attended + swizzled_offset(row, column, args.capacity)) = fold_spans<H, TEAMS * RECORDS, IN_FLIGHT>(record, spans, column % H::WIDTH, before_spans<H>(args.sinks, column / H::WIDTH));
 }

@@ -8,11 +8,11 @@ from ....runtime.card import Card
 from ....runtime.compiler import Source
 from ....runtime.graph import Call
 from ....runtime.integers import ceil_div
-from ....runtime.structs import read_struct
+from ....runtime.structs import Struct, read_struct
 from ...executor import PROMISED, Setup
 from ...models import Model
 from ...program import Program, Sample, Stage
-from ..config import Op, constants_of, source
+from ..config import ROOT, Op, Shape, constants_of, shape_of, source
 from ..sampler.adjust import table_bytes
 from ..sampler.structs import CONSTANTS, DIGITS
 
@@ -23,11 +23,17 @@ NARROWEST_SLICE = 2048  # of a row's logits, below which the atomics would outwe
 
 SOURCE = source("prefill/steps.cu")
 PassPlan = read_struct(SOURCE.path, "PassPlan")
-Arguments = read_struct(SOURCE.path, "Arguments")
+Paging = read_struct(ROOT / "prefill/tiles.cuh", "Paging")
+Arguments = read_struct(SOURCE.path, "Arguments", Paging)
+
+
+def paging_of(shape: Shape) -> Struct:
+    return Paging(tokens=shape.page, group=shape.tokens_variant, groups=len(shape.variants))
 
 
 def steps_source(vocabulary: int) -> Source:
-    return SOURCE.where(**CONSTANTS, **constants_of(Op), VOCABULARY=vocabulary, PROMISED=PROMISED)
+    own = {"VOCABULARY": vocabulary, "PROMISED": PROMISED, "MOST_DRAFTS": 0}
+    return SOURCE.where(**CONSTANTS, **constants_of(Op), **own)
 
 
 def stages_of(setup: Setup, model: Model) -> Iterator[Stage]:
@@ -51,7 +57,7 @@ class Steps:
         self._phases = [phase for phase in program.phases if isinstance(phase, Sample)]
         self._slices = ceil_div(program.model.vocabulary, NARROWEST_SLICE)
         self._most_blocks = BLOCKS_A_MULTIPROCESSOR * blocks
-        self._common = Arguments()
+        self._common = Arguments(paging=paging_of(shape_of(program)))
         self._common.point_to(buffers | {"logits": buffers["products"]})
 
     def begin(self, rows: int) -> Call:

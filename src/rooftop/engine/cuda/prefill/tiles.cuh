@@ -21,3 +21,10 @@ struct PassRow {
   const int* pages;
   int token, position;
 };
+
+// For a drafter, the pages of one cache group keep more than their KV.
+struct Paging {
+  int tokens, group, groups;
+
+  __device__ int page(const int* table, int position) const { return table[position / tokens * groups + group]; }
+};

@@ -10,6 +10,7 @@ from ....runtime.card import Card
 from ...executor import Samples
 from ...options import MAX_TOP_LOGPROBS
 from ...reference.sampling import NOT_FINITE
+from .structs import FROM_DRAFT, TOKEN_BITS
 
 ENTRY = np.dtype([("token", "<i4"), ("logprob", "<f4")])  # one store, so that none is torn
 UNWRITTEN = -1  # as a token, or as a whole entry
@@ -61,7 +62,12 @@ class Journal:
                 end = self._unread[line] = first + len(rankings)
             if first < end:
                 tokens, logprobs = tuple(self._tokens[first:end]), tuple(self._logprobs[first:end])
-                yield line, end - start, Samples(tokens, logprobs, rankings or ())
+                samples = Samples(tokens, logprobs, rankings or ())
+                yield (
+                    line,
+                    end - start,
+                    _unmarked(samples) if max(tokens) >> TOKEN_BITS > 0 else samples,
+                )
 
     def _arrived_rankings(self, line: int, first: int, end: int) -> tuple[dict[int, float], ...]:
         rankings = []
@@ -80,3 +86,13 @@ class Journal:
 
     def _host_entries(self, count: int) -> Array:
         return self._card.host_memory(ENTRY.itemsize * count).numpy().view(np.int64)
+
+
+def _unmarked(samples: Samples) -> Samples:
+    """Takes the counts of drafts out of the tokens' upper bits."""
+    marks = [max(token, 0) >> TOKEN_BITS for token in samples.tokens]
+    tokens = (
+        token - (mark << TOKEN_BITS) for token, mark in zip(samples.tokens, marks, strict=True)
+    )
+    drafted, accepted = sum(mark % FROM_DRAFT for mark in marks), marks.count(FROM_DRAFT)
+    return samples._replace(tokens=tuple(tokens), drafted=drafted, accepted=accepted)

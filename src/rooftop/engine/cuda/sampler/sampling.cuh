@@ -32,6 +32,9 @@ __device__ inline u64 scramble(u64 x) {
 
 __device__ inline u64 branch(u64 key, u32 index) { return scramble(key + (index + 1ull) * 0x9e3779b97f4a7c15ull); }
 
+__device__ inline u64 noise_key(const SampledRow& row) { return branch(branch(row.sequence.seed, 0), row.position); }
+__device__ inline u32 noise_bits(u64 key, int token) { return branch(key, token) >> 32; }
+
 // Small uniforms win, because floats are densest there.
 __device__ inline float gumbel_noise(u32 bits) {
   const float chance = min((float(bits) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
@@ -95,13 +98,13 @@ struct Kept {
 
 __device__ inline void draw(const LogitSlice& slice, const float* logits, Kept kept) {
   const bool sums_raw = slice.sequence.logprobs == RAW_LOGPROBS && logits == slice.logits;
-  const u64 key = branch(branch(slice.sequence.seed, 0), slice.position);
+  const u64 key = noise_key(slice);
   u64 drawn = 0, mass = 0;
   float leading = minus_infinity();  // in this warp
   const auto visit = [&](int token, float logit) {
     if (sums_raw) mass += mass_of(logit - kept.top);
     const float log_ratio = kept.log_ratio(logit);
-    const u32 bits = branch(key, token) >> 32;
+    const u32 bits = noise_bits(key, token);
     if (kept.inverse_temperature > 0 && !(log_ratio + most_noise(bits) < leading) && kept.has(logit))
       drawn = max(drawn, argmax_key(log_ratio + gumbel_noise(bits), token));
   };
@@ -131,10 +134,10 @@ __device__ inline void sample(const LogitSlice& slice, int stage, int round, Sam
   float top = value_of(__ldcg(&slice.totals.best));
   if (!is_finite(top)) return;
   if (const Adjustments* adjustments = slice.sequence.adjustments) {
-    if (missed_mask(slice.sequence)) return;
+    if (missed_mask(slice)) return;
     if (stage == ADJUST && adjustments->adjusted) adjust(slice, top);
     if (stage == ADJUST && adjustments->top_count) find_peaks(slice);
-    if (adjustments->adjusted) logits = adjustments->adjusted, top = value_of(__ldcg(&adjustments->favourite));
+    if (adjustments->adjusted) logits = slice.adjusted(), top = value_of(__ldcg(&slice.totals.favourite));
   }
   if (stage == ADJUST || !is_finite(top) || (stage != DRAW && !filters_by(slice.sequence, stage))) return;
 
@@ -157,6 +160,10 @@ __device__ inline void sample(const LogitSlice& slice, int stage, int round, Sam
 
 // Spreads the work over the grid. totals_of(i) gives a row's.
 template <class TotalsOf>
-__device__ inline void clear_histograms(int rows, TotalsOf totals_of) {
-  for (int i = blockIdx.x; i < rows * 2 * ROUNDS; i += gridDim.x) totals_of(i / (2 * ROUNDS)).histograms[i / ROUNDS % 2][i % ROUNDS][threadIdx.x] = 0;
+__device__ inline void clear_tables(int rows, TotalsOf totals_of) {
+  for (int i = blockIdx.x; i < rows * 2 * ROUNDS; i += gridDim.x) {
+    RowTotals& totals = totals_of(i / (2 * ROUNDS));
+    totals.histograms[i / ROUNDS % 2][i % ROUNDS][threadIdx.x] = 0;
+    if (i % (2 * ROUNDS) == 0 && threadIdx.x < PEAKS) totals.peaks[threadIdx.x] = totals.ranked[threadIdx.x % MAX_TOP_LOGPROBS] = 0;
+  }
 }

@@ -4,12 +4,11 @@ import numpy as np
 import numpy.typing as npt
 
 from ...models import Attention
-from ...program import Buffer, Embed, EmbedLayers, Epilogue, Product, Program
+from ...program import Buffer, Epilogue, Product, Program, Reader
 from ...weights.formats import BF16, Format, Formats
 from ..config import STRIP, TILE, Heads, round_up
 
 Places = npt.NDArray[np.int64]
-Reader = Embed | EmbedLayers | Product  # of a matrix
 
 
 def held_format(phase: Reader, formats: Formats) -> Format:
@@ -25,6 +24,11 @@ def kernel_formats(program: Program, formats: Formats) -> list[Format]:
 
 def weight_bytes(program: Program, formats: Formats) -> int:
     return sum(held_format(p, formats).nbytes(*padded_size(p)) for p in program.matrices().values())
+
+
+def taps_width(program: Program) -> int:
+    readers = (phase for phase in program.products() if phase.reads is Buffer.TAPS)
+    return max((padded_size(phase)[1] for phase in readers), default=0)
 
 
 def experts_in(phase: Reader) -> int:

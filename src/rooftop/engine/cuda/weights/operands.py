@@ -15,14 +15,20 @@ from ...program import (
     Attend,
     Buffer,
     Embed,
+    EmbedGuess,
     EmbedLayers,
+    Guess,
     Join,
+    Pair,
     Phase,
     Product,
     Program,
+    Reader,
     Recur,
     Route,
     Sample,
+    Settle,
+    Tap,
     TensorSpec,
 )
 from ...weights.binding import Parts
@@ -85,9 +91,10 @@ class Operands:
                 self.vectors[number] = self._own_vector(phase)
 
     def _rotary_tables(self, context: int) -> dict[tuple[Rope | None, int], Tensor]:
-        return {key: _rotary(*key, context).to(self._device) for key in rotaries(self._program)}
+        keys, further = rotaries(self._program), self._shape.overhang
+        return {key: _rotary(*key, context, further).to(self._device) for key in keys}
 
-    def _matrix(self, phase: layout.Reader) -> Matrix:
+    def _matrix(self, phase: Reader) -> Matrix:
         rows, columns = layout.padded_size(phase)
         padding = torch.ones(columns, dtype=torch.bool, device="cpu")
         padding[layout.column_places(phase)] = False
@@ -120,7 +127,13 @@ class Operands:
                 parts = [p for n, norm in enumerate(norms) for p in _at(n * stride, norm)]
                 parts += _at(width, phase.factor)
                 return self._vector(len(norms) * stride, parts, ones=slice(width, None, stride))
-            case Product() | Advance() | Embed() | Sample():
+            case Pair():
+                width = self._shape.hidden_width
+                parts = [p for n, norm in enumerate(phase.norms) for p in _at(n * width, norm)]
+                return self._vector(len(phase.norms) * width, parts)
+            case Guess():
+                return self._vector(phase.logits, _at(0, phase.ids)) if phase.ids else None
+            case Product() | Advance() | Embed() | Sample() | Settle() | Tap() | EmbedGuess():
                 return None
             case _:
                 assert_never(phase)
@@ -154,15 +167,18 @@ def _at(start: int, part: TensorSpec | None) -> Placed:
     return [(part, start + np.arange(np.prod(part.shape)))] if part else []
 
 
-def _rotary(rope: Rope | None, width: int, context: int) -> Tensor:
-    """Pairs that RoPE leaves alone turn by nothing."""
-    table = torch.tensor([1, 0], dtype=torch.float32, device="cpu").repeat(context, width // 2, 1)
+def _rotary(rope: Rope | None, width: int, context: int, further: int) -> Tensor:
+    """Pairs that RoPE leaves alone turn by nothing. The `further` positions change no others."""
+    table = torch.tensor([1, 0], dtype=torch.float32, device="cpu")
+    table = table.repeat(context + further, width // 2, 1)
+    if rope and further:
+        table[:, : rope.size // 2] = rope.table(context + further)
     if rope:
-        table[:, : rope.size // 2] = rope.table(context)
+        table[:context, : rope.size // 2] = rope.table(context)
     return table
 
 
-def _fill_matrix(matrix: Matrix, phase: layout.Reader, format: Format, given: Parts) -> None:
+def _fill_matrix(matrix: Matrix, phase: Reader, format: Format, given: Parts) -> None:
     placed = zip(phase.matrix.parts, layout.row_places(phase), strict=True)
     parts = [
         (p.name, places, places.min(), places.max()) for p, places in placed if p.name in given

@@ -9,7 +9,7 @@ from ..readers import read_decoder, read_kinds
 from .qwen import with_sparse_layers
 
 LINEAR = "linear_attention"
-NAMES = Names(unused=(*UNUSED, r"model\.(visual|mtp)\..*"))  # the latter is a head for drafting
+NAMES = Names(unused=(*UNUSED, r"model\.visual\..*"), draft_head="model.mtp.")
 COMMON = {
     "vocab_size": 248320,
     "hidden_size": 2048,

@@ -42,14 +42,25 @@ class Matcher:
         self.error: Exception | None = None
 
     def copy(self) -> "Matcher":
-        assert not self._taken
-        return Matcher(self._inner.deep_copy(), self.words)
+        twin = Matcher(self._inner.deep_copy(), self.words)
+        twin._taken = self._taken
+        return twin
 
     def follow(self, tokens: Sequence[int], end: int) -> None:
         """Takes those that are new of `tokens`, with which the answer has `end` tokens."""
         if (new := end - self._taken) > 0:
             self._taken = end
             self._inner.consume_tokens(list(tokens[-new:]))
+
+    def take(self, token: int) -> None:
+        """A token that the grammar forbids leaves an `error`."""
+        self._taken += 1
+        if not self._inner.try_consume_tokens([token]):
+            self.error = ValueError(f"the constraint forbids the token {token}")
+
+    def forced(self) -> list[int]:
+        """Lists the next tokens, as far as the grammar leaves no choice."""
+        return self._inner.compute_ff_tokens()
 
     def allowed(self, vocabulary: int) -> npt.NDArray[np.bool_]:
         mask = np.frombuffer(self._inner.compute_bitmask(), np.uint8)

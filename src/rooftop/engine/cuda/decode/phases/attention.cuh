@@ -21,18 +21,21 @@ struct Attention {
   static constexpr int PAGE_SLOTS = ceil_div(H::PAGE_BYTES, SLOT_BYTES), SLOT_POSITIONS = PAGE / PAGE_SLOTS;
   static constexpr int AT_ONCE = SLOTS >= WARPS * PAGE_SLOTS ? WARPS : SLOTS >= WARPS / 2 * PAGE_SLOTS ? WARPS / 2 : H::STRETCH_PAGES;  // pages in the ring
   static constexpr int OWN_STEPS = ceil_div(H::WIDTH, 16 * WARPS);  // of 16 dimensions, in each warp
+  static constexpr int COLUMNS = ceil_div(H::QUERIES * H::WIDTH, STRIP) * STRIP;  // of a row's results
   static_assert(SLOT_POSITIONS % 8 == 0 && AT_ONCE * PAGE_SLOTS <= SLOTS);
 
   __device__ static Scratch& scratch() { return *reinterpret_cast<Scratch*>(&shared().attention); }
 
-  // By one warp, a lane to a row.
-  __device__ static void number_items(bool is_row, int position) {
-    const int items = is_row ? H::spans_of(position) * TEAMS : 0, first = lanes_running_sum(items) - items;
+  // By one warp, a lane to a row. None sees beyond its `horizon`.
+  __device__ static void number_items(bool is_row, int position, int horizon) {
+    const int items = is_row ? (horizon / SPAN + 1 - H::first_span(position)) * TEAMS : 0, first = lanes_running_sum(items) - items;
     if (lane_id() <= STEP_ROWS) shared().first_item[H::NUMBER][lane_id()] = first;
   }
 
   struct Item {
     int row, team, span;
+
+    __device__ Item(int row, int team, int span) : row(row), team(team), span(span) {}
 
     __device__ explicit Item(int number) : row(0) {
       const int* const firsts = shared().first_item[H::NUMBER];
@@ -85,7 +88,7 @@ struct Attention {
                                      : H::entry_offset(u32(position) % SEQUENCE_ROWS) + Converter::in_entry());
       stride = is_query ? 128 : Converter::ENTRY_STRIDE;
       if (!exists) return;
-      if (is_borrowed || (!is_query && position == plan.position && item.team * TEAM % H::GROUP == 0))
+      if (is_borrowed || (!is_query && !phase.has(OF_BLOCK) && position == plan.position && item.team * TEAM % H::GROUP == 0))
         entry = const_cast<char*>(item.page(phase, shared().step.row[row].page[H::NUMBER])) + H::entry_offset(u32(position) % PAGE) + Converter::in_entry();
       if (!is_borrowed) converter.fetch_constants(phase.vector, phase.gain, position, head);
     }
@@ -94,7 +97,7 @@ struct Attention {
       if (exists && !is_borrowed) converter.fetch(args.products + source, head), of_value.fetch(args.products + source, is_query ? head : head + H::KV);
     }
 
-    __device__ void prepare(const Arguments& args) const {
+    __device__ void prepare(const Arguments& args, const Phase& phase) const {
       if (!exists) return;
       const auto near = [&](int i, int half) -> u32& { return *reinterpret_cast<u32*>(scratch().fresh + target + i * stride + half * H::VALUE_OFFSET); };
       const auto far = [&](int i, int half) { return reinterpret_cast<u32*>(entry + i * Converter::ENTRY_STRIDE + half * H::VALUE_OFFSET); };
@@ -106,7 +109,7 @@ struct Attention {
       }
       const float* const row = args.products + source;
       typename Converter::Pairs pairs, values;
-      converter.template convert<false>(row, head, args.epsilon, args.clip, pairs), of_value.template convert<true>(row, head, args.epsilon, args.clip, values);
+      converter.template convert<false>(row, head, epsilon_of(args, phase), args.clip, pairs), of_value.template convert<true>(row, head, epsilon_of(args, phase), args.clip, values);
 #pragma unroll
       for (int i = 0; i < Converter::PER_LANE; ++i) {
         if (!Converter::has_pair(i)) continue;
@@ -148,12 +151,13 @@ struct Attention {
   using Tops = float[AT_ONCE / H::STRETCH_PAGES];  // of the stretches in the ring
 
   // For the pages from `done` on, of which this warp may have one. Its stretch is weighed against the top of all before.
-  __device__ static void share_weights(const Entries& entries, int done, bool is_seen, int ahead, float scale, float top, Tops& tops) {
+  __device__ static void share_weights(const Entries& entries, int done, bool is_seen, bool hides_first, int ahead, float scale, float top, Tops& tops) {
     const bool is_in_round = AT_ONCE == WARPS || warp_id() / AT_ONCE * AT_ONCE == done;
     float scores[PAGE / 2] = {}, (&of_pages)[WARPS] = scratch().tops[lane_id() / 4];
     if (is_in_round) {
       if (is_seen) score_page<H>(entries, scratch().queries, scores);
       mask<H, 0>(scores, ahead);
+      if (hides_first && lane_id() % 4 == 0) scores[0] = minus_infinity();
       const float own_top = top_score<0>(scores, scale);
       if (lane_id() % 4 == 0) of_pages[warp_id()] = own_top;
     }
@@ -201,7 +205,7 @@ struct Attention {
 
   // Of a row's several spans, whichever finishes last folds them all.
   __device__ static void finish(const Arguments& args, const Phase& phase, const Item& item, const Sums& sums) {
-    constexpr int QUADS = H::WIDTH / 4, RECORDS = TEAM * PART_WIDTH, COLUMNS = ceil_div(H::QUERIES * H::WIDTH, STRIP) * STRIP;
+    constexpr int QUADS = H::WIDTH / 4, RECORDS = TEAM * PART_WIDTH;
     const int position = item.plan().position, spans = H::spans_of(position);
     float* const records = args.span_parts + u64(shared().first_item[H::NUMBER][item.row] + item.team) * RECORDS;
     float* const own = records + (item.span - H::first_span(position)) * (TEAMS * RECORDS);
@@ -209,13 +213,13 @@ struct Attention {
     const auto gate = [&](int column) { return args.products + item.row * H::projected(false) + H::gate_of(item.team * TEAM * H::WIDTH + column); };
     const Softmax softmax = sums.softmax.of_quad();
     if (spans == 1) {
-      const float2 totals = of_own_heads(softmax.total), tops = HAS_SINKS ? of_own_heads(softmax.top) : float2{};
+      const float2 totals = of_own_heads(softmax.total), tops = H::HAS_SINKS ? of_own_heads(softmax.top) : float2{};
       return sums.for_each([&](int head, int dimension, float value, bool is_odd) {
         const int column = head * H::WIDTH + dimension;
         Softmax whole = {is_odd ? tops.y : tops.x, is_odd ? totals.y : totals.x};
-        if (const Softmax span = whole; HAS_SINKS) value = Fold(whole = before_spans(phase.gain, item.team * TEAM + head), span)(0, value);
+        if (const Softmax span = whole; H::HAS_SINKS) value = Fold(whole = before_spans<H>(phase.gain, item.team * TEAM + head), span)(0, value);
         const u32 result = attended_pair(value, 0, whole.total);
-        attended[column] = GATES_HEADS ? gated_pair(result, make_float2(__ldcg(gate(column)), 0)) : result;
+        attended[column] = H::GATES_HEADS ? gated_pair(result, make_float2(__ldcg(gate(column)), 0)) : result;
       });
     }
     sums.for_each([&](int head, int dimension, float value, bool) { own[head * PART_WIDTH + dimension] = value; });
@@ -226,8 +230,8 @@ struct Attention {
     if (!compute_any(threadIdx.x == 0 && ptx::add_acquire_release(ticket, 1) == spans - 1)) return;
     if (threadIdx.x == 0) *ticket = 0;
     for (int i = threadIdx.x; i < TEAM * QUADS; i += COMPUTE_THREADS) {
-      const uint2 results = fold_spans<H, TEAMS * RECORDS>(records + i / QUADS * PART_WIDTH, spans, i % QUADS * 4, before_spans(phase.gain, item.team * TEAM + i / QUADS));
-      reinterpret_cast<uint2*>(attended)[i] = GATES_HEADS ? gated_quad(results, gate(4 * i)) : results;
+      const uint2 results = fold_spans<H, TEAMS * RECORDS>(records + i / QUADS * PART_WIDTH, spans, i % QUADS * 4, before_spans<H>(phase.gain, item.team * TEAM + i / QUADS));
+      reinterpret_cast<uint2*>(attended)[i] = H::GATES_HEADS ? gated_quad(results, gate(4 * i)) : results;
     }
   }
 
@@ -258,7 +262,7 @@ struct Attention {
         else if (done == 0 && !await_inputs()) return false;
         vector.fetch(args);
         if (AT_ONCE == WARPS && done == 0) await_pages(slot, (end_cached - begin) * PAGE_SLOTS, deadline);  // while that is under way
-        vector.prepare(args);
+        vector.prepare(args, phase);
       }
       Sums sums;
 #pragma unroll 1
@@ -267,7 +271,8 @@ struct Attention {
         if (AT_ONCE < WARPS) await_pages(slot, slots, deadline);
         compute_sync();
         Tops tops;
-        share_weights(entries, done, own + begin == warp_id(), item.plan().position - (item.span * WARPS + warp_id()) * PAGE, phase.scale, sums.softmax.top, tops);
+        const bool hides_first = phase.has(SKIPS_FIRST) && item.span == 0 && warp_id() == 0;
+        share_weights(entries, done, own + begin == warp_id(), hides_first, item.plan().position - (item.span * WARPS + warp_id()) * PAGE, phase.scale, sums.softmax.top, tops);
         mix_values(sums, tops, done, end);
 #pragma unroll
         for (int i = 0; i < AT_ONCE * PAGE_SLOTS; ++i)
@@ -279,9 +284,3 @@ struct Attention {
     return true;
   }
 };
-
-// Calls act(Attention<...>()) for the phase's variant.
-template <class Act>
-__device__ inline auto with_attention(const Phase& phase, Act act) {
-  return phase.variant() ? act(Attention<Heads<VARIANTS - 1>>()) : act(Attention<Heads<0>>());
-}

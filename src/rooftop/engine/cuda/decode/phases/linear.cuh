@@ -94,7 +94,7 @@ __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& s
     for (int half = 0; half < HALVES; ++half) sum_squares[half] = load_sum_squares(args, half * 8 + warp_id());
 #pragma unroll
     for (int half = 0; half < HALVES; ++half) {
-      const float scale = phase.has(UNNORMED) ? phase.scale : rms_scale(sum_squares[half], HIDDEN, args.epsilon);
+      const float scale = phase.has(UNNORMED) ? phase.scale : rms_scale(sum_squares[half], HIDDEN, epsilon_of(args, phase));
       if (lane_id() == 0) scratch.scale[half * 8 + warp_id()] = scale, scratch.best[half * 8 + warp_id()] = 0;
     }
   }
@@ -111,7 +111,7 @@ __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& s
       gain = load_pair(phase.gain, column);
 #pragma unroll
       for (int half = 0; half < HALVES; ++half)
-        if (const int row = half * 8 + lane_id() / 4; row < rows) y[half] = load_pair(args.residual, row * HIDDEN_WIDTH + column);
+        if (const int row = half * 8 + lane_id() / 4; row < rows && !phase.has(RESTARTS)) y[half] = load_pair(args.residual, row * HIDDEN_WIDTH + column);
     }
 
     int taken[HALVES] = {};

@@ -34,7 +34,7 @@ __device__ inline void for_each_pair(Visit visit) {
 __device__ inline void embed(const Arguments& args, const Phase& phase) {
   for_each_pair([&](int row, int column) {
     const float2 gain = load_pair(phase.gain, column);
-    store_residual(args, true, row, column, embedded(phase.matrix, shared().step.row[row].token, column, HIDDEN, phase.scale), gain);
+    store_residual(args, true, row, column, embedded(phase.matrix, shared().step.tokens[row], column, HIDDEN, phase.scale), gain);
   });
 }
 
@@ -68,7 +68,7 @@ __device__ inline void join(const Arguments& args, const Phase& phase) {
 __device__ inline void embed_for_layers(const Arguments& args, const Phase& phase) {
   for (int i = blockIdx.x * WARPS + warp_id(); i < shared().step.rows * LAYERS; i += gridDim.x * WARPS) {
     const float* const projection = args.products + i / LAYERS * ceil_div(LAYERS * LAYER_EMBEDDING_SIZE, TILE) * TILE;
-    embed_for_layer(args.layer_embeddings + i * LAYER_EMBEDDING_WIDTH, projection, phase.vector, phase.matrix, phase.scale, shared().step.row[i / LAYERS].token, i % LAYERS, LAYER_EMBEDDING_SIZE, args.epsilon);
+    embed_for_layer(args.layer_embeddings + i * LAYER_EMBEDDING_WIDTH, projection, phase.vector, phase.matrix, phase.scale, shared().step.tokens[i / LAYERS], i % LAYERS, LAYER_EMBEDDING_SIZE, args.epsilon);
   }
   for_each_pair([&](int row, int column) {
     store_residual(args, true, row, column, load_pair(args.residual, row * HIDDEN_WIDTH + column), load_pair(phase.gain, column));

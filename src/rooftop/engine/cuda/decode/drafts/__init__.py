@@ -1,0 +1,1 @@
+"""Drafting within the persistent kernel."""
