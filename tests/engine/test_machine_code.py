@@ -1,8 +1,10 @@
 import re
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 
+from rooftop.bench.engine.drafting import TRIALS
 from rooftop.bench.shapes import HYBRID_SHAPES, MOE_SHAPES, NAMED_SHAPES
 from rooftop.engine.cuda.config import shape_of
 from rooftop.engine.cuda.decode.kernel import kernel_source
@@ -81,6 +83,24 @@ extern "C" __global__ void wrong(float* out) {
 }""")
     code = cubin(Source(tmp_path / "wrong.cu"), "sm_90a")
     assert len(float_atomics(code)) == len(unfenced_copies(code)) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture"),
+    [
+        ("3 drafts of a head", "sm_90a"),
+        *(slow(name, "sm_90a") for name in ("15 drafts at 8192", "7 drafts of DSpark")),
+        *(slow(name, "sm_90a") for name in ("idle lookup", "idle lookup with experts")),
+        *(slow(name, "sm_86") for name in ("3 drafts of a head", "7 drafts of DSpark")),
+    ],
+)
+def test_drafters_bring_no_spill_and_no_call(name, architecture):
+    trial, card = TRIALS[name], CARD_OF[architecture]
+    model = describe(trial.config, {})
+    program = compile_program(replace(model, drafter=trial.drafter(model)))
+    source = kernel_source(program, choose_formats(program, trial.format), card)
+    used = opcodes(compiled(source, architecture, spilled=256 * card.is_portable), "engine")
+    assert card.is_portable or not [opcode for opcode in used if opcode.startswith("CALL")]
 
 
 def step_and_attention(name, weight_format, architecture, spilled=0):

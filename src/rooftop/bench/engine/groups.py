@@ -11,17 +11,19 @@ import torch
 from ... import probes
 from ...engine import Engine
 from ...engine.checkpoint import open_checkpoint
+from ...engine.loading import load
 from ...engine.options import WeightFormat
 from ...engine.program import Program, compile_program
 from ...engine.weights.binding import choose_formats
 from ...engine.weights.footprint import token_bytes, token_products, weight_bytes
-from ...engine.weights.formats import Formats, quantise
-from ...runtime.card import require_kernels, shared_card
+from ...engine.weights.formats import Formats
+from ...runtime.card import Card, require_kernels, shared_card
 from ..cases import Case
 from ..shapes import NAMED_SHAPES, SHAPES, plant_exceptions, random_model
-from . import sharing, sleeping
+from . import drafting, sharing, sleeping
 from .checker import Checker
 from .graph_baseline import GreedyDecoder
+from .mixes import MIXES, formats_of, mixed, round_weights
 from .workloads import (
     CONTEXT,
     NARROW,
@@ -44,6 +46,7 @@ class Subject(NamedTuple):
     shape: str
     formats: tuple[WeightFormat, ...]
     is_wide: bool = False
+    mix: str | None = None
 
 
 LOSSLESS: tuple[WeightFormat, ...] = "bf16", "packed"
@@ -53,14 +56,17 @@ SUBJECTS = {
     **{f"Llama-3.1-8B-{format}": Subject("Llama-3.1-8B", (format,)) for format in QUANTISED},
     "Qwen3.5-27B-fp8": Subject("Qwen3.5-27B", ("fp8",)),
     "Qwen3.5-27B-nvfp4": Subject("Qwen3.5-27B", ("nvfp4",)),
+    "Qwen3.5-27B-nvidia": Subject("Qwen3.5-27B", ("auto",), mix="nvidia"),
+    "gpt-oss-20b-mxfp4": Subject("gpt-oss-20b", ("auto",), mix="mxfp4"),
+    "Qwen3.5-27B-fp8-wide": Subject("Qwen3.5-27B", ("fp8",), is_wide=True),
     "Qwen3.5-35B-A3B-fp8": Subject("Qwen3.5-35B-A3B", ("fp8",)),
     **{
         f"{shape}-wide": Subject(shape, ("auto",), is_wide=True)
         for shape in ("Qwen3-0.6B", "Llama-3.1-8B", "Qwen3-30B-A3B")
     },
 }
-GROUPS = (*SUBJECTS, sharing.GROUP)
-CASES = (*(NARROW | WIDE), UPDATE, *sleeping.CASES, *sharing.CASES)
+GROUPS = (*SUBJECTS, sharing.GROUP, drafting.GROUP)
+CASES = (*(NARROW | WIDE), UPDATE, *sleeping.CASES, *sharing.CASES, *drafting.CASES)
 
 
 def run(
@@ -75,7 +81,10 @@ def run(
     if group == sharing.GROUP:
         yield from sharing.run(device, names)
         return
-    shape, formats, is_wide = SUBJECTS[group]
+    if group == drafting.GROUP:
+        yield from drafting.run(Card(device), names)
+        return
+    shape, formats, is_wide, mix = SUBJECTS[group]
     context = min(CONTEXT, NAMED_SHAPES[shape]["max_position_embeddings"])
     offered = (WIDE if is_wide else NARROW).items()
     workloads = {name: w for name, w in offered if name in names and w.prompt < context}
@@ -85,21 +94,22 @@ def run(
         return
 
     roof, model = _roof(device), plant_exceptions(random_model(shape, device))
-    program, checker = compile_program(open_checkpoint(model).model), Checker(model)
+    checkpoint, checker = open_checkpoint(model), Checker(model)
+    program = compile_program(checkpoint.model)
     cases: list[Case] = []
     for format in formats:
-        title, held = group if is_wide else f"{shape}, {format}", choose_formats(program, format)
+        title = group if is_wide else f"{shape}, {mix or format}"
+        held = formats_of(program, MIXES[mix]) if mix else choose_formats(program, format)
         pool = _wide_pool(program, held, device) if is_wide else None
         free = sleeping.free_bytes(device)
-        with Engine.from_pretrained(
-            model, device, context, pool, weight_format=format, prefix_cache=False
-        ) as engine:
+        source = mixed(checkpoint, MIXES[mix]) if mix else checkpoint
+        with Engine(load(source, Card(device), context, pool, None, format), None, False) as engine:
             timer = Timer(engine.generate_batch, engine.vocab_size, title, repeats)
             if updates:
                 yield _update(engine, model, title, roof)  # first, so that the checks cover it
             if sleeps:
                 yield from sleeping.measure(engine, title, free)
-            _round_weights(model, program, held)
+            round_weights(model, program, held)
             for result in timer.measure(workloads):
                 checker.check(engine, result)
                 floor = _floor(result.workload, program, held, roof)
@@ -144,15 +154,6 @@ def _floor(
 def _wide_pool(program: Program, formats: Formats, device: torch.device) -> int:
     room = shared_card(device.index).free_bytes() - weight_bytes(program, formats) - SPARE_BYTES
     return max(CONTEXT, min(WIDE_KV_TOKENS, room // program.kv_token_bytes))
-
-
-def _round_weights(model: Any, program: Program, formats: Formats) -> None:
-    """Gives the model the values that a quantised engine holds, for the check."""
-    matrices = program.matrices().items()
-    held = {(p.within or p).name: formats[name] for name, x in matrices for p in x.matrix.parts}
-    for name, weight in model.named_parameters():
-        if name in held and held[name].is_quantised:
-            weight.copy_(quantise(weight.flatten(0, -2), held[name]).dequantise().view_as(weight))
 
 
 def _update(engine: Engine, model: Any, group: str, roof: probes.Roof) -> Case:
