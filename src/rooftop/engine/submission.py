@@ -156,9 +156,9 @@ class Submission:
 
     def _splitter(self, chat: ChatPrompt, sampling: Sampling) -> Splitter:
         if (shown := sampling.show_special_tokens) is True or not chat.markers:
-            return Splitter(chat, None)
+            return Splitter(chat, constraints_of(sampling), None)
         marked = dataclasses.replace(sampling, show_special_tokens=(*(shown or ()), *chat.markers))
-        return Splitter(chat, self._text_stream(marked, after=()))
+        return Splitter(chat, constraints_of(sampling), self._text_stream(marked, after=()))
 
     def _text_stream(self, sampling: Sampling, after: Sequence[int]) -> TextStream:
         tokenizer, shown = self._frontend.tokenizer, sampling.show_special_tokens

@@ -47,6 +47,12 @@ def test_every_method_splits_an_answer_and_leaves_its_text(engine, shown):
     assert (whole.text, parts_of(raw)) == (raw.text, ("", raw.text, []))
 
 
+def test_only_a_form_keeps_its_first_line_breaks_after_thinking(server):
+    server.says("<think>Hm.</think>\n\n\nno")
+    assert server.engine.generate(HELLO, choices=["\nno"]).content == "\nno"
+    assert server.engine.generate(HELLO).content == "no"
+
+
 def test_an_answer_that_ends_early(engine):
     assert parts_of(engine.generate(HELLO, tools=TOOLS, stop=" look")) == (
         "Two cities.",

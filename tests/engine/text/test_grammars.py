@@ -164,10 +164,11 @@ def test_a_budget_ends_the_thinking(name):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gemma4_v10", "mistral_medium_3_5"])
-def test_a_form_keeps_its_first_spaces_after_thinking(name):
-    for asked in (form("choices", "choices", [" yes"]), form("regex", "regex", " yes")):
+@pytest.mark.parametrize("text", [" yes", "\n yes", "\n"])
+def test_a_form_keeps_its_first_blanks_after_thinking(name, text):
+    for asked in (form("choices", "choices", [text]), form("regex", "regex", text)):
         seen = replies(name, 12, constraints=[asked], reasoning_effort="any")
-        assert {content for _, content, _ in seen} == {" yes"}
+        assert {content for _, content, _ in seen} == {text}
         assert any(reasoning for reasoning, *_ in seen)
 
 
@@ -364,6 +365,7 @@ def nested(depth):
         ({"choices": "ab"}, "list of strings"),
         ({"choices": []}, "must not be empty"),
         ({"grammar": "start: other"}, "grammar: .*other"),
+        ({"grammar": 'start: "a"\n} | %lark {\nstart: "b"'}, "grammar: "),
         ({"regex": "a", "choices": ["a"]}, "choices cannot be used together with regex"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos cannot"),
     ],

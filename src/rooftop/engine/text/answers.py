@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 from .chats import Chat, ChatPrompt
 from .constraints import Constraint, forced
 from .detokenizer import TextStream
+from .grammars import may_start_blank
 from .messages import clean_tools
 from .replies import Arguments, Call, Reasoning, Text
 
@@ -51,8 +52,11 @@ def chat_of(options: ChatOptions) -> Chat:
 class Splitter:
     """Splits one answer. `marked` decodes it a second time, if its own text hides markers."""
 
-    def __init__(self, prompt: ChatPrompt, marked: TextStream | None) -> None:
-        self._parser, self._marked = prompt.new_parser(), marked
+    def __init__(
+        self, prompt: ChatPrompt, more: Sequence[Constraint], marked: TextStream | None
+    ) -> None:
+        keeps_blanks = may_start_blank([*prompt.grammar.constraints, *more])
+        self._parser, self._marked = prompt.new_parser(keeps_blanks=keeps_blanks), marked
         self._prompt_tokens, self._calls = len(prompt.ids), 0
 
     def split(self, tokens: list[int], text: str, is_last: bool) -> Parts:

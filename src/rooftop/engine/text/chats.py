@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from .constraints import Constraint
-from .grammars import ReplyGrammar
+from .grammars import ReplyGrammar, may_start_blank
 from .messages import Message, clean_messages, clean_tools
 from .prompts import FieldError
 from .replies import ReplyParser
@@ -94,6 +94,7 @@ class Chats:
                 signatures,
                 is_parallel=chat.is_parallel,
                 is_held=is_held,
+                keeps_blanks=may_start_blank(constraints),
             ),
             ReplyGrammar(
                 tokenizer=self._tokenizer,

@@ -37,6 +37,10 @@ def started(lark: str, vocabulary: "LLTokenizer") -> "LLMatcher":
     return matcher
 
 
+def nested(lark: str) -> str:
+    return f"%lark {{\n{lark}\n}}"
+
+
 def problem_of(matcher: "LLMatcher") -> str:
     problem = " ".join(EXCERPT.sub("", matcher.get_error()).split())
     return f"{problem:.300}".replace("NoExtensionBias", "no token fits")
@@ -73,13 +77,13 @@ def _try_out(line: socket.socket, vocabulary: "LLTokenizer") -> None:
     seconds, lark, field, parts = json.loads(line.makefile("rb").readline())
     say(field, f"it is too complex to compile in {seconds} s")
     signal.setitimer(signal.ITIMER_PROF, seconds)  # of processor time, whatever the machine's load
-    if not (whole := started(lark, vocabulary)).is_error():
-        return say()
-    say(field, problem_of(whole))
+    if is_wrong := (whole := started(lark, vocabulary)).is_error():
+        say(field, problem_of(whole))
     for part, field in parts:
-        if (alone := started(part, vocabulary)).is_error():
+        # A stray brace would close a nested grammar, and could leave the whole one sound.
+        if (is_wrong or nested(part) in lark) and (alone := started(part, vocabulary)).is_error():
             return say(field, problem_of(alone))
-    return None
+    return None if is_wrong else say()
 
 
 def _serve(requests: socket.socket) -> None:

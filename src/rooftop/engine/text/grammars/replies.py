@@ -13,7 +13,7 @@ from ..constraints import Constraint, only_form
 from ..prompts import FieldError
 from ..replies import formats
 from ..replies.calls import ARGS, CALL_ID, FUNCTION, FUNCTION_END, NAME
-from ..replies.formats import HARMONY, CallFormat, Markers, ReplyFormat, ends_with
+from ..replies.formats import EXACT_MARGIN, HARMONY, CallFormat, Markers, ReplyFormat, ends_with
 from ..replies.values import GEMMA_QUOTE
 from ..tokenizer import Tokenizer
 from .raw_values import GemmaValues, XmlValues
@@ -21,7 +21,7 @@ from .rules import ANYTHING, Grammar, Rules, either, literal, without
 
 Tool = tuple[str, str, dict[str, Any]]  # its field, its name, and the schema of its arguments
 
-MARGIN = r"/\n{1,2}/"  # after thinking; the parser would leave spaces in the content
+MARGIN = r"/\n{1,2}/?"  # after thinking; the parser would leave spaces in the content
 CALL_IDS = "/[a-zA-Z0-9]{9}/"
 ANY_OBJECT = {"type": "object"}
 NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -91,9 +91,8 @@ class _Writer:
         markers, ending = self._reply.format.thinking, self._reply.ending
         if markers is None or ends_with(ending, markers.close):
             return ""
-        # The parser keeps an answer's first spaces only if they begin a line.
-        form = only_form(self._constraints)
-        thought = f"{self._thought(markers)} {MARGIN}" + "?" * (not _may_be_indented(form))
+        margin = literal(EXACT_MARGIN) if may_start_blank(self._constraints) else MARGIN
+        thought = f"{self._thought(markers)} {margin}"
         if ends_with(ending, markers.open):
             return thought
         return f"({self._marker(markers.open)} {thought})?"
@@ -202,8 +201,9 @@ class _Writer:
         return len(pieces) == 1 and isinstance(pieces[0], int)
 
 
-def _may_be_indented(form: Constraint | None) -> bool:
-    if form and form.kind == "choices":
+def may_start_blank(constraints: Sequence[Constraint]) -> bool:
+    """Tells whether blank space after the thinking could be a part of the answer's form."""
+    if (form := only_form(constraints)) and form.kind == "choices":
         return any(choice[:1].isspace() for choice in form.value)
     return form is not None and form.kind != "json_schema"
 

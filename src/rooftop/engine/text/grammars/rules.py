@@ -7,6 +7,7 @@ from typing import Any
 from ...forms import Checked
 from ..constraints import Constraint, only_form
 from ..prompts import FieldError
+from .compiling import nested
 
 MAX_GRAMMAR_BYTES = 1 << 20  # of all that one request asks for
 ANYTHING = "/(?s:.*)/"
@@ -67,7 +68,7 @@ class Rules:
         if constraint.kind == "choices":
             return self.lexeme(either(map(literal, value)))
         self._parts[value] = field
-        return self.rule(f"%lark {{\n{value}\n}}")
+        return self.rule(nested(value))
 
     def grammar(self, start: str, field: str) -> Grammar:
         return _grammar(

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from . import calls
 from .values import GEMMA_QUOTE
 
+EXACT_MARGIN = "\n\n"  # between thinking and a form that may begin with blank space
+
 
 @dataclass(frozen=True)
 class Markers:

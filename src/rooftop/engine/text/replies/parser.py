@@ -16,6 +16,7 @@ from .events import CallEnd, Reasoning, ReplyEvent, Text
 from .formats import (
     BODY,
     END,
+    EXACT_MARGIN,
     HARMONY,
     HEADER_MARKERS,
     CallFormat,
@@ -40,6 +41,7 @@ class ReplyParser:
     Such calls are the only events that previews add.
 
     If calls are held to a grammar, one that cannot be passed on raises a `CallError`.
+    With `keeps_blanks`, the answer begins right after the thinking's `EXACT_MARGIN`.
     """
 
     def __init__(
@@ -50,10 +52,11 @@ class ReplyParser:
         *,
         is_parallel: bool = True,
         is_held: bool = False,
+        keeps_blanks: bool = False,
         previews: bool = False,
     ) -> None:
         self._tools, self._is_parallel, self._previews = tools or {}, is_parallel, previews
-        self._input, self._is_held = Source(), is_held
+        self._input, self._is_held, self._keeps_blanks = Source(), is_held, keeps_blanks
         self._events: list[ReplyEvent] = []
         self._previewed: Draft | None = None
         self._takes_calls = True
@@ -89,7 +92,7 @@ class ReplyParser:
                 return
         yield from self._skip_margin()
         if (yield from self._say_until(Reasoning, markers.close)) is not None:
-            yield from self._skip_margin()
+            yield from self._input.skip(EXACT_MARGIN) if self._keeps_blanks else self._skip_margin()
 
     def _text_and_calls(self, format: CallFormat) -> Reading[None]:
         """Text on both sides of calls stays apart, by the first blank space that lay between."""
