@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import random
 from dataclasses import replace
 
 import pytest
@@ -21,8 +22,9 @@ from ..emulator import GPU, KERNELS, SLOW_KERNELS, on_kernels
 from .executors import engine_on, executor_of, poison
 from .judge import BF16_LIMIT, errors, median_token_errors, to_dtype
 from .test_checkpoint import edit_tensors
-from .test_drafts import BASE, plainly, rounds_of, scripted
+from .test_drafts import BASE, plainly, rounds_of, scripted, speaking_engine
 from .test_hybrids import SMALL, brief_model
+from .test_masks import until_a_miss
 
 DRAFTS = 3
 ROUNDING = 0.1  # of a logit
@@ -217,6 +219,21 @@ def test_a_heads_tensors_are_never_lacking(where, saved, monkeypatch):
         with pytest.raises(OSError, match="shard"):
             engine.update_weights(broken())
         assert len(engine.generate([5], BASE, max_tokens=2).token_ids) == 2
+
+
+@pytest.mark.parametrize(("where", "narrow_rows"), on_kernels([16, 0]))
+def test_a_step_taken_again_gives_the_head_the_same_kv(where, narrow_rows, saved, before_masks):
+    sampling, caches = replace(BASE, regex="[0-9]{5}", ignore_eos=False), []
+    with speaking_engine(where, *saved("head"), launch=Launch(steps=1)) as engine:
+        executor_of(engine).narrow_rows = narrow_rows
+        for _ in range(2):
+            poison(engine)
+            late = engine.stats().late_masks
+            engine.generate([7, 8, 7], sampling)
+            caches.append(executor_of(engine).memory.kv.of(2).clone())
+            before_masks.append(until_a_miss(engine, random.Random(1)))
+        assert engine.stats().late_masks > late
+    assert torch.equal(*caches)
 
 
 def bound_drafter(folder, drafter):

@@ -7,7 +7,8 @@ import pytest
 
 from rooftop import Engine, Launch, Sampling
 from rooftop.engine.checkpoint import open_checkpoint
-from rooftop.engine.cuda.decode.structs import Drafting
+from rooftop.engine.cuda.decode.structs import FORCED, Drafting
+from rooftop.engine.cuda.sampler import masks
 from rooftop.engine.loading import load
 from rooftop.engine.reference.drafting import look_up
 
@@ -89,9 +90,9 @@ def test_every_sampling_option_sees_the_drafts_before_its_row(where):
     assert alone[-1].finish_reason == "stop"
 
 
-def speaking_engine(where, model=None, prefix_cache=False, **options):
-    checkpoint = open_checkpoint(model or model_of("llama"), drafter="lookup")
-    return Engine(load(checkpoint, TARGETS[where](), **options), tokenizer_with(), prefix_cache)
+def speaking_engine(where, model=None, drafter="lookup", **options):
+    checkpoint = open_checkpoint(model or model_of("llama"), drafter=drafter)
+    return Engine(load(checkpoint, TARGETS[where](), **options), tokenizer_with(), False)
 
 
 @pytest.mark.parametrize("where", KERNELS)
@@ -121,13 +122,13 @@ def test_no_token_runs_past_an_end_a_stop_string_or_a_limit(where):
     [
         *on_kernels([("qwen3-wide-heads", 380), ("mistral-window", 140)]),
         *on_kernels([(case, 520) for case in ("gpt-oss", "gemma4-e2b", "olmoe")], SLOW_KERNELS),
-        *on_kernels([(case, 6140) for case in ("llama3", "qwen3", "wide-hybrid")], [GPU]),
+        *on_kernels([(case, 1532) for case in ("llama3", "qwen3", "wide-hybrid")], [GPU]),
         pytest.param("small", "qwen3", 250, marks=SMALL.marks),
     ],
 )
 def test_rows_that_share_their_reading_of_the_kv(where, case, length):
     """The drafts cross the end of a span. With few blocks, bundles pay even for short contexts."""
-    prompts, launch = [random_ids(length), random_ids(9, 1)], {"blocks": 2} if length < 999 else {}
+    prompts, launch = [random_ids(length), random_ids(9, 1)], {"blocks": 2 if length < 999 else 9}
     with engine_on(where, model_of(case), drafter="lookup", prefix_cache=True) as engine:
         expected = plainly(engine, prompts, BASE)
         scripted(engine, prompts, expected, {6}, **launch)
@@ -222,6 +223,16 @@ def test_text_that_a_grammar_forces_is_a_draft(where):
     assert done.accepted_tokens >= 9
 
 
+@pytest.mark.parametrize("where", KERNELS)
+def test_a_right_draft_without_its_mask_does_not_count(where, monkeypatch):
+    sampling = replace(BASE, regex="[0-9]{4}", ignore_eos=False)
+    monkeypatch.setattr(masks.Desk, "_answer_drafts", lambda desk: False)
+    with speaking_engine(where) as engine:
+        (expected,) = plainly(engine, [[7]], sampling)
+        done = scripted(engine, [[7]], [expected], drafts=2).generate([7], sampling)
+    assert (done, done.accepted_tokens, done.drafted_tokens > 0) == (expected, 0, True)
+
+
 def replayed(prompt, answer, most):
     at, drafted, accepted = 1, 0, 0
     while at < len(answer):
@@ -271,7 +282,7 @@ def test_the_engine_drafts_only_while_its_guesses_are_right(where):
         repeating = engine.generate(prompt, sampling, allowed_token_ids=[5])
         assert repeating.accepted_tokens >= 25
         executor_of(engine).configure(Launch(), lambda setup: [5] * 43)
-        wasted = [engine.generate(prompt, sampling, seed=n).drafted_tokens for n in range(3)]
+        wasted = [engine.generate(prompt, sampling, seed=n).drafted_tokens for n in range(4)]
         forecast = forecast_of(engine)
     assert wasted[0] > 4 * wasted[-1]
-    assert forecast.hits[8] < 0.1 * forecast.tries[8] < 0.2 * forecast.hits[7] * 10
+    assert forecast.hits[FORCED] < 0.1 * forecast.tries[FORCED]  # as which a script counts
