@@ -307,6 +307,8 @@ def test_the_pytorch_executor_says_that_it_does_not_draft(caplog):
                 engine.generate([5, 5, 5], allowed_token_ids=[5], max_tokens=5).drafted_tokens == 0
             )
         assert ("does not draft" in caplog.text) == is_said
+    with pytest.raises(ValueError, match="not 'lokup'"):
+        Engine.from_pretrained(model_of("llama"), "cpu", drafter="lokup")
 
 
 @pytest.mark.parametrize("where", [GPU])

@@ -60,6 +60,7 @@ def run(group: str, device: torch.device, baselines: bool) -> Iterator[Case]:
         solved = [_lstsq(group, device, shape, shape[2], baselines) for shape in SEVEN]
         yield from solved
         yield _geometric_mean(solved, "the seven, lstsq")
+        yield from (_lstsq(group, device, shape, shape[2], baselines) for shape in OTHERS[1:])
     else:
         seven, quick = list[Case](), list[Case]()
         for shape in SEVEN:

@@ -46,8 +46,7 @@ def open_checkpoint(
     for name, value in (("revision", revision), ("chat_template", chat_template)):
         if not isinstance(value, str | None):
             raise TypeError(f"{name} must be a string, not {type(value).__name__}")
-    if not isinstance(drafter, str | os.PathLike):
-        raise TypeError(f"drafter must be a name, a hub id or a folder, not {drafter!r:.40}")
+    check_drafter(drafter)
     if isinstance(model, str) and tokenizer == model:
         tokenizer = None  # the model's own, at its revision
     source = open_source(model, revision, token, adapter, needs_tokenizer=tokenizer is None)
@@ -61,6 +60,13 @@ def open_checkpoint(
     description = with_tokens(description, source.config, generation, end)
     warn_of_unapplied(description, generation)
     return Checkpoint(description, chosen, generation, source.commit, parts)
+
+
+def check_drafter(asked: Place) -> None:
+    if not isinstance(asked, str | os.PathLike):
+        raise TypeError(f"drafter must be a name, a hub id or a folder, not {asked!r:.40}")
+    if isinstance(asked, str) and "/" not in asked and not os.path.isdir(asked):
+        one_of("drafter, unless it is a hub id or a folder,", asked, OWN_DRAFTERS)
 
 
 def open_loaded(model: object) -> tuple[Model, Callable[[], Parts]]:
@@ -78,8 +84,6 @@ def _own_drafter(model: Model, asked: Place) -> Drafter | None:
 def _with_block_drafter(
     model: Model, parts: Callable[[], Parts], place: Place, token: Token
 ) -> tuple[Model, Callable[[], Parts]]:
-    if isinstance(place, str) and "/" not in place and not os.path.isdir(place):
-        one_of("drafter, unless it is a hub id or a folder,", place, OWN_DRAFTERS)
     drafter, own = read_block_drafter(place, token, model)
     return replace(model, drafter=drafter), lambda: parts() | own
 

@@ -8,7 +8,7 @@ import torch
 from ..runtime.card import Card, DeviceLike, beside_captures, kernel_obstacle, resolve_device
 from ..runtime.checks import one_of
 from .capacity import DEFAULT_SEQUENCES, Budget, KvTokens, choose_capacity
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, check_drafter
 from .cuda import memory as kernel_memory
 from .cuda.executor import KernelExecutor
 from .executor import Executor
@@ -40,6 +40,7 @@ def drafter_for(target: Target, asked: Place) -> Place:
     """The PyTorch executor's bits depend on the batch, so drafts would change its results."""
     if not isinstance(target, torch.device) or asked == "none":
         return asked
+    check_drafter(asked)
     if asked != "auto":
         logger.warning(
             "The PyTorch executor does not draft, so it ignores the drafter %.80r.", asked
