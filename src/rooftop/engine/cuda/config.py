@@ -302,11 +302,8 @@ def shape_of(program: Program) -> Shape:
                 raise ValueError(f"{name} is {value}, and the kernel needs {needed}")
     shape = Shape(model, variants)
     if drafter := shape.block_drafter:
-        value, limit = (
-            max(a.head_size for a in drafter.body.attentions.values()),
-            4096 // shape.page,
-        )
-        if value > limit:  # for a page to fit a slot
+        value = max(mixer.head_size for mixer in drafter.body.attentions.values())
+        if value > (limit := 4096 // shape.page):  # for a page to fit a slot
             raise ValueError(f"the drafter's head_dim is {value}, and this model allows {limit}")
     return shape
 

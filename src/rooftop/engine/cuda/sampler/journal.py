@@ -63,11 +63,8 @@ class Journal:
             if first < end:
                 tokens, logprobs = tuple(self._tokens[first:end]), tuple(self._logprobs[first:end])
                 samples = Samples(tokens, logprobs, rankings or ())
-                yield (
-                    line,
-                    end - start,
-                    _unmarked(samples) if max(tokens) >> TOKEN_BITS > 0 else samples,
-                )
+                has_marks = max(tokens) >= 1 << TOKEN_BITS
+                yield line, end - start, _unmarked(samples) if has_marks else samples
 
     def _arrived_rankings(self, line: int, first: int, end: int) -> tuple[dict[int, float], ...]:
         rankings = []

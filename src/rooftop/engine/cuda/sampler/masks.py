@@ -106,10 +106,9 @@ class Desk:
     def __init__(self, card: Card, slots: int, rows: int, words: int) -> None:
         line = np.dtype(MaskLine)
         self.lines = card.host_memory(slots * line.itemsize).numpy().view(line)
-        self._rows = (
-            card.host_memory(4 * slots * rows * words).numpy().view(np.int32).reshape(-1, words)
-        )
-        self.masks = self._rows.reshape(slots, rows, words)  # of a slot's token, and of its drafts
+        memory = card.host_memory(4 * slots * rows * words).numpy().view(np.int32)
+        self.masks = memory.reshape(slots, rows, words)  # of a slot's token, and of its drafts
+        self._rows = memory.reshape(-1, words)
         self.drafting: list[int] = []  # the slots that may have drafts
         self._lookaheads: dict[int, Lookahead] = {}
         self.busy_since: float | None = None
@@ -136,6 +135,7 @@ class Desk:
             self._owners[earlier] = None
         ticket = (int(self._questions[slot]) >> TOKEN_BITS) + 1
         self._owners[slot], self._slots[setup.matcher] = Owner(weakref.ref(setup), ticket), slot
+        self.lines["forced"][slot] = 0  # whose tickets lie ahead
         self._questions[slot] = ticket << TOKEN_BITS
         return ticket
 

@@ -10,7 +10,7 @@ from ...config import STEP_ROWS, Shape, constants_of
 from ...weights import layout
 from ..structs import FORCED, KINDS, LEARNED, Drafting
 
-HEAD_GUESSES = 7  # in a row, though it was trained for one
+HEAD_GUESSES = 7  # each from the one before
 FIRST_TRIES = 16
 LEARNED_CHANCE = 0.75
 DRAFTER_STEP_COSTS = 0.1, 0.02
