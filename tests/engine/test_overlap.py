@@ -276,7 +276,7 @@ def test_a_token_waits_for_its_top_logprobs():
     entries[0, :2], rankings[0, :2], rankings[1, 0] = (7, 8), (7, 3), 8
     assert [p.samples for p in passes.deliver()] == [((7,), (0,), ({7: 0, 3: 0},), 0, 0)]
     rankings[1, 1] = 4
-    assert [p.samples for p in passes.deliver()] == [((8,), (0,), ({8: 0, 4: 0},))]
+    assert [p.samples for p in passes.deliver()] == [((8,), (0,), ({8: 0, 4: 0},), 0, 0)]
 
 
 def test_passes_are_queued_deeply_only_while_the_host_is_being_delayed(monkeypatch):
