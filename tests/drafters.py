@@ -32,7 +32,7 @@ class Head(torch.nn.Module):
         super().__init__()
         config, hidden = copy.deepcopy(target.config), target.config.hidden_size
         config.num_hidden_layers, config.layer_types = 1, ["full_attention"]
-        self.target, self.config = copy.deepcopy(target), config
+        self.target = copy.deepcopy(target)
         self.body = transformers.AutoModel.from_config(config, dtype=torch.float32)
         del self.body.embed_tokens
         self.body.fc = torch.nn.Linear(2 * hidden, hidden, bias=False)

@@ -126,12 +126,12 @@ def measure(name: str, trial: Trial, card: Card, rounds: int = ROUNDS) -> Case:
     return _case(name, seconds * (1 + trial.drafts), plain, answers, expected)
 
 
-def rewrite(checkpoint: Checkpoint, card: Card, max_tokens: int = 400) -> Case:
+def rewrite(checkpoint: Checkpoint, card: Card) -> Case:
     prompt, results = [{"role": "user", "content": REQUEST}], []
     for drafter in None, Drafter():
         executor = load(replace(checkpoint, model=replace(checkpoint.model, drafter=drafter)), card)
         with Engine(executor, checkpoint.tokenizer, prefix_cache=False) as engine:
-            sampling = Sampling(max_tokens=max_tokens, seed=0)
+            sampling = Sampling(max_tokens=400, seed=0)
             results.append(_decoding_seconds(engine, [engine.encode(prompt)], sampling))
     (plain, expected), (seconds, answers) = results
     return _case(REWRITE, seconds, plain, answers, expected)

@@ -5,6 +5,7 @@ import itertools
 import math
 import struct
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from ...runtime.compiler import Constant, Source
@@ -158,7 +159,7 @@ class Shape:
     def layer_embedding_width(self) -> int:
         return round_up(self.model.layer_embedding, STRIP)
 
-    @property
+    @cached_property  # every pass asks
     def page(self) -> int:
         """One head's keys and values for this many positions fill a slot, or two at most."""
         own = (mixer for n, mixer in self.model.attentions.items() if n < self.model.layers)

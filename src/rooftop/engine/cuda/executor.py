@@ -12,7 +12,7 @@ from ..executor import PROMISED, Plan, Progress, Stop, Work
 from ..kv import try_resize
 from ..options import PASS_ROWS, Launch
 from ..parking import Parking
-from ..program import Program, Section
+from ..program import Program
 from ..weights.binding import Parts, Weights
 from ..weights.formats import Format
 from . import slots
@@ -108,7 +108,7 @@ class KernelExecutor:
         try:
             self._fill(parts)
         except BaseException:
-            own = {tensor.name for tensor in self.program.until(Section.CONTEXT).tensors()}
+            own = self.program.needed_names()
             of_drafter = [] if own >= parts.keys() else self.memory.weights(of_drafter=True)
             with self._card.current():  # a matrix that is half packed could not even be read
                 for tensor in self.memory.weights() + of_drafter:

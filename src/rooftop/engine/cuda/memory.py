@@ -62,9 +62,8 @@ class Memory:
         matrices = [each for name, each in operands.matrices.items() if (name in own) != of_drafter]
         vectors = zip(program.phases, operands.vectors, strict=True)
         biases = [v for p, v in vectors if isinstance(p, Product) and bool(p.section) == of_drafter]
-        return [t for matrix in matrices for t in matrix.tensors()] + [
-            v.values for v in biases if v
-        ]
+        tensors = [tensor for matrix in matrices for tensor in matrix.tensors()]
+        return tensors + [bias.values for bias in biases if bias]
 
     def acquire(self) -> None:
         self.resize(self._capacity.first_room(self._program, self._shape.page))

@@ -311,6 +311,10 @@ class Program:
         """Returns the program without this section and those after it."""
         return replace(self, phases=tuple(p for p in self.phases if p.section < section))
 
+    def needed_names(self) -> frozenset[str]:
+        """Names the tensors on which results depend, which leaves out a drafter's."""
+        return frozenset(tensor.name for tensor in self.until(Section.CONTEXT).tensors())
+
     def matrices(self) -> dict[str, Reader]:
         """Maps each matrix's name to the last phase that reads it, so a tied one counts once."""
         return {p.matrix.name: p for p in self.phases if isinstance(p, Reader)}

@@ -6,7 +6,6 @@ These run in the worker's thread. Whichever fails, no request then runs on mixed
 from collections.abc import Iterable
 
 from ..executor import Executor
-from ..program import Section
 from ..weights.binding import Parts
 from .policy import Policy
 
@@ -22,7 +21,7 @@ def sleep(policy: Policy, executor: Executor, discards: bool) -> None:
     policy.start_afresh()
     readiness.is_asleep = True
     if discards:
-        readiness.lacking, readiness.cause = _all_tensors(executor), DISCARDED
+        readiness.lacking, readiness.cause = executor.program.needed_names(), DISCARDED
 
 
 def wake(policy: Policy, executor: Executor) -> None:
@@ -33,7 +32,7 @@ def wake(policy: Policy, executor: Executor) -> None:
 
 def update(policy: Policy, executor: Executor, groups: Iterable[Parts]) -> None:
     """A tensor that has been written counts as lacking until the last group has come."""
-    readiness, written, everything = policy.readiness, set[str](), _all_tensors(executor)
+    readiness, written, everything = policy.readiness, set[str](), executor.program.needed_names()
     was_asleep, cause = readiness.is_asleep, readiness.cause
     wake(policy, executor)
     policy.cache.forget()
@@ -49,8 +48,3 @@ def update(policy: Policy, executor: Executor, groups: Iterable[Parts]) -> None:
     finally:
         if was_asleep:
             sleep(policy, executor, discards=False)
-
-
-def _all_tensors(executor: Executor) -> frozenset[str]:
-    """A drafter's are never lacking: no result depends on them, and no trainer has them."""
-    return frozenset(tensor.name for tensor in executor.program.until(Section.CONTEXT).tensors())

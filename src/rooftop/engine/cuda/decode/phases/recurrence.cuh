@@ -6,8 +6,6 @@
 #pragma once
 #include "decode/drafts/verify.cuh"
 
-constexpr int KEPT_FLOATS = STEP_ROWS * (PROJECTED + RATES);  // of a layer
-
 // Items are numbered by their sequence's first row.
 __device__ inline int recurrence_items() { return shared().step.rows * DELTA_HEADS; }
 
