@@ -147,6 +147,9 @@ def random_model(settings, seed=0):
     """A float32 model whose weights are exact in bf16."""
     config = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    for layer in model.model.layers if "swiglu_limit" in settings else ():
+        # transformers 5.17 does not read these two.
+        layer.mlp.experts.alpha, layer.mlp.experts.limit = config.swiglu_alpha, config.swiglu_limit
     return randomise(model, seed)
 
 
