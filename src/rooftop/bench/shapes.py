@@ -154,6 +154,12 @@ NAMED_SHAPES = SHAPES | MOE_SHAPES | HYBRID_SHAPES
 # Normal weights hold 0.008% of exceptions to packing. With these they pass SmolLM2's worst matrix.
 PLANTED_EXCEPTIONS = 0.012e-2
 ADDING_ONE = "Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm"  # to their gains
+# A near tie between experts then matters less. Gemma leaves the scale of its scores to a gain.
+TAMED = {
+    "qwen3_5_moe_text": {"experts.down_proj": 1 / 16},
+    "gpt_oss": {"experts.down_proj": 1 / 4},
+    "gemma4_text": {"post_feedforward_layernorm_2.weight": 1 / 8, "q_norm.weight": 1 / 16},
+}
 
 
 def config_of(shape: str) -> Any:
@@ -181,6 +187,7 @@ def random_model(shape: str, device: torch.device) -> Any:
     if hasattr(decoder.embed_tokens, "embed_scale"):
         decoder.embed_tokens.embed_scale.fill_(config.hidden_size**0.5)
     draw_weights(model)
+    _tame(model)
     torch.cuda.empty_cache()
     return model.eval().requires_grad_(False)
 
@@ -197,6 +204,14 @@ def draw_weights(model: torch.nn.Module) -> None:
         else:
             owner = type(model.get_submodule(name.rpartition(".")[0])).__name__
             weight.data.fill_(owner not in ADDING_ONE)
+
+
+def _tame(model: Any) -> None:
+    """As drawn, these families are so chaotic that their bf16 logits could confirm nothing."""
+    weights = dict(model.named_parameters())
+    for ending, factor in TAMED.get(model.config.model_type, {}).items():
+        for name in filter(lambda name: name.endswith(ending), weights):
+            weights[name].data.mul_(factor)
 
 
 def plant_exceptions(model: Any) -> Any:
