@@ -31,6 +31,14 @@ MODELS = [
     ({"model_type": "gemma4_text", "head_dim": 32, "intermediate_size": 72, **GEMMA}, "fp8", 40),
     ({"model_type": "llama", "head_dim": 128}, "bf16", 100),
 ]
+GPT_OSS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 40}
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2}
+GEMMA_EXPERTS |= {"moe_intermediate_size": 40, "intermediate_size": 72}
+GEMMA_EXPERTS |= {"hidden_size_per_layer_input": 0, "global_head_dim": 32}
+MORE_MODELS = [
+    ({"model_type": "gpt_oss", "head_dim": 32, "sliding_window": 20, **GPT_OSS}, "int4", 40),
+    ({"model_type": "gemma4_text", "head_dim": 32, **GEMMA_EXPERTS}, "nvfp4", 40),
+]
 
 
 def engine_of(config, format, tokenizer=None, drafter=lambda model: None):
@@ -44,9 +52,9 @@ def engine_of(config, format, tokenizer=None, drafter=lambda model: None):
     return Engine(executor, tokenizer)
 
 
-def engine():
+def engine(models=MODELS):
     """Sizes that need padding, two slabs, two spans, every width of step and every filter."""
-    for config, format, length in MODELS:
+    for config, format, length in models:
         sampling = Sampling(max_tokens=3, temperature=1, top_k=40, top_p=0.9, logprobs=True, seed=0)
         adjusted = replace(sampling, top_logprobs=3, frequency_penalty=0.5)
         with engine_of(config, format) as running:
@@ -93,7 +101,7 @@ def drafts():
     llama = {"model_type": "llama", "head_dim": 256, "num_hidden_layers": 2}
     for config, drafter in (
         (llama, lambda model: Drafter()),
-        (hybrid, lambda model: describe_head(model, is_optional=False)),
+        (hybrid, describe_head),
         (llama, lambda model: describe_block_drafter(block, model, ())),
     ):
         sampling = Sampling(max_tokens=12, temperature=9, seed=0, frequency_penalty=0.1)
@@ -138,7 +146,12 @@ def moe():
 
 
 if __name__ == "__main__":
-    passes = {"engine": engine, "cuts": cuts, "drafts": drafts}
+    passes = {
+        "engine": engine,
+        "families": lambda: engine(MORE_MODELS),
+        "cuts": cuts,
+        "drafts": drafts,
+    }
     passes |= {"linalg": linalg, "attnres": attnres, "moe": moe}
     for name in sys.argv[1:] or passes:
         passes[name]()

@@ -124,8 +124,8 @@ def test_drafts_change_only_the_last_line(where, rooftop, saved_llama, monkeypat
     (schema := tmp_path / "forced.json").write_text('{"const": "abcdefghijkl"}')
     command = "generate", "x", "--raw", "-m", saved_llama, "--json-schema", schema
     (_, plain, facts), (_, drafted, more) = (
+        rooftop(*command, "--drafter", "none"),
         rooftop(*command),
-        rooftop(*command, "--drafter", "auto"),
     )
     assert (drafted, json.loads(plain)) == (plain, "abcdefghijkl")
     assert "drafts" not in facts

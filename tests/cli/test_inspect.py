@@ -47,7 +47,8 @@ def test_a_recurrent_models_states_count(no_gpu):
     assert lines["states"].startswith(
         f"{quantity(state, 'B')} for each sequence or snapshot, 13 at"
     )
-    assert "states" not in run("Qwen3-0.6B")
+    assert lines["draft head"].startswith("644 MB and 6% of KV more")
+    assert run("Qwen3-0.6B").keys().isdisjoint({"states", "draft head"})
 
 
 def test_a_config_is_enough(tmp_path, no_gpu):

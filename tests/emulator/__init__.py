@@ -19,9 +19,8 @@ import torch
 from .building import build
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
-EMULATED = pytest.param(
-    "emulated", marks=pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
-)
+needs_emulator = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+EMULATED = pytest.param("emulated", marks=needs_emulator)
 KERNELS = [EMULATED, GPU]
 SLOW_KERNELS = [pytest.param("emulated", marks=[*EMULATED.marks, pytest.mark.slow]), GPU]
 
@@ -77,6 +76,7 @@ class EmulatedCard:
     name = "an emulated card"
     multiprocessors = 3
     shared_bytes = 232448
+    memory_bandwidth = 1e11
     is_portable = False
     cuda_version = 13, 0
     current = contextlib.nullcontext

@@ -54,8 +54,8 @@ struct Thread {
   void* resume[5];
   unsigned block, index, exchanges;
   bool vote;
-  const unsigned* polled;  // the word that it last read, unless it has met others since
-  unsigned seen;
+  const void* polled;  // the word that it last read, unless it has met others since
+  unsigned long long seen;
   std::vector<Copy> copies;
   std::deque<std::vector<Copy>> copy_groups;
   Work open_products;

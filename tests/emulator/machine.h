@@ -73,5 +73,6 @@ template <class T> T __shfl_up_sync(unsigned, T value, unsigned by) {
   return machine::value_of_lane(value, threadIdx.x - (threadIdx.x % 32 >= by ? by : 0));
 }
 unsigned __ballot_sync(unsigned, bool vote);
+inline bool __any_sync(unsigned lanes, bool vote) { return __ballot_sync(lanes, vote); }
 unsigned __reduce_max_sync(unsigned, unsigned value);
 unsigned __byte_perm(unsigned low, unsigned high, unsigned selector);

@@ -50,11 +50,15 @@ u64 nanoseconds() { return (3ull << 62) + now; }  // a card's clock has any orig
 bool meet_at(int id, int threads, bool vote) { return meet(block().barriers[id], threads, vote); }
 void arrive_at(int id, int threads) { arrive(block().barriers[id], threads); }
 
-u32 load_acquire(const u32* word) {
+template <class Word>
+static Word poll(const Word* word) {
   sleep_among(self->polled == word && self->seen == *word ? pollers : ready);
   return self->polled = word, self->seen = *word;
 }
 
+u32 load_acquire(const u32* word) { return poll(word); }
+u64 load_acquire(const u64* word) { return poll(word); }
+void add_relaxed(u64* word, u64 value) { wake(pollers), *word += value; }
 u64 load_relaxed(const u64* word) { return yield(), *static_cast<const volatile u64*>(word); }
 u32 load_from_host(const u32* word) { return yield(), *static_cast<const volatile u32*>(word); }
 u32 add_acquire_release(u32* word, u32 value) { return wake(pollers), atomicAdd(word, value); }

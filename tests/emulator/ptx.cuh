@@ -29,8 +29,10 @@ void arrive_at(int id, int threads);
 template <int ID, int THREADS> bool barrier_any(bool vote) { return meet_at(ID, THREADS, vote); }
 template <int ID, int THREADS> void barrier_arrive() { arrive_at(ID, THREADS); }
 template <int ID, int THREADS> void barrier() { meet_at(ID, THREADS, false); }
+template <int ID, int THREADS> void aligned_barrier() { meet_at(ID, THREADS, false); }
 
 u32 load_acquire(const u32* word);
+u64 load_acquire(const u64* word);
 inline void await_or_trap(const u32* word) { REQUIRE(load_acquire(word)); }  // blocks run in their order
 u64 load_relaxed(const u64* word);
 u32 load_from_host(const u32* word);
@@ -38,6 +40,8 @@ inline uint4 load_from_host(const uint4* words) { return __ldg(words); }
 inline u64 acquire_from_host(const u64* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
 u32 add_acquire_release(u32* word, u32 value);
 inline void add_release(u32* word, u32 value) { add_acquire_release(word, value); }
+void add_relaxed(u64* word, u64 value);
+inline void add_release(u64* word, u64 value) { add_relaxed(word, value); }
 inline void store_relaxed(u64* word, u64 value) { *word = value; }
 inline void store_to_host(u64* word, u64 value) { *word = value; }
 
@@ -80,6 +84,7 @@ inline u32 low_twice(u32 pair) { return (pair & 0xffff) * 0x10001; }
 inline u32 high_twice(u32 pair) { return (pair >> 16) * 0x10001; }
 inline u32 and_or(u32 value, u32 kept, u32 set) { return value & kept | set; }
 float2 unpack_e4m3(u16 pair);
+inline float2 unpack_e4m3(u32 four, bool is_upper) { return unpack_e4m3(four >> 16 * is_upper); }
 
 inline float exp2(float x) { return std::exp2(x); }
 inline float reciprocal(float x) { return 1 / x; }

@@ -65,6 +65,7 @@ def free_pages(engine):
 
 # These have padding that must stay zero, or count from zero.
 KEEP_THEIR_ZEROS = ("attended", "layer_embeddings", "span_tickets", "sum_squares", "taps")
+KEEP_THEIR_ZEROS += ("twin_normed",)
 
 
 @torch.inference_mode()

@@ -1,10 +1,13 @@
 """A wrong learned drafter is only slow, so equal answers prove nothing. Its logits are judged."""
 
+import bisect
+import contextlib
 import copy
 import functools
 import json
 import random
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -12,13 +15,13 @@ import transformers
 
 from rooftop import Engine, Launch
 from rooftop.engine.checkpoint import open_checkpoint
+from rooftop.engine.loading import load
 from rooftop.engine.models import Drafter, DraftHead
 from rooftop.engine.reference.drafting import guess
-from rooftop.engine.weights.binding import bind
 
 from ..checkpoints import CASES, HYBRIDS, VOCABULARY, model_of, random_ids, random_model
 from ..drafters import Block, Head
-from ..emulator import GPU, KERNELS, SLOW_KERNELS, on_kernels
+from ..emulator import GPU, KERNELS, SLOW_KERNELS, EmulatedCard, needs_emulator, on_kernels
 from .executors import engine_on, executor_of, poison
 from .judge import BF16_LIMIT, errors, median_token_errors, to_dtype
 from .test_checkpoint import edit_tensors
@@ -237,10 +240,11 @@ def test_a_step_taken_again_gives_the_head_the_same_kv(where, narrow_rows, saved
 
 
 def bound_drafter(folder, drafter):
-    checkpoint = open_checkpoint(folder, drafter=drafter)
-    return type(bind(checkpoint.model, checkpoint.parts())[0].model.drafter)
+    with engine_on("emulated", folder, drafter=drafter) as engine:
+        return type(executor_of(engine).program.model.drafter)
 
 
+@needs_emulator
 def test_auto_takes_the_head_only_if_the_checkpoint_has_a_whole_one(tmp_path, caplog):
     drafter_of("head").save(tmp_path)
     assert [bound_drafter(tmp_path, each) for each in ("auto", "lookup")] == [DraftHead, Drafter]
@@ -253,7 +257,34 @@ def test_auto_takes_the_head_only_if_the_checkpoint_has_a_whole_one(tmp_path, ca
     assert (
         bound_drafter(brief_model(), "auto") is bound_drafter(model_of("llama"), "auto") is Drafter
     )
-    assert not caplog.text
+    assert "lookup alone" not in caplog.text
+
+
+@needs_emulator
+def test_a_head_that_nobody_asked_for_stops_no_load(tmp_path, monkeypatch, caplog):
+    """Here it cannot be read, and there it does not fit."""
+    model = drafter_of("head").save(tmp_path)[0]
+    checkpoint = open_checkpoint(model, drafter="auto")
+    unreadable = replace(checkpoint.with_head, parts=mock.Mock(side_effect=ValueError("no scale")))
+    executor = load(replace(checkpoint, with_head=unreadable), EmulatedCard(), 64, 64)
+    assert (type(executor.program.model.drafter), "no scale" in caplog.text) == (Drafter, True)
+
+    def fits(room):
+        monkeypatch.setattr(EmulatedCard, "free_bytes", lambda card: room)
+        with contextlib.suppress(torch.OutOfMemoryError, ValueError):
+            return load(checkpoint, EmulatedCard(), 64, 64, max_sequences=1)
+
+    least = bisect.bisect(range(1 << 30), False, key=lambda room: bool(fits(room)))
+    assert type(fits(least).program.model.drafter) is Drafter
+    assert type(fits(2 * least).program.model.drafter) is DraftHead
+
+
+@needs_emulator
+def test_a_head_that_is_not_there_takes_nothing_from_the_pool():
+    def capacity(drafter):
+        return load(open_checkpoint(brief_model(), drafter=drafter), EmulatedCard()).capacity
+
+    assert capacity("auto") == capacity("lookup")
 
 
 @pytest.mark.parametrize(

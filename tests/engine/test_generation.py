@@ -4,12 +4,13 @@ import asyncio
 import threading
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from rooftop import Engine, Sampling
 from rooftop.engine import ContextError, Tokenizer
-from rooftop.engine.generation import BATCH_TOKENS, COLLECTED_TOKENS, Answer
+from rooftop.engine.generation import BATCH_TOKENS, COLLECTED_TOKENS, Answer, Inbox
 from rooftop.engine.results import join
 
 from ..checkpoints import byte_tokenizer, random_ids
@@ -209,5 +210,9 @@ def test_a_bad_field_is_named(name, value):
 def test_whole_answers_travel_in_few_events(engine, monkeypatch):
     expected, events, read = joined(engine.submit(PROMPTS, LONG)), [], Answer.read
     monkeypatch.setattr(Answer, "read", lambda self, own: events.extend(own) or read(self, own))
+    # The ledger is so quick that it could end before the reader has begun.
+    collects, drain = threading.Event(), Inbox.drain
+    monkeypatch.setattr(Inbox, "drain", lambda *given: collects.set() or drain(*given))
+    executor_of(engine).before_step = partial(collects.wait, 60)
     assert engine.generate_batch(PROMPTS, LONG) == expected
     assert max(len(event.samples.tokens) for event in events) == COLLECTED_TOKENS

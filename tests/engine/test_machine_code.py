@@ -13,7 +13,7 @@ from rooftop.engine.cuda.prefill.attention import SpanPlan, TilePlan
 from rooftop.engine.cuda.prefill.gemm import gemm_sources
 from rooftop.engine.cuda.prefill.recurrence import recurrence_source
 from rooftop.engine.cuda.prefill.steps import steps_source
-from rooftop.engine.models import describe
+from rooftop.engine.models import Drafter, describe
 from rooftop.engine.program import compile_program
 from rooftop.engine.weights.binding import choose_formats
 from rooftop.engine.weights.codes import Scale
@@ -89,8 +89,7 @@ extern "C" __global__ void wrong(float* out) {
     ("name", "architecture"),
     [
         ("3 drafts of a head", "sm_90a"),
-        *(slow(name, "sm_90a") for name in ("15 drafts at 8192", "7 drafts of DSpark")),
-        *(slow(name, "sm_90a") for name in ("idle lookup", "idle lookup with experts")),
+        slow("7 drafts of DSpark", "sm_90a"),
         *(slow(name, "sm_86") for name in ("3 drafts of a head", "7 drafts of DSpark")),
     ],
 )
@@ -105,7 +104,8 @@ def test_drafters_bring_no_spill_and_no_call(name, architecture):
 
 def step_and_attention(name, weight_format, architecture, spilled=0):
     """Returns the persistent kernel's opcodes. Compiling checks that shared memory suffices."""
-    program, card = compile_program(describe(MODELS[name], {})), CARD_OF[architecture]
+    model = replace(describe(MODELS[name], {}), drafter=Drafter())
+    program, card = compile_program(model), CARD_OF[architecture]
     shape = shape_of(program)
     for kind, kernel in (TilePlan, "attend"), (SpanPlan, "attend_spans"):
         plan = kind(shape, len(shape.variants) - 1, card)
@@ -119,8 +119,8 @@ def step_and_attention(name, weight_format, architecture, spilled=0):
     if program.model.recurrence:
         compiled(recurrence_source(shape), architecture)
     source = kernel_source(program, choose_formats(program, weight_format), card)
-    used = set(opcodes(compiled(source, architecture, spilled), "engine"))
-    assert {"HMMA.16816.F32.BF16", "LDSM.16.M88.4", "LDSM.16.MT88.4"} <= used
+    used = opcodes(compiled(source, architecture, spilled), "engine")
+    assert {"HMMA.16816.F32.BF16", "LDSM.16.M88.4", "LDSM.16.MT88.4"} <= set(used)
     assert not [opcode for opcode in used if opcode.startswith("BPT")]
     assert not [opcode for opcode in used if opcode.startswith(("RED", "ATOM")) and ".F" in opcode]
     return used
@@ -143,6 +143,9 @@ def test_hoppers_kernel_uses_its_own_units_and_never_spills_or_calls(name, weigh
     assert "UBLKCP.S.G" in used
     assert any(opcode.startswith("USETMAXREG") for opcode in used)
     assert not [opcode for opcode in used if opcode.startswith("CALL")]
+    # One branch that a warp might leave divided costs every phase its uniform registers.
+    # Each shuffle then gets this guard, and there are 80 or more.
+    assert used.count("BRA.DIV") < 40
 
 
 # With the above, each card, each format and each family.

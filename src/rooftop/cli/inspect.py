@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, cast, get_args
 
@@ -17,6 +18,7 @@ from ..engine.checkpoint import open_checkpoint
 from ..engine.cuda.config import shape_of
 from ..engine.cuda.memory import budget_of
 from ..engine.models import Model, describe
+from ..engine.models.drafters import describe_head
 from ..engine.options import WeightFormat
 from ..engine.program import Program, compile_program
 from ..engine.reference.memory import state_bytes
@@ -106,6 +108,11 @@ def _report(
             f"{_bytes(state)} for each sequence or snapshot, {start.states} at first{most}",
         )
     yield "memory", f"{_bytes(weights + pool)} and some scratch{free}"
+    if model.names.draft_head and not obstacle:
+        headed = compile_program(replace(model, drafter=describe_head(model)))
+        more = weight_bytes(headed, choose_formats(headed, asked)) - weights
+        share = headed.kv_token_bytes / program.kv_token_bytes - 1
+        yield "draft head", f"{_bytes(more)} and {share:.0%} of KV more, if it is there and fits"
 
     first, last = (token_bytes(program, formats, at) for at in (1, capacity.context))
     at_last = f"at position {capacity.context}"

@@ -30,6 +30,7 @@ class Checkpoint:
     generation_config: Mapping[str, Any]
     revision: str | None  # the commit, if it came from the hub
     parts: Callable[[], Parts]  # fetches the weights
+    with_head: "Checkpoint | None" = None  # the same with the draft head that it may hold
 
 
 def open_checkpoint(
@@ -52,14 +53,20 @@ def open_checkpoint(
     source = open_source(model, revision, token, adapter, needs_tokenizer=tokenizer is None)
     generation = read_generation(source.config, source.generation_config)
     base = describe(source.config, generation)
-    description, parts = _merged(replace(base, drafter=_own_drafter(base, drafter)), source)
+    own = describe_head(base) if drafter == "mtp" else None if drafter == "none" else Drafter()
+    description, parts = _merged(replace(base, drafter=own), source)
     if drafter not in OWN_DRAFTERS:
         description, parts = _with_block_drafter(description, parts, drafter, token)
     chosen = _tokenizer(source, tokenizer, token, chat_template)
     end = chosen.eos_token_id if chosen else None
     description = with_tokens(description, source.config, generation, end)
     warn_of_unapplied(description, generation)
-    return Checkpoint(description, chosen, generation, source.commit, parts)
+    checkpoint = Checkpoint(description, chosen, generation, source.commit, parts)
+    if drafter != "auto" or not base.names.draft_head:
+        return checkpoint
+    headed, parts = _merged(replace(base, drafter=describe_head(base)), source)
+    with_head = replace(checkpoint, model=replace(description, drafter=headed.drafter), parts=parts)
+    return replace(checkpoint, with_head=with_head)
 
 
 def check_drafter(asked: Place) -> None:
@@ -73,12 +80,6 @@ def open_loaded(model: object) -> tuple[Model, Callable[[], Parts]]:
     """Gives a loaded model's description, and what reads its weights with any adapter merged."""
     source = open_source(model, needs_tokenizer=False)
     return _merged(describe(source.config, {}), source)
-
-
-def _own_drafter(model: Model, asked: Place) -> Drafter | None:
-    if asked == "mtp" or (asked == "auto" and model.names.draft_head):
-        return describe_head(model, is_optional=asked == "auto")
-    return Drafter() if asked in ("auto", "lookup") else None
 
 
 def _with_block_drafter(

@@ -1,22 +1,24 @@
 """From a checkpoint to a ready executor, refusing as early as possible."""
 
 import logging
+from collections.abc import Callable
 from typing import get_args
 
 import torch
 
 from ..runtime.card import Card, DeviceLike, beside_captures, kernel_obstacle, resolve_device
 from ..runtime.checks import one_of
-from .capacity import DEFAULT_SEQUENCES, Budget, KvTokens, choose_capacity
+from .capacity import DEFAULT_SEQUENCES, Budget, Capacity, KvTokens, choose_capacity
 from .checkpoint import Checkpoint, check_drafter
 from .cuda import memory as kernel_memory
 from .cuda.executor import KernelExecutor
 from .executor import Executor
+from .models import Model
 from .options import Launch, WeightFormat
 from .program import Program, compile_program
 from .reference import memory as torch_memory
 from .reference.executor import DEFAULT_CHUNK, TorchExecutor
-from .weights.binding import bind, choose_formats, report_conversion
+from .weights.binding import Weights, bind, choose_formats, report_conversion
 from .weights.formats import Formats
 from .weights.sources import Place
 
@@ -71,21 +73,47 @@ def load(
     one_of("weight_format", weight_format, get_args(WeightFormat))
     if not isinstance(launch, Launch | None):
         raise TypeError(f"launch must be a rooftop.Launch, not {launch!r:.40}")
-    launch, program = launch or Launch(), compile_program(checkpoint.model)
-    formats = choose_formats(program, weight_format)
-    budget = budget_of(program, formats, target, launch, dtype)
-    capacity = choose_capacity(program, budget, max_context, kv_tokens, max_sequences)
-    if not isinstance(target, torch.device):
-        kernel_memory.check_fit(program, formats, capacity, launch, target)
-    elif weight_format not in ("auto", "bf16"):
-        logger.warning("The PyTorch executor holds %s weights in bf16.", weight_format)
+    launch = launch or Launch()
 
-    program, weights = bind(checkpoint.model, checkpoint.parts(), weight_format)
+    def capacity_of(model: Model) -> Capacity:
+        program = compile_program(model)
+        formats = choose_formats(program, weight_format)
+        budget = budget_of(program, formats, target, launch, dtype)
+        capacity = choose_capacity(program, budget, max_context, kv_tokens, max_sequences)
+        if not isinstance(target, torch.device):
+            kernel_memory.check_fit(program, formats, capacity, launch, target)
+        return capacity
+
+    capacity = capacity_of(checkpoint.model)
+    if isinstance(target, torch.device) and weight_format not in ("auto", "bf16"):
+        logger.warning("The PyTorch executor holds %s weights in bf16.", weight_format)
+    if headed := _bind_head(checkpoint.with_head, weight_format, capacity_of):
+        capacity, program, weights = headed
+    else:
+        program, weights = bind(checkpoint.model, checkpoint.parts(), weight_format)
     report_conversion(weights, dtype)
     with torch.inference_mode(), beside_captures(_device_of(target)):
         if isinstance(target, torch.device):
             return TorchExecutor(program, weights, capacity, launch, target, dtype)
         return KernelExecutor(program, weights, capacity, launch, target)
+
+
+def _bind_head(
+    checkpoint: Checkpoint | None,
+    weight_format: WeightFormat,
+    capacity_of: Callable[[Model], Capacity],
+) -> tuple[Capacity, Program, Weights] | None:
+    """Fine-tuning drops the head, and a model must not fail to load for what nobody asked for."""
+    if checkpoint is None:
+        return None
+    model = checkpoint.model
+    try:
+        parts = checkpoint.parts()
+        if any(name.startswith(model.names.draft_head or "") for name in parts):
+            return capacity_of(model), *bind(model, parts, weight_format)
+    except (ValueError, torch.OutOfMemoryError) as error:
+        logger.warning("Loading without the draft head, and drafting by lookup alone: %s", error)
+    return None
 
 
 def _device_of(target: Target) -> torch.device:

@@ -14,7 +14,7 @@ from .forms import FORMS
 WeightFormat = Literal["auto", "bf16", "packed", "fp8", "nf4", "int4", "nvfp4"]
 LogprobsMode = Literal["raw", "processed"]
 
-DEFAULT_DRAFTER = "none"
+DEFAULT_DRAFTER = "auto"
 PASS_ROWS = 2048  # the most tokens that an executor is given to read at once, of all sequences
 MAX_STEPS = 65536
 MAX_DRAFTS = 15

@@ -26,10 +26,6 @@ def memory_clock(card: Card) -> float:
     return 1e3 * card.attribute("MEMORY_CLOCK_RATE")
 
 
-def memory_bandwidth(card: Card) -> float:
-    return 2 * memory_clock(card) * card.attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
-
-
 def shared_bandwidth(card: Card) -> float:
     return SHARED_BYTES_PER_CYCLE * card.all_multiprocessors * clock(card)
 

@@ -10,7 +10,6 @@ from ..runtime.card import HOPPER
 from ..runtime.checks import integer, one_of
 from ..runtime.compiler import Source
 from ..runtime.kernel import Argument
-from . import limits
 from .harness import rates
 from .measurement import Measurement, summarise, unsupported
 from .setup import (
@@ -78,7 +77,7 @@ def bandwidth(
             if not torch.equal(out[part], expected):
                 raise RuntimeError(f"{card.name} gave a wrong result in the {kind} probe")
     # Writes that fit the L2 need not reach memory in time.
-    limit = limits.memory_bandwidth(card) if size >= 8 * card.l2_bytes else None
+    limit = card.memory_bandwidth if size >= 8 * card.l2_bytes else None
     return summarise(kind, samples, "B/s", {"width": width, "size": size}, limit)
 
 
@@ -133,7 +132,7 @@ def gather_bandwidth(
     if indices is None:
         read = grid * threads * 16 * UNROLL * rounds
         choice: tuple[Argument, ...] = records, width // 16, rounds
-        limit = limits.memory_bandwidth(card) if size >= 8 * card.l2_bytes else None
+        limit = card.memory_bandwidth if size >= 8 * card.l2_bytes else None
     else:  # which may repeat, and so come from a cache
         listed = checked_indices("indices", indices, records).to(card.device, torch.int32)
         read, choice, limit = len(listed) * width, (listed, len(listed), width // 16), None
@@ -164,7 +163,7 @@ def bulk_bandwidth(
     )
     if expired.item():
         raise TimeoutError("the bulk copies did not finish within 10 s")
-    return summarise("bulk read", samples, "B/s", parameters, limits.memory_bandwidth(card))
+    return summarise("bulk read", samples, "B/s", parameters, card.memory_bandwidth)
 
 
 def host_bandwidth(kind: str = "to device", *, size: int | None = None) -> Measurement:

@@ -156,7 +156,7 @@ def _impossibilities(
 ) -> list[str]:
     """An L2's worth of bytes may stay out of memory even when cold, since writes wait there."""
     checks = (
-        ("bytes", size and size - card.l2_bytes, limits.memory_bandwidth(card)),
+        ("bytes", size and size - card.l2_bytes, card.memory_bandwidth),
         ("bytes", size, limits.shared_bandwidth(card)),
         ("flops", flops, limits.operation_rate(card, precision)),
     )

@@ -69,6 +69,16 @@ class Card:
         return int(driver.call("cuDeviceGetAttribute", which, device))
 
     @property
+    def memory_bandwidth(self) -> float:
+        """This is the nominal one, in bytes a second."""
+        return (
+            self.attribute("MEMORY_CLOCK_RATE")
+            * 2e3
+            * self.attribute("GLOBAL_MEMORY_BUS_WIDTH")
+            / 8
+        )
+
+    @property
     def cuda_version(self) -> tuple[int, int]:
         """The driver supports CUDA up to this version."""
         major, rest = divmod(driver.call("cuDriverGetVersion"), 1000)

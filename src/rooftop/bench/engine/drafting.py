@@ -84,16 +84,15 @@ class Trial(NamedTuple):
     format: WeightFormat = "auto"
 
 
-_head = partial(describe_head, is_optional=False)
 TRIALS = {
     "15 drafts at 8192": Trial(NAMED_SHAPES["Llama-3.1-8B"], _lookup, 15, LONG_PROMPT),
     "7 drafts of DSpark": Trial(QWEN3_8B, _dspark, 7),
-    "3 drafts of a head": Trial(NAMED_SHAPES["Qwen3.5-27B"], _head, 3, format="fp8"),
+    "3 drafts of a head": Trial(NAMED_SHAPES["Qwen3.5-27B"], describe_head, 3, format="fp8"),
     "idle lookup": Trial(NAMED_SHAPES["Qwen3-0.6B"], _lookup),
     "idle lookup at 8192": Trial(NAMED_SHAPES["Qwen3-0.6B"], _lookup, prompt=LONG_PROMPT),
     "idle lookup for 8": Trial(NAMED_SHAPES["Qwen3-0.6B"], _lookup, batch=8),
     "idle lookup with experts": Trial(NAMED_SHAPES["OLMoE-1B-7B"], _lookup),
-    "idle head for 64": Trial(NAMED_SHAPES["Qwen3.5-0.8B"], _head, batch=64),
+    "idle head for 64": Trial(NAMED_SHAPES["Qwen3.5-0.8B"], describe_head, batch=64),
 }
 CASES = (*TRIALS, REWRITE)
 

@@ -39,7 +39,7 @@ def run(device: torch.device, names: Collection[str]) -> Iterator[Case]:
         return
     model = random_model(SHAPE, device)
     load = partial(Engine.from_pretrained, model, device, CONTEXT, KV_TOKENS, prefix_cache=False)
-    with load() as engine, load() as other:
+    with load(drafter="none") as engine, load(drafter="none") as other:
         yield from measure(engine, other, partial(torch.cuda.synchronize, device), names)
 
 

@@ -27,7 +27,7 @@ class Mailbox:
     def __init__(self, card: Card, slots: int, steps: int, vocabulary: int) -> None:
         sizes = {
             "control": ctypes.sizeof(Control),
-            "arrivals": 4,
+            "arrivals": 8,
             "tokens": 4 * STEP_ROWS * SEQUENCE_ROWS,
             "sequences": ctypes.sizeof(Sequence) * max(slots, STEP_ROWS),
         }

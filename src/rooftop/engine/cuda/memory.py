@@ -151,7 +151,8 @@ def step_bytes(program: Program, shape: Shape, capacity: Capacity) -> dict[str, 
         return active * round_up(layout.written_columns(phase), WARPS * STRIP)
 
     per_row = _common_bytes(program, shape) | {
-        "sum_squares": 4 * shape.sum_squares_width,
+        "twin_normed": 2 * shape.hidden_width,
+        "sum_squares": 2 * 4 * shape.sum_squares_width,
         "products": 4 * max(map(layout.written_columns, _writers(program, Buffer.PRODUCTS))),
         "gated": 2 * max(_recurrent_outputs(shape), *map(gated, _writers(program, Buffer.GATED))),
         "span_parts": shape.spans(capacity.longest + shape.overhang) * _span_bytes(shape),
@@ -163,7 +164,8 @@ def step_bytes(program: Program, shape: Shape, capacity: Capacity) -> dict[str, 
         per_row["draft_scratch"] = 4 * (128 + 4) * ceil_div(shape.model.vocabulary, 128)
         per_row |= {f"kept {n}": shape.projected_bytes for n in shape.model.recurrent_layers}
     if drafter := shape.block_drafter:
-        per_row["gated"] = max(per_row["gated"], 2 * round_up(drafter.markov_rank, STRIP))
+        folded = layout.MOST_FOLDED * round_up(drafter.markov_rank, STRIP)
+        per_row["gated"] = max(per_row["gated"], 2 * folded)
     sizes = {name: STEP_ROWS * size for name, size in per_row.items()}
     return sizes | {"step": ctypes.sizeof(step_struct(shape))}
 

@@ -34,13 +34,13 @@ class Layout(NamedTuple):
     from_anchor: bool
 
 
-def describe_head(model: Model, is_optional: bool) -> DraftHead:
+def describe_head(model: Model) -> DraftHead:
     """The head's one layer is like the last of the model's that have attention."""
     if (at := model.names.draft_head) is None:
         raise ValueError("drafter='mtp' needs a model that ships a draft head, as Qwen3.5 does")
     layer = next(each for each in reversed(model.stack) if isinstance(each.mixer, Attention))
     names = replace(model.names, layer=at + "layers.{}.", final_norm=f"{at}norm")
-    return DraftHead(body=replace(model, stack=(layer,), names=names), is_optional=is_optional)
+    return DraftHead(body=replace(model, stack=(layer,), names=names))
 
 
 def check_block_drafter(config_json: Mapping[str, Any], target: Model) -> None:

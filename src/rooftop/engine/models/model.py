@@ -112,8 +112,6 @@ class LearnedDrafter(Drafter):
 class DraftHead(LearnedDrafter):
     """It pairs a token with the model's output before it, and guesses the next. It can go on."""
 
-    is_optional: bool = False  # the checkpoint may turn out to lack it
-
 
 @dataclass(frozen=True, kw_only=True)
 class BlockDrafter(LearnedDrafter):

@@ -98,7 +98,7 @@ def _of_block(model: Model, drafter: BlockDrafter, embed: Embed, head: Product) 
         reads=Buffer.GATED,
         epilogue=Epilogue.STORE,
     )
-    markov = before, after, replace(guess, adds_products=True)
+    markov = before, after, guess
     return {Section.CONTEXT: context, Section.DRAFTER: block, Section.MARKOV: markov}
 
 

@@ -282,7 +282,6 @@ class Guess(_Phase):
 
     logits: int
     ids: TensorSpec | None = None  # the token of each
-    adds_products: bool = False
     writes: ClassVar = None
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..models import Drafter, DraftHead, Model
+from ..models import DraftHead, Model
 from ..options import WeightFormat
 from ..program import MatrixSpec, Program, TensorSpec, compile_program
 from .dialects import dialect_of
@@ -33,8 +33,6 @@ class Weights:
 
 def bind(model: Model, stored: Parts, asked: WeightFormat = "auto") -> tuple[Program, Weights]:
     """Matches what `read_parts` found to a program. No tensor may be missing, and none unknown."""
-    if isinstance(head := model.drafter, DraftHead) and head.is_optional:
-        return _bind_with_any_head(model, head, stored, asked)
     found = dict(stored)
     if model.tied and not _tie(model, found):
         logger.warning(
@@ -54,23 +52,6 @@ def bind(model: Model, stored: Parts, asked: WeightFormat = "auto") -> tuple[Pro
     if asked != "bf16":
         _report_widening(program, found, weights)
     return program, weights
-
-
-def _bind_with_any_head(
-    model: Model, head: DraftHead, stored: Parts, asked: WeightFormat
-) -> tuple[Program, Weights]:
-    """Fine-tuning drops the head, and a model must not fail to load for what nobody asked for."""
-    plain, problem = replace(model, drafter=Drafter()), None
-    own = {name: part for name, part in stored.items() if not is_unused(plain, name)}
-    if len(own) < len(stored):
-        try:
-            return bind(replace(model, drafter=replace(head, is_optional=False)), stored, asked)
-        except ValueError as error:
-            problem = str(error)
-    bound = bind(plain, own, asked)
-    if problem:
-        logger.warning("Drafting by lookup alone, since the draft head is unusable: %s", problem)
-    return bound
 
 
 def bind_update(program: Program, stored: Parts) -> Parts:

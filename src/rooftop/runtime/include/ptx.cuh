@@ -24,7 +24,8 @@ __device__ inline u64 nanoseconds() {
   return time;
 }
 
-// Makes the compiler work `value` out here, and not where it is used.
+// Makes the compiler work `value` out here, and what follows from it no sooner.
+// Else a persistent kernel keeps whatever follows from a thread's number in registers throughout.
 __device__ inline int settled(int value) {
   asm volatile("" : "+r"(value));
   return value;
@@ -67,6 +68,12 @@ __device__ inline void barrier() {
   asm volatile("barrier.sync %0, %1;" ::"n"(ID), "n"(THREADS) : "memory");
 }
 
+// All of its threads must reach this one at the same place. After it the compiler knows that a warp's lanes are together.
+template <int ID, int THREADS>
+__device__ inline void aligned_barrier() {
+  asm volatile("barrier.sync.aligned %0, %1;" ::"n"(ID), "n"(THREADS) : "memory");
+}
+
 template <int ID, int THREADS>
 __device__ inline void barrier_arrive() {
   asm volatile("barrier.arrive %0, %1;" ::"n"(ID), "n"(THREADS) : "memory");
@@ -88,6 +95,12 @@ __device__ inline u32 load_acquire(const u32* word) {
   return value;
 }
 
+__device__ inline u64 load_acquire(const u64* word) {
+  u64 value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+
 // Until the word is not zero. It is for a word of an earlier block, which is therefore running or done. After 20 s the launch fails.
 __device__ inline void await_or_trap(const u32* word) {
   for (const u64 start = nanoseconds(); !load_acquire(word);)
@@ -96,6 +109,14 @@ __device__ inline void await_or_trap(const u32* word) {
 
 __device__ inline void add_release(u32* word, u32 value) {
   asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+
+__device__ inline void add_release(u64* word, u64 value) {
+  asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+__device__ inline void add_relaxed(u64* word, u64 value) {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
 __device__ inline u32 add_acquire_release(u32* word, u32 value) {
@@ -315,9 +336,12 @@ __device__ inline u32 and_or(u32 value, u32 kept, u32 set) {
   return value;
 }
 
-// Two e4m3 numbers, the first in the low byte. Their NaN comes out finite before sm_89.
-__device__ inline float2 unpack_e4m3(u16 pair) {
+// Two of four e4m3 numbers, the first in the low byte. Their NaN comes out finite before sm_89.
+__device__ inline float2 unpack_e4m3(u32 four, bool is_upper) {
   float2 values;
+  u16 pairs[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(pairs[0]), "=h"(pairs[1]) : "r"(four));  // a shift would be an instruction
+  const u16 pair = pairs[is_upper];
 #if __CUDA_ARCH__ >= 890
   asm("{.reg .b32 both; .reg .b16 x, y; cvt.rn.f16x2.e4m3x2 both, %2; mov.b32 {x, y}, both; cvt.f32.f16 %0, x; cvt.f32.f16 %1, y;}"
       : "=f"(values.x), "=f"(values.y) : "h"(pair));

@@ -22,6 +22,8 @@ __device__ inline int warp_id() { return threadIdx.x / 32; }
 template <class T>
 __device__ inline T uniform(T value) { return __shfl_sync(ALL_LANES, value, 0); }
 
+__device__ inline bool lanes_any(bool vote) { return __any_sync(ALL_LANES, vote); }
+
 // Every lane gets the result of its aligned group of LANES.
 template <int LANES = 32, class T>
 __device__ inline T lanes_sum(T value) {

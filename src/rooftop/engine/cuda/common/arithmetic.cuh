@@ -5,6 +5,8 @@
 
 __device__ inline float squares(float2 pair) { return fmaf(pair.x, pair.x, pair.y * pair.y); }
 
+__device__ inline bool is_nan(float x) { return x != x; }
+
 // A row's squares are summed by tile. This is a lane's share of those sums; `load` gives four of them.
 template <class Load>
 __device__ inline float lane_sum_squares(int width, Load load) {

@@ -86,71 +86,57 @@ __device__ inline Rates rates_of(const float* row, const DeltaVectors& vectors, 
   return {expf(-expf(__ldg(&vectors.log_rate[head])) * step), sigmoid_of_log2(writing * LOG2_E)};
 }
 
-// COUNT neighbouring columns of a head's memory, in the registers of eight lanes. Lane l has the keys 4l to 4l + 3 of every 32.
-template <int COUNT>
+// COUNT columns of memory that meet the same keys, in the registers of eight lanes, which are APART. The l-th of those has
+// the keys 4l to 4l + 3 of every 32. From one column to the next are STRIDE bytes.
+template <int COUNT, int STRIDE, int APART>
 class Columns {
   float4 memory[COUNT][4];
 
-  __device__ static int quad(int i) { return 8 * i + lane_id() % 8; }
-
+  __device__ static int quad(int i) { return 8 * i + lane_id() / APART % 8; }
+  __device__ static float4* place(HeadState& state, int first, int c, int i) { return &state.memory[first][quad(i)] + c * (STRIDE / 16); }
   __device__ static float chain(float4 a, float4 b, float sum) { return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum)))); }
 
-  __device__ void chains(const float4* vector, float* sums) const {
-    const float4 x[] = {vector[quad(0)], vector[quad(1)], vector[quad(2)], vector[quad(3)]};
-#pragma unroll
-    for (int c = 0; c < COUNT; ++c) sums[c] = chain(memory[c][3], x[3], chain(memory[c][2], x[2], chain(memory[c][1], x[1], chain(memory[c][0], x[0], 0))));
-  }
-
-  template <int SUMS>
-  __device__ static void butterflies(float (&sums)[SUMS]) {
-#pragma unroll
-    for (int distance = 1; distance < 8; distance *= 2)
-#pragma unroll
-      for (float& sum : sums) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
-  }
-
-  // `held` is what the memory gives for the key.
-  __device__ void correct(const float4* key, const float* held, const float* values, Rates rates) {
-#pragma unroll
-    for (int c = 0; c < COUNT; ++c) {
-      const float change = rates.beta * fmaf(-rates.decay, held[c], values[c]);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float4 k = key[quad(i)], kept = times(memory[c][i], rates.decay);
-        memory[c][i] = make_float4(fmaf(k.x, change, kept.x), fmaf(k.y, change, kept.y), fmaf(k.z, change, kept.z), fmaf(k.w, change, kept.w));
-      }
-    }
-  }
-
  public:
-  const int first;
+  // This lane's part of a query or a key.
+  struct Vector {
+    float4 quads[4];
+
+    __device__ explicit Vector(const float4* whole) : quads{whole[quad(0)], whole[quad(1)], whole[quad(2)], whole[quad(3)]} {}
+  };
 
   // A sequence's first token finds a state that was somebody else's.
-  __device__ Columns(const HeadState& state, int first, int position) : first(first) {
+  __device__ Columns(HeadState& state, int first, int position) {
 #pragma unroll
-    for (int i = 0; i < 4 * COUNT; ++i) memory[i / 4][i % 4] = position ? __ldcg(&state.memory[first + i / 4][quad(i % 4)]) : float4{};
+    for (int i = 0; i < 4 * COUNT; ++i) memory[i / 4][i % 4] = position ? __ldcg(place(state, first, i / 4, i % 4)) : float4{};
   }
 
-  __device__ void store(HeadState& state) const {
+  __device__ void store(HeadState& state, int first) const {
 #pragma unroll
-    for (int i = 0; i < 4 * COUNT; ++i) state.memory[first + i / 4][quad(i % 4)] = memory[i / 4][i % 4];
+    for (int i = 0; i < 4 * COUNT; ++i) *place(state, first, i / 4, i % 4) = memory[i / 4][i % 4];
   }
 
-  // `values` are those of these columns.
-  __device__ void write(const float4* key, const float* values, Rates rates) {
-    float held[COUNT];
-    read(key, held), correct(key, held, values, rates);
+  // This lane's terms of what the memory holds under `x`.
+  __device__ void chains(const Vector& x, float* terms) const {
+#pragma unroll
+    for (int c = 0; c < COUNT; ++c) terms[c] = chain(memory[c][3], x.quads[3], chain(memory[c][2], x.quads[2], chain(memory[c][1], x.quads[1], chain(memory[c][0], x.quads[0], 0))));
   }
 
-  __device__ void read(const float4* query, float (&outputs)[COUNT]) const { chains(query, outputs), butterflies(outputs); }
-
-  // One token's query and the next one's key meet the same memory, so their shuffles can wait together.
-  __device__ void read_and_write(const float4* query, float (&outputs)[COUNT], const float4* key, const float* values, Rates rates) {
-    float sums[2 * COUNT];
-    chains(key, sums), chains(query, sums + COUNT), butterflies(sums);
-    correct(key, sums, values, rates);
+  __device__ void read(const Vector& x, float (&held)[COUNT]) const {
+    chains(x, held);
 #pragma unroll
-    for (int c = 0; c < COUNT; ++c) outputs[c] = sums[COUNT + c];
+    for (int distance = APART; distance < 8 * APART; distance *= 2)
+#pragma unroll
+      for (float& sum : held) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+  }
+
+  // `held` is what it has read for the key.
+  __device__ void correct(int c, const Vector& key, float held, float value, Rates rates) {
+    const float change = rates.beta * fmaf(-rates.decay, held, value);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float4 k = key.quads[i], kept = times(memory[c][i], rates.decay);
+      memory[c][i] = make_float4(fmaf(k.x, change, kept.x), fmaf(k.y, change, kept.y), fmaf(k.z, change, kept.z), fmaf(k.w, change, kept.w));
+    }
   }
 };
 
@@ -180,10 +166,12 @@ template <int MOST_ROWS, class Await, class Sync, class Store>
 __device__ inline bool recur_in_block(HeadState& state, const DeltaVectors& vectors, int head, DeltaRows rows, float epsilon, DeltaScratch<MOST_ROWS>& scratch,
                                       Await await, Sync sync, Store store) {
   static_assert(WARPS == 8 && MOST_ROWS <= 32);
-  Columns<4> columns(state, threadIdx.x / 8 * 4, rows.position);
+  using Own = Columns<4, 4 * DELTA_SIZE, 1>;
+  const int first = threadIdx.x / 8 * 4;
+  Own columns(state, first, rows.position);
   // A token that missed its mask comes again. The memory has it already, so it only reads.
   const bool is_repeated = rows.position && __ldcg(&state.taken) > rows.position;
-  const int kind = min(warp_id(), int(VALUE)), kept = rows.count - rows.drafts;
+  const int warp = uniform(warp_id()), kind = min(warp, int(VALUE)), kept = rows.count - rows.drafts;
   Convolution convolution(vectors, kind, head);
 #pragma unroll
   for (int back = TAPS - 1; back > 0; --back) convolution.push(recall(state, kind, rows.position - back));
@@ -192,7 +180,7 @@ __device__ inline bool recur_in_block(HeadState& state, const DeltaVectors& vect
 
   const auto projection = [&](int row, int of_kind) { return own_quad(rows.projections + row * PROJECTED + projection_of(of_kind, head)); };
   float4 gates = projection(min(warp_id(), rows.count - 1), OUTPUT_GATE);
-  if (warp_id() <= VALUE) {
+  if (warp <= VALUE) {
 #pragma unroll 1
     for (int row = 0; row < rows.count; ++row) {
       const float4 projected = projection(row, kind);
@@ -206,20 +194,25 @@ __device__ inline bool recur_in_block(HeadState& state, const DeltaVectors& vect
 
 #pragma unroll 1
   for (int row = 0; row < rows.count; ++row) {
-    float4& own = scratch.vectors[row][VALUE][columns.first / 4];
+    float4& own = scratch.vectors[row][VALUE][first / 4];
     const float values[] = {own.x, own.y, own.z, own.w};
-    float outputs[4];
-    if (row || !is_repeated) columns.write(scratch.vectors[row][KEY], values, scratch.rates[row]);
-    columns.read(scratch.vectors[row][QUERY], outputs);
+    float held[4], outputs[4];
+    if (row || !is_repeated) {
+      const Own::Vector key(scratch.vectors[row][KEY]);
+      columns.read(key, held);
+#pragma unroll
+      for (int c = 0; c < 4; ++c) columns.correct(c, key, held[c], values[c], scratch.rates[row]);
+    }
+    columns.read(Own::Vector(scratch.vectors[row][QUERY]), outputs);
     __syncwarp();
     if (lane_id() % 8 == 0) own = make_float4(outputs[0], outputs[1], outputs[2], outputs[3]);
-    if (row + 1 == kept) columns.store(state);
+    if (row + 1 == kept) columns.store(state, first);
   }
   sync();
 
   if (threadIdx.x == 0) state.taken = rows.position + kept;
 #pragma unroll 1
-  for (int row = warp_id(); row < rows.count; row += WARPS) {
+  for (int row = warp; row < rows.count; row += WARPS) {
     if (row >= WARPS) gates = projection(row, OUTPUT_GATE);
     store(row, gated_outputs(scratch.vectors[row][VALUE][lane_id()], gains, gates, epsilon));
   }

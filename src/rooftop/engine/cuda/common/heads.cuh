@@ -79,12 +79,18 @@ class HeadVector {
     fetch_by([&](int pair) { return __ldcg(reinterpret_cast<const float2*>(row) + pair); }, head);
   }
 
+  // It is NaN if any of this lane's part is.
+  __device__ float lane_squares() const {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < PER_LANE; ++i) sum += squares(x[i]);
+    return sum;
+  }
+
   template <bool IS_VALUE>
   __device__ void convert(const float* row, int head, float epsilon, float clip, Pairs& pairs) const {
-    float sum_squares = 0, scale = 1;
-#pragma unroll
-    for (int i = 0; i < PER_LANE; ++i) sum_squares += squares(x[i]);
-    if (IS_VALUE ? H::NORMS_VALUES : H::NORMS_HEADS) scale = rms_scale(sum_squares, H::SIZE, epsilon);
+    float scale = 1;
+    if (IS_VALUE ? H::NORMS_VALUES : H::NORMS_HEADS) scale = rms_scale(lane_squares(), H::SIZE, epsilon);
     if (!IS_VALUE && H::NORMS_PROJECTIONS) scale = head < H::QUERIES ? projection_scale<H::QUERIES>(row, epsilon) : projection_scale<H::KV>(row + H::QUERIES * H::WIDTH, epsilon);
     const auto clipped = [&](float value) { return !H::CLIPS ? value : value > clip ? clip : value < -clip ? -clip : value; };  // keeps a NaN
 #pragma unroll

@@ -5,6 +5,19 @@
 
 constexpr int JOINING_THREADS = 32 * WARPS;
 
+// From each thread's share of a row's squares. `of_warps` is WARPS floats.
+template <class Sync>
+__device__ inline float block_rms_scale(float own_squares, int size, float epsilon, float* of_warps, Sync sync) {
+  const float sum_squares = lanes_sum(own_squares);
+  if (lane_id() == 0) of_warps[warp_id()] = sum_squares;
+  sync();
+  return rms_scale(lane_id() < WARPS ? of_warps[lane_id()] : 0, size, epsilon);
+}
+
+__device__ inline float2 joined_pair(float2 residual, float2 branch, float scale, float2 gain, float factor) {
+  return make_float2(fmaf(branch.x * scale, gain.x, residual.x) * factor, fmaf(branch.y * scale, gain.y, residual.y) * factor);
+}
+
 // (residual + norm(branch)) * factor, by JOINING_THREADS threads. `gains` has the factor after its padding.
 class Join {
   const float *const branch, *const gains;
@@ -19,18 +32,14 @@ class Join {
   template <class Sync>
   __device__ Join(const float* branch, const float* gains, int size, float epsilon, float* of_warps, Sync sync) : branch(branch), gains(gains), size(size) {
     factor = __ldg(gains + ceil_div(size, STRIP) * STRIP);
-    float sum_squares = 0;
+    float own_squares = 0;
 #pragma unroll 4
-    for (int column = 2 * threadIdx.x; column < size; column += 2 * JOINING_THREADS) sum_squares += squares(pair(column));
-    sum_squares = lanes_sum(sum_squares);
-    if (lane_id() == 0) of_warps[warp_id()] = sum_squares;
-    sync();
-    scale = rms_scale(lane_id() < WARPS ? of_warps[lane_id()] : 0, size, epsilon);
+    for (int column = 2 * threadIdx.x; column < size; column += 2 * JOINING_THREADS) own_squares += squares(pair(column));
+    scale = block_rms_scale(own_squares, size, epsilon, of_warps, sync);
   }
 
   __device__ float2 operator()(float2 residual, int column) const {
-    const float2 x = pair(column), gain = __ldg(reinterpret_cast<const float2*>(gains + column));
-    return make_float2(fmaf(x.x * scale, gain.x, residual.x) * factor, fmaf(x.y * scale, gain.y, residual.y) * factor);
+    return joined_pair(residual, pair(column), scale, __ldg(reinterpret_cast<const float2*>(gains + column)), factor);
   }
 };
 

@@ -19,7 +19,7 @@ struct Pairing {
   template <class Visit>
   __device__ void for_each_pair(Visit visit) const {
 #pragma unroll 2
-    for (int column = 2 * threadIdx.x; column < size; column += 2 * JOINING_THREADS) visit(column);
+    for (int column = 2 * ptx::settled(threadIdx.x); column < size; column += 2 * JOINING_THREADS) visit(column);
   }
 
   // Returns the function that gives the norm of `value`.
@@ -27,11 +27,8 @@ struct Pairing {
   __device__ auto normed(int norm, Value value) const {
     float sum_squares = 0;
     for_each_pair([&](int column) { sum_squares += squares(value(column)); });
-    sum_squares = lanes_sum(sum_squares);
     sync();
-    if (lane_id() == 0) of_warps[warp_id()] = sum_squares;
-    sync();
-    const float scale = rms_scale(lane_id() < WARPS ? of_warps[lane_id()] : 0, size, epsilon);
+    const float scale = block_rms_scale(sum_squares, size, epsilon, of_warps, sync);
     return [=, own = gains + norm * width()](int column) {
       const float2 x = value(column), gain = __ldg(reinterpret_cast<const float2*>(own + column));
       return make_float2(x.x * scale * gain.x, x.y * scale * gain.y);

@@ -12,22 +12,25 @@ __device__ inline float2 with_shared_expert(float2 sum, const float* logit, cons
 // Lane l speaks for the experts l, l + 32 and so on. Of equal ones the first is chosen.
 template <int WORDS>
 class Choice {
+  int lane = ptx::settled(lane_id());
   float weights[WORDS];
 
  public:
   u32 chosen[WORDS] = {};  // a bit for each expert
+  bool saw_nan;            // in this lane
 
   // `sums_chosen`: the softmax is over the chosen experts, and not over all.
   // `shares`: the last expert is always among them, and is weighed by its sigmoid.
   __device__ Choice(const float* logits, int experts, int count, bool sums_chosen, bool shares) {
     experts -= shares, count -= shares;
     const float shared_logit = shares ? __ldcg(logits + experts) : 0;
+    saw_nan = is_nan(shared_logit);
     u32 keys[WORDS];
 #pragma unroll
     for (int i = 0; i < WORDS; ++i) {
-      const bool exists = 32 * i + lane_id() < experts;
-      weights[i] = exists ? __ldcg(logits + 32 * i + lane_id()) : minus_infinity();
-      keys[i] = exists ? key_of(weights[i]) : 0;
+      const bool exists = 32 * i + lane < experts;
+      weights[i] = exists ? __ldcg(logits + 32 * i + lane) : minus_infinity();
+      keys[i] = exists ? key_of(weights[i]) : 0, saw_nan |= is_nan(weights[i]);
     }
     float top = 0;
 #pragma unroll 1
@@ -35,25 +38,25 @@ class Choice {
       u32 own = 0, own_rank = 0;
 #pragma unroll
       for (int i = 0; i < WORDS; ++i)
-        if (keys[i] > own) own = keys[i], own_rank = ~(32 * i + lane_id());
+        if (keys[i] > own) own = keys[i], own_rank = ~(32 * i + lane);
       const u32 best = __reduce_max_sync(ALL_LANES, own), expert = ~__reduce_max_sync(ALL_LANES, own == best ? own_rank : 0);
       if (round == 0) top = value_of(u64(best) << 32);
 #pragma unroll
       for (int i = 0; i < WORDS; ++i) {
         chosen[i] |= expert / 32 == i ? 1u << expert % 32 : 0;
-        keys[i] = expert == 32 * i + lane_id() ? 0 : keys[i];
+        keys[i] = expert == 32 * i + lane ? 0 : keys[i];
       }
     }
     float total = 0;
 #pragma unroll
     for (int i = 0; i < WORDS; ++i) {
       weights[i] = ptx::exp2((weights[i] - top) * LOG2_E);
-      total += !sums_chosen || chosen[i] >> lane_id() & 1 ? weights[i] : 0;
+      total += !sums_chosen || chosen[i] >> lane & 1 ? weights[i] : 0;
     }
     const float scale = ptx::reciprocal(lanes_sum(total));
 #pragma unroll
     for (int i = 0; i < WORDS; ++i) {
-      weights[i] = shares && 32 * i + lane_id() == experts ? sigmoid_of_log2(shared_logit * LOG2_E) : weights[i] * scale;
+      weights[i] = shares && 32 * i + lane == experts ? sigmoid_of_log2(shared_logit * LOG2_E) : weights[i] * scale;
       chosen[i] |= shares && experts / 32 == i ? 1u << experts % 32 : 0;
     }
   }
@@ -64,6 +67,6 @@ class Choice {
     int before = 0;
 #pragma unroll
     for (int i = 0; i < WORDS; before += __popc(chosen[i++]))
-      if (chosen[i] >> lane_id() & 1) visit(before + __popc(chosen[i] & ((1u << lane_id()) - 1)), 32 * i + lane_id(), weights[i]);
+      if (chosen[i] >> lane & 1) visit(before + __popc(chosen[i] & ((1u << lane) - 1)), 32 * i + lane, weights[i]);
   }
 };

@@ -136,12 +136,13 @@ __device__ inline bool advance(const Arguments& args) {
   if (MOST_DRAFTS && threadIdx.x == 0) time_step(args);
   __syncwarp();
   Deal deal = {};
-  if (warp_id() == 0) deal = end_step(args, halts);
+  const bool plans = uniform(warp_id()) == 0;
+  if (plans) deal = end_step(args, halts);
   if (MOST_DRAFTS && step_section() == MODEL) {
-    if (warp_id() == 0) call_for_drafts(args, deal);
+    if (plans) call_for_drafts(args, deal);
     __syncwarp(), compute_sync(), propose(args);
   }
-  if (warp_id() > 0) return true;
+  if (!plans) return true;
   const bool is_guessing = MOST_DRAFTS && find_drafts(args, deal);
   if (!is_guessing) plan_step(args, deal);
   if (const bool takes_step = __ballot_sync(ALL_LANES, deal.taken) && !is_guessing; lane_id() == 31) args.control->steps_left = deal.steps_left - takes_step;

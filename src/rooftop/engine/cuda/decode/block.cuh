@@ -14,7 +14,7 @@ constexpr int ACTIVE_THREADS = 32 * (LOADER + FETCHING_WARPS);
 constexpr int COMPUTE_REGISTERS = 224, OTHER_REGISTERS = 56;
 static_assert(THREADS == COMPUTE_THREADS + 128 && ACTIVE_THREADS <= THREADS && SAMPLING_THREADS == COMPUTE_THREADS);
 
-enum { START_BARRIER, MEETING_BARRIER, COMPUTE_BARRIER, OPEN_BARRIER, CLOSE_BARRIER };
+enum { START_BARRIER, MEETING_BARRIER, COMPUTE_BARRIER, VOTE_BARRIER, OPEN_BARRIER, CLOSE_BARRIER };
 
 constexpr int STAGED_BYTES = STRIP * 2 + 16;  // a row of a strip; the padding spreads rows over the banks
 constexpr int SUMMED_TILES = PORTABLE ? WARPS / 2 : WARPS;  // at a time
@@ -86,11 +86,11 @@ struct Scratch {
   };
   Step step;
   u64 slice_end, step_start;  // zero until the first step
+  u64* stamps;                // of this step
   int first_item[VARIANTS][STEP_ROWS + 1];  // of each row's attention
   int first_bundle[VARIANTS][STEP_ROWS + 1];  // likewise; all zero unless rows are to share their reading of the KV
   Routing routing;
   volatile bool is_late;
-  bool is_leaving;  // set only while the computing warps wait for a phase
 };
 
 // The table must start at a multiple of its size, and shared memory starts at most 1 KB past one.
@@ -109,5 +109,9 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 __device__ inline Shared& shared() { return *reinterpret_cast<Shared*>(ptx::dynamic_shared()); }
 __device__ inline int step_section() { return MOST_GUESSES ? shared().step.section : MODEL; }
 __device__ inline u32 level_table() { return ptx::shared_address(shared().room_for_levels) + 0xffff & ~0xffff; }
-__device__ inline void compute_sync() { ptx::barrier<COMPUTE_BARRIER, COMPUTE_THREADS>(); }
-__device__ inline bool compute_any(bool vote) { return ptx::barrier_any<COMPUTE_BARRIER, COMPUTE_THREADS>(vote); }
+__device__ inline void compute_sync() { ptx::aligned_barrier<COMPUTE_BARRIER, COMPUTE_THREADS>(); }
+__device__ inline bool compute_any(bool vote) { return ptx::barrier_any<VOTE_BARRIER, COMPUTE_THREADS>(vote); }
+
+// Ends code in which lanes may spin or shuffle apart. Without it the compiler would assume so of the whole loop over phases,
+// and guard every branch and barrier. For the same reason the frequent phases branch on `uniform(warp_id())`.
+__device__ inline void regroup() { compute_sync(); }

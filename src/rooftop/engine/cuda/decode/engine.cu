@@ -16,7 +16,7 @@ __device__ inline int workers_of(const Phase& phase) {
   return phase.op == ATTEND ? min(attention_items(phase.variant()), int(gridDim.x)) : phase.workers;
 }
 
-__device__ inline int rank_in(const Phase& phase) { return phase.op == ATTEND || phase.is(RECUR) ? attention_rank() : blockIdx.x; }
+__device__ inline int rank_in(const Phase& phase) { return phase.op == ATTEND || phase.is(RECUR) ? attention_rank() : product_rank(phase); }
 
 // A step of the model goes on through a drafter's CONTEXT.
 constexpr int MODEL_END = SECTION_ENDS[CONTEXT], DRAFTER_END = SECTION_ENDS[DRAFTER];
@@ -45,7 +45,7 @@ __device__ inline bool begin_step(const Arguments& args) {
   if (shared().is_late) return false;  // nobody waits between the two meetings, so all see the same
   if (threadIdx.x < sizeof(Step) / 8)
     reinterpret_cast<u64*>(&shared().step)[threadIdx.x] = __ldcg(reinterpret_cast<const u64*>(args.step) + threadIdx.x);
-  if (COMPUTES && warp_id() == WARPS - 1) {
+  if (COMPUTES && uniform(warp_id()) == WARPS - 1) {
     number_attention<Heads<0>>(args, *args.step);
     if (VARIANTS > 1) number_attention<Heads<VARIANTS - 1>>(args, *args.step);
   }
@@ -56,12 +56,13 @@ __device__ inline bool begin_step(const Arguments& args) {
 __device__ inline void load(const Arguments& args) {
   Loader loader = {};
   while (begin_step(args)) {
-    if (PORTABLE || lane_id() == 0) {
+    if (is_fetching_lane()) {
       loader.deadline = Deadline::from_now(args);
       fence_before_fetches();
       for (int p = first_planned(args); p < end_of_planned(args); ++p) {
         const Phase& phase = args.program[p];
         if (rank_in(phase) >= workers_of(phase)) continue;
+        if (phase.queue) loader.queue = min(int(phase.queue), SLOTS);
         if (phase.op == ATTEND) with_attention(phase, [&](auto attention) { attention.load_pages(loader, phase); });
         else if (phase.is_product()) load_matrix(args, loader, phase);
       }
@@ -76,16 +77,17 @@ __device__ inline void hand_over(const Arguments& args) {
   Signaller signaller = {args, args.stamps, Deadline::from_now(args)};
   do {
     if (args.first == ADVANCE_PHASE) {
-      if (blockIdx.x == 0) signaller.run(ADVANCE_PHASE, signaller.wait(ADVANCE_PHASE));
+      if (blockIdx.x == 0) signaller.run(ADVANCE_PHASE, signaller.wait(ADVANCE_PHASE), 0, 1);
       signaller.expected += 1;
       signaller.wait(EMBED_PHASE);
     }
+    if (lane_id() == 0) shared().stamps = signaller.stamps;
     if (!begin_step(args)) break;
     signaller.deadline = Deadline::from_now(args);
     for (int p = first_planned(args); p < end_of_planned(args); ++p) {
-      const int workers = workers_of(args.program[p]);
+      const int rank = rank_in(args.program[p]), workers = workers_of(args.program[p]);
       // The first has waited already, for the plan.
-      if (rank_in(args.program[p]) < workers && !signaller.run(p, p == first_of_step() || signaller.wait(p))) break;
+      if (rank < workers && !signaller.run(p, p == first_of_step() || signaller.wait(p), rank, workers)) break;
       signaller.expected += workers;
     }
     if (signaller.stamps) signaller.stamps += PHASES * MARKS * gridDim.x;
@@ -109,12 +111,17 @@ __device__ inline void fetch_masks(const Arguments& args, const Phase& head) {
   const Step& step = shared().step;
   if (!(step.ops >> ADJUST & 1)) return;
   for (int i = blockIdx.x; i < step.drawers; i += head.workers) fetch_mask(drawing_row(args, i), compute_sync);
+  regroup();
 }
 
-__device__ __forceinline__ bool run_phase(const Arguments& args, const Phase& phase, Slot& slot, Deadline deadline) {
-  if (phase.is_product())
-    return shared().step.rows <= 8 ? linear<1>(args, phase, slot, deadline) : linear<2>(args, phase, slot, deadline);
-  if (phase.op == ATTEND) return with_attention(phase, [&](auto attention) { return attention.run(args, phase, slot, deadline); });
+__device__ __forceinline__ bool run_phase(const Arguments& args, const Phase& phase, Slot& slot, Handover& handover) {
+  if (phase.is_product()) {
+    if (phase.sums_experts() && routes(args, phase)) route(args, phase, handover);
+    if (!(shared().step.rows <= 8 ? linear<1>(args, phase, slot, handover) : linear<2>(args, phase, slot, handover))) return false;
+    if (phase.op == HEAD) fetch_masks(args, phase);
+    return true;
+  }
+  if (phase.op == ATTEND) return with_attention(phase, [&](auto attention) { return attention.run(args, phase, slot, handover); });
   if (phase.is(RECUR)) return recur(args, phase, rank_in(phase));
   if (!await_inputs()) return false;
   const Step& step = shared().step;
@@ -124,21 +131,25 @@ __device__ __forceinline__ bool run_phase(const Arguments& args, const Phase& ph
   else if (phase.is(SETTLE)) settle_states(args);
   else if (MOST_GUESSES && phase.op < HEAD) run_drafter_phase(args, phase);
   else sample_rows(args, phase);
+  regroup();
   return true;
 }
 
 __device__ __forceinline__ void compute(const Arguments& args) {
   Slot slot;
+  Handover handover = {args};
   do {
     if (args.first == ADVANCE_PHASE && blockIdx.x == 0 && advance(args)) publish_outputs();
+    regroup();
     if (!begin_step<true>(args)) break;
-    const Deadline deadline = Deadline::from_now(args);
-    for (int p = first_planned(args); p < end_of_planned(args); ++p) {
-      const Phase& phase = args.program[p];
-      if (rank_in(phase) >= workers_of(phase)) continue;
-      if (!run_phase(args, phase, slot, deadline)) break;
-      if (phase.op == HEAD) fetch_masks(args, phase);
-      publish_outputs();
+    handover.deadline = Deadline::from_now(args), handover.pass(args.first == ADVANCE_PHASE);
+    for (handover.phase = first_planned(args); handover.phase < end_of_planned(args); ++handover.phase) {
+      const Phase& phase = args.program[handover.phase];
+      if (rank_in(phase) < workers_of(phase)) {
+        if (!run_phase(args, phase, slot, handover)) break;
+        publish_outputs();
+      }
+      handover.pass(workers_of(phase));
     }
   } while (repeats(args));
 }
@@ -148,7 +159,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) engine(const __grid_con
     init_ring();
     if (EXPERTS) init_routing();
     ptx::mbarrier_init(ptx::shared_address(&shared().meeting), ACTIVE_THREADS);
-    shared().is_late = shared().is_leaving = false, shared().slice_end = shared().step_start = 0, shared().step.section = MODEL;
+    shared().is_late = false, shared().slice_end = shared().step_start = 0, shared().step.section = MODEL;
   }
   if (HAS_LEVEL_TABLE) LevelsInTable::fill(*reinterpret_cast<LevelTable*>(ptx::dynamic_shared() + (level_table() - ptx::shared_address(&shared()))), THREADS);
   ptx::barrier<START_BARRIER, THREADS>();

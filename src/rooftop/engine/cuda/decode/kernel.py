@@ -1,11 +1,13 @@
 """The host's side of engine.cu: its constants, its arguments and its launch."""
 
 import functools
+import math
 import operator
 from typing import assert_never
 
 from ....runtime.card import Card
 from ....runtime.compiler import Source
+from ....runtime.integers import ceil_div
 from ....runtime.structs import Struct, address
 from ...options import Launch
 from ...program import (
@@ -30,7 +32,7 @@ from ...program import (
     Settle,
     Tap,
 )
-from ...weights.formats import BF16, Format, Formats
+from ...weights.formats import BF16, Formats
 from ..config import (
     SEQUENCE_ROWS,
     STEP_ROWS,
@@ -52,8 +54,10 @@ from ..sampler import structs as sampler
 from ..weights import layout
 from ..weights.matrix import layout_constants, unit_bytes
 from .drafts.forecast import drafting_constants, first_forecast
+from .handovers import Handover, plan_handovers
 from .structs import Flag, Mark, PhaseArgument, arguments_struct
 
+LOADED_LATENCY = 1.43e-6  # of a copy, while memory runs at its full rate
 SLICE_SECONDS = 0.04
 THREADS = 32 * (WARPS + 4)
 TIMEOUT_SECONDS = 20  # far above any step, since other programs may take turns on the card
@@ -91,12 +95,18 @@ def op_of(phase: Phase) -> Op:
             assert_never(phase)
 
 
-def flags_of(phase: Phase, shape: Shape) -> Flag:
+def runs_beside_next(phase: Product) -> bool:
+    """A recurrence's rates are a small product, and take the blocks that the large one leaves."""
+    return phase.is_aside and phase.reads is Buffer.RESIDUAL
+
+
+def flags_of(phase: Phase, handover: Handover, shape: Shape) -> Flag:
     holds = {Flag.OWN_EPSILON: shape.epsilon(phase) != shape.model.epsilon}
     if isinstance(phase, Product):
         holds[Flag.SPARSE], holds[Flag.SUMS_EXPERTS] = bool(phase.experts), phase.sums_experts
         holds[Flag.UNNORMED] = not phase.norm and phase.epilogue is not Epilogue.ADD
         holds[Flag.ASIDE], holds[Flag.RESTARTS] = phase.is_aside, phase.restarts
+        holds[Flag.FROM_LAST] = runs_beside_next(phase)
         holds[Flag.HAS_FACTORS] = isinstance(phase, Route) and bool(phase.factors)
     elif isinstance(phase, Join):
         holds[Flag.TWO_BRANCHES] = bool(phase.branch_norms)
@@ -106,22 +116,24 @@ def flags_of(phase: Phase, shape: Shape) -> Flag:
         holds[Flag.SECOND_VARIANT] = shape.variant_of(phase.mixer) == 1
         holds[Flag.SKIPS_FIRST] = phase.skips_first
         holds[Flag.OF_BLOCK], holds[Flag.SEES_AHEAD] = phase.is_of_block, phase.sees_ahead
-    elif isinstance(phase, Guess):
-        holds[Flag.ADDS_PRODUCTS] = phase.adds_products
-    return Flag(sum(flag for flag in holds if holds[flag]))
+    return handover.flags | sum(flag for flag in holds if holds[flag])
 
 
-def copies_in_flight(formats: list[Format]) -> int:
+def copies_in_flight(copy_bytes: int, card: Card) -> int:
     """Counts the copies that fill the bus. More would delay the hand-overs behind them."""
-    bits = min(format.bits for format in formats)
-    return 2 if bits >= 16 else 3 if bits >= 8 else 4
+    if card.is_portable:
+        return 3
+    needed = card.memory_bandwidth * LOADED_LATENCY / card.multiprocessors
+    return min(max(2, math.ceil(needed / copy_bytes)), 8)
 
 
 def kernel_source(program: Program, formats: Formats, card: Card) -> Source:
     model, shape, held = program.model, shape_of(program), layout.kernel_formats(program, formats)
+    phases = program.phases
     sparse = next((phase for phase in program.products() if phase.experts), None)
     experts = sparse and sparse.experts
     slot_units = max(unit_bytes(BF16), *(2 * unit_bytes(f) * f.is_quantised for f in held))
+    flags = map(functools.partial(flags_of, shape=shape), phases, plan_handovers(phases))
     return source("decode/engine.cu").where(
         **shape.attention_constants(),
         **shape.recurrence_constants(),
@@ -132,9 +144,9 @@ def kernel_source(program: Program, formats: Formats, card: Card) -> Source:
         **epilogue_constants(program),
         **{f"MARK_{mark.name}": mark for mark in Mark},
         MARKS=len(Mark),
-        OPS=sum({1 << op_of(phase) for phase in program.phases}),
-        FLAGS=functools.reduce(operator.or_, (flags_of(p, shape) for p in program.phases)),
-        PHASES=len(program.phases),
+        OPS=sum({1 << op_of(phase) for phase in phases}),
+        FLAGS=functools.reduce(operator.or_, flags),
+        PHASES=len(phases),
         STEP_ROWS=STEP_ROWS,
         SEQUENCE_ROWS=SEQUENCE_ROWS,
         HIDDEN=model.hidden,
@@ -157,7 +169,6 @@ def kernel_source(program: Program, formats: Formats, card: Card) -> Source:
         AHEAD=2 if card.is_portable else 0,
         SHARED_BYTES=card.shared_bytes,
         SLOT_BYTES=WARPS * slot_units,
-        IN_FLIGHT=3 if card.is_portable else copies_in_flight(held),
     )
 
 
@@ -166,7 +177,7 @@ class PersistentKernel:
         self._program, self._shape, self._card = program, shape_of(program), card
         self._formats = layout.kernel_formats(program, formats)
         self._kernel = card.kernel(kernel_source(program, formats, card), "engine")
-        model = program.model
+        model, self._handovers = program.model, plan_handovers(program.phases)
         self.arguments = arguments_struct(len(program.phases))(
             timeout_ns=TIMEOUT_SECONDS * 10**9,
             slice_ns=round(SLICE_SECONDS * 1e9),
@@ -212,36 +223,48 @@ class PersistentKernel:
 
     def _encode(self, number: int, memory: Memory) -> Struct:
         phase, shape, buffers = self._program.phases[number], self._shape, memory.step_buffers
+        handover = self._handovers[number]
         encoded = PhaseArgument(
             vector=address(memory.operands.vectors[number]),
             gain=address(memory.operands.gains[number]),
             op=op_of(phase),
-            flags=flags_of(phase, shape),
+            flags=flags_of(phase, handover, shape),
+            blanked=handover.blanked,
             index=phase.round if isinstance(phase, Sample) else phase.layer or 0,
-            workers=self._workers(phase),
+            workers=self._workers(number),
         )
         if isinstance(phase, Tap):
             encoded.index = phase.number
         if isinstance(phase, Reader):
-            encoded.matrix = memory.operands.matrices[phase.matrix.name].argument(self._formats)
-            encoded.scale = phase.scale
+            matrix = memory.operands.matrices[phase.matrix.name]
+            encoded.matrix, encoded.scale = matrix.argument(self._formats), phase.scale
+            encoded.matrix.tiles //= layout.fold_of(phase)
+            encoded.matrix.strips *= layout.fold_of(phase)
+            units = min(WARPS, encoded.matrix.strips) << matrix.format.is_quantised
+            encoded.queue = copies_in_flight(units * unit_bytes(matrix.format), self._card)
         if isinstance(phase, Product):
             encoded.epilogue = phase.epilogue
-            encoded.rows = buffers[shape.input_name(phase)].data_ptr()
+            is_twin = Flag.TWIN in handover.flags and phase.reads is Buffer.RESIDUAL
+            encoded.rows = buffers["twin_normed" if is_twin else shape.input_name(phase)].data_ptr()
         elif isinstance(phase, Attend):
             encoded.matrix.data = memory.pages_of(phase.layer or 0)
             encoded.rows = buffers[shape.attended_name(phase.mixer)].data_ptr()
             encoded.scale = score_scale(phase.mixer)
+            encoded.queue = copies_in_flight(WARPS * unit_bytes(BF16), self._card)
         elif isinstance(phase, Recur):
             encoded.matrix.data = memory.pages_of(phase.layer or 0)
             encoded.rows = buffers["gated"].data_ptr()
             encoded.gain = address(buffers.get(f"kept {phase.layer}"))
         return encoded
 
-    def _workers(self, phase: Phase) -> int:
+    def _workers(self, number: int) -> int:
+        phase = self._program.phases[number]
         if isinstance(phase, Join | Pair | Place | EmbedGuess):
             return min(STEP_ROWS * (1 + isinstance(phase, Pair)), self.blocks)
         # Every block must route, which it does in the first product with experts.
         if not isinstance(phase, Product) or (phase.experts and not phase.sums_experts):
             return self.blocks
-        return workers_for(layout.expert_rows(phase) // TILE, self.blocks)
+        tiles, blocks = layout.expert_rows(phase) // (layout.fold_of(phase) * TILE), self.blocks
+        if runs_beside_next(phase):
+            blocks = min(blocks, max(blocks - self._workers(number + 1), ceil_div(tiles, WARPS)))
+        return workers_for(tiles, blocks)

@@ -2,7 +2,7 @@
 // The loader fills it in the order of use and ignores phase boundaries, so memory stays busy during hand-overs.
 #pragma once
 #include "common/fetch.cuh"
-#include "decode/sync.cuh"
+#include "decode/deadline.cuh"
 
 struct Slot {
   int index = 0;
@@ -12,6 +12,9 @@ struct Slot {
     const bool wraps = index + count >= SLOTS;
     return {index + count - (wraps ? SLOTS : 0), lap ^ wraps};
   }
+
+  // The lap before the first counts as filled.
+  __device__ Slot before(int count) const { return {index - count + (index < count ? SLOTS : 0), lap ^ (index < count)}; }
 
   // For a count of up to MOST, which may be more than a lap.
   template <int MOST>
@@ -48,8 +51,8 @@ struct Load {
 // Where shared memory allows only a few slots, the L2 stands in for more: a load goes there first, and is copied AHEAD loads later.
 struct Loader {
   Deadline deadline;
-  Slot next, oldest;
-  int in_flight = 0;
+  Slot next;
+  int queue = SLOTS;  // copies that may be in flight
   u32 routing_turn = 0;
   bool on_time = true;
   Load delayed[AHEAD + 1] = {};
@@ -72,25 +75,19 @@ struct Loader {
   }
 
   __device__ void copy(const Load& load) {
-    if (on_time && in_flight == min(IN_FLIGHT, SLOTS)) on_time = retire_oldest();
-    on_time = on_time && deadline.wait([&] { return next.is_free(); });
+    on_time = on_time && deadline.wait([&] { return next.before(queue).is_filled() & next.is_free(); });
     if (!on_time) return;
     const Fetch fetch(next.filled(), load.second ? 2 * load.bytes : load.bytes);
     fetch.copy<SLOT_BYTES>(next.data(), load.source, load.bytes, true);
     if (load.second) fetch.copy<SLOT_BYTES / 2>(next.data() + SLOT_BYTES / 2, load.second, load.bytes, true);
-    next = next + 1, ++in_flight;
-  }
-
-  __device__ bool retire_oldest() {
-    if (!deadline.wait([&] { return oldest.is_filled(); })) return false;
-    oldest = oldest + 1, --in_flight;
-    return true;
+    next = next + 1;
   }
 
   // No copy may land in a block that has left, so even a late one gives them another second.
   __device__ void finish() {
     flush();
     deadline.time = max(deadline.time, ptx::nanoseconds() + 1'000'000'000);
-    while (in_flight && retire_oldest()) {}
+#pragma unroll 1
+    for (int back = SLOTS; back > 0 && deadline.wait([&] { return next.before(back).is_filled(); });) --back;
   }
 };

@@ -10,9 +10,11 @@ struct Phase {
   const float* gain;    // of the next norm; attention: of each query and key head, or its sinks, or null; a router: of each expert;
                         // a recurrence: where its drafts' projections are kept
   u8 op, epilogue;
-  u16 flags;
-  u16 index;            // the layer, or a filter's round
+  u8 index;             // the layer, or a filter's round
+  u8 queue;             // its copies that may be in flight
+  u32 flags;
   u16 workers;          // blocks that share the work
+  u16 blanked;          // an early phase's pieces of 16 bytes, in each row, that the phase before writes
   float scale;          // of a table's row, of a product without a norm, or of the scores, with log2(e)
 
   // What the model never has costs the kernel nothing.
@@ -78,13 +80,14 @@ struct Drafting {
 
 struct Arguments {
   Control* control;
-  u32* arrivals;             // zero at launch: the hand-overs' counter, and a line later the bundles'
+  u64* arrivals;             // zero at launch: the hand-overs' counter, and a line later the bundles'
   Sequence* sequences;       // [STEP_ROWS], since each needs a row
   Step* step;
   float* residual;           // [STEP_ROWS][HIDDEN_WIDTH]
   u16* normed;               // [STEP_ROWS][HIDDEN_WIDTH]: residual times gain, still to be scaled
+  u16* twin_normed;          // takes turns with it, so that one can be blanked while the other is read
   u16* further_normed[2];    // the same under other gains
-  float* sum_squares;        // [STEP_ROWS][SUM_SQUARES_WIDTH]: of the residual, by tile
+  float* sum_squares;        // [2][STEP_ROWS][SUM_SQUARES_WIDTH]: of the residual, by tile, for each of the twins
   float* products;           // [STEP_ROWS][rows of the matrix]: projections, a router's logits, or a branch
   float* aside;              // likewise: a DeltaNet's rates, or a second branch
   u16* gated;                // [STEP_ROWS][columns of the next matrix]
@@ -109,6 +112,10 @@ struct Arguments {
 };
 
 __device__ inline float epsilon_of(const Arguments& args, const Phase& phase) { return phase.has(OWN_EPSILON) ? args.drafter_epsilon : args.epsilon; }
+
+__device__ inline float* sum_squares_of(const Arguments& args, const Phase& phase, int row) {
+  return args.sum_squares + (phase.has(TWIN) * STEP_ROWS + row) * SUM_SQUARES_WIDTH;
+}
 
 // A launch runs either the whole program, over and over, or one phase.
 __device__ inline bool repeats(const Arguments& args) { return args.last - args.first == PHASES; }

@@ -44,7 +44,10 @@ class Flag(enum.IntFlag):
     SKIPS_FIRST = enum.auto()
     OF_BLOCK = enum.auto()
     SEES_AHEAD = enum.auto()
-    ADDS_PRODUCTS = enum.auto()
+    FROM_LAST = enum.auto()  # a product's workers are counted from the last block
+    EARLY = enum.auto()
+    READS_NEW_NORM = enum.auto()  # which the phase before has written
+    TWIN = enum.auto()  # the normed residual that it reads or writes is that one
 
 
 def step_struct(shape: Shape) -> type[Struct]:

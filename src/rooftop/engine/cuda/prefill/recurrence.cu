@@ -58,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) recur_decoders(const
 
 // A warp takes one vector through CONVOLVED_ROWS rows, so that it loads most of them only once.
 extern "C" __global__ void __launch_bounds__(32 * WARPS) convolve(const __grid_constant__ Arguments args) {
-  ptx::follow_previous();
+  ptx::await_previous();  // if invited, the scan's blocks would crowd onto the first multiprocessors to fall free
   constexpr int VECTORS = CHANNELS / DELTA_SIZE;
   const int number = blockIdx.x * WARPS + warp_id(), vector = number % VECTORS, first = number / VECTORS * CONVOLVED_ROWS;
   const int kind = min(vector / DELTA_KEY_HEADS, int(VALUE)), head = (vector - kind * DELTA_KEY_HEADS) * (kind == VALUE ? 1 : DELTA_GROUP);
@@ -86,65 +86,130 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) convolve(const __grid_c
   }
 }
 
-constexpr int SCANNING_THREADS = 4 * SCANNED_COLUMNS;
+// The scan is bound by its multiply-adds, as long as little else is issued. So a lane takes one column of several heads,
+// which share their queries and keys, and four neighbouring lanes load the same parts of those.
+using Scanned = Columns<SCANNED_HEADS, sizeof(HeadState), 4>;
+constexpr int SCANNING_THREADS = 8 * SCANNED_COLUMNS;
 
 struct StagedRow {
   float4 query[DELTA_SIZE / 4], key[DELTA_SIZE / 4];
-  alignas(16) float values[SCANNED_COLUMNS];
-  Rates rates;
+  alignas(16) float values[SCANNED_HEADS][SCANNED_COLUMNS];
+  Rates rates[SCANNED_HEADS];
 };
-static_assert(2 * STAGED_ROWS * sizeof(StagedRow) == SCAN_SHARED_BYTES && SCANNING_THREADS > 3 * 32);
 
-// Takes some columns through the rows [begin, end). While it works on STAGED_ROWS of them, the next are on their way.
-__device__ inline void scan_rows(const Arguments& args, Columns<2>& columns, int head, int begin, int end) {
-  auto& stages = *reinterpret_cast<StagedRow(*)[2][STAGED_ROWS]>(ptx::dynamic_shared());
-  // A thread copies the same 16 bytes of every row.
-  constexpr int QUADS = DELTA_SIZE / 4, PIECES = sizeof(StagedRow) / 16;
-  const int piece = threadIdx.x, kind = min(piece / QUADS, int(VALUE)), first_column = columns.first / SCANNED_COLUMNS * SCANNED_COLUMNS;
-  const int source = piece == PIECES - 1 ? CHANNELS + 4 * head : channel_of(kind, head) + 4 * (piece - kind * QUADS) + (kind == VALUE ? first_column : 0);
-  const auto ask_for = [&](int first, int stage) {
-#pragma unroll 4
-    for (int i = 0; piece < PIECES && i < min(STAGED_ROWS, end - first); ++i)
-      ptx::copy_async(ptx::shared_address(&stages[stage][i]) + 16 * piece, reinterpret_cast<const float*>(&convolved(args, first + i)) + source);
-  };
-  __syncthreads();
-  ask_for(begin, 0);
-#pragma unroll 1
-  for (int first = begin, stage = 0; first < end; first += STAGED_ROWS, stage ^= 1) {
-    ptx::wait_copies(), __syncthreads();
-    ask_for(first + STAGED_ROWS, stage ^ 1);
-    const auto& rows = stages[stage];
-    const int last = min(STAGED_ROWS, end - first) - 1, own = columns.first % SCANNED_COLUMNS;
-    float outputs[2];
-    const auto store = [&](int i) {
-      if (lane_id() % 8 == 0) *reinterpret_cast<float2*>(convolved(args, first + i).channels + channel_of(VALUE, head) + columns.first) = make_float2(outputs[0], outputs[1]);
-    };
-    columns.write(rows[0].key, rows[0].values + own, rows[0].rates);
-#pragma unroll 3
-    for (int i = 0; i < last; ++i) columns.read_and_write(rows[i].query, outputs, rows[i + 1].key, rows[i + 1].values + own, rows[i + 1].rates), store(i);
-    columns.read(rows[last].query, outputs), store(last);
+struct alignas(16) Terms { float of_head[4]; };
+
+struct ScanScratch {
+  StagedRow stages[2][STAGED_ROWS];
+  Terms terms[STAGED_ROWS][SCANNING_THREADS + 4];  // of the outputs; the padding spreads rows over the banks
+};
+static_assert(sizeof(ScanScratch) == SCAN_SHARED_BYTES && sizeof(StagedRow) <= 16 * SCANNING_THREADS);
+
+// Some columns of some heads, on their way through a chunk's rows.
+struct Scan {
+  const Arguments& args;
+  const int head, first_column;
+
+  __device__ static ScanScratch& scratch() { return *reinterpret_cast<ScanScratch*>(ptx::dynamic_shared()); }
+  __device__ static int own_column() { return warp_id() * 4 + lane_id() % 4; }
+
+  // A thread copies the same 16 bytes of every row. Returns where those are among its floats.
+  __device__ int staged_source() const {
+    const int at = 4 * threadIdx.x, value = at - 2 * DELTA_SIZE, rate = value - SCANNED_HEADS * SCANNED_COLUMNS;
+    if (value < 0) return channel_of(at / DELTA_SIZE, head) + at % DELTA_SIZE;
+    return rate < 0 ? channel_of(VALUE, head + value / SCANNED_COLUMNS) + first_column + value % SCANNED_COLUMNS : CHANNELS + 4 * head + rate;
   }
-}
 
-// A block to SCANNED_COLUMNS of a head of a chunk, so that a single prompt fills the card.
-extern "C" __global__ void __launch_bounds__(SCANNING_THREADS) scan(const __grid_constant__ Arguments args) {
+  __device__ void ask_for(int first, int end, int stage, int source) const {
+    const float* const own = convolved(args, first).channels + source;
+    const int count = threadIdx.x < sizeof(StagedRow) / 16 ? end - first : 0;
+#pragma unroll
+    for (int i = 0; i < STAGED_ROWS; ++i)
+      if (i < count) ptx::copy_async(ptx::shared_address(&scratch().stages[stage][i]) + 16 * threadIdx.x, own + i * (CONVOLVED_BYTES / 4));
+  }
+
+  // What a row writes to the memory.
+  struct Token {
+    Scanned::Vector key;
+    float values[SCANNED_HEADS];
+    Rates rates[SCANNED_HEADS];
+
+    __device__ explicit Token(const StagedRow& row) : key(row.key) {
+#pragma unroll
+      for (int c = 0; c < SCANNED_HEADS; ++c) values[c] = row.values[c][own_column()], rates[c] = row.rates[c];
+    }
+  };
+
+  // A warp may be alone on its scheduler. So a token's query goes with the next one's key, whose butterfly it hides.
+  __device__ static void take(Scanned& columns, const StagedRow* rows, int count) {
+    Token token(rows[0]);
+    float held[SCANNED_HEADS];
+    columns.read(token.key, held);
+#pragma unroll 4
+    for (int i = 0; i < count; ++i) {
+      const Token next(rows[min(i + 1, count - 1)]);
+      const Scanned::Vector query(rows[i].query);
+#pragma unroll
+      for (int c = 0; c < SCANNED_HEADS; ++c) columns.correct(c, token.key, held[c], token.values[c], token.rates[c]);
+      Terms terms = {};
+      columns.read(next.key, held), columns.chains(query, terms.of_head);
+      scratch().terms[i][threadIdx.x] = terms, token = next;
+    }
+  }
+
+  // Nothing waits for an output, so its butterfly is left until a lane can do a whole one.
+  __device__ void store_outputs(int first, int count) const {
+    __syncwarp();
+#pragma unroll
+    for (int done = 0; done < STAGED_ROWS; done += 8) {
+      const int row = done + lane_id() / 4;
+      if (row >= count) continue;
+      const Terms* const terms = &scratch().terms[row][32 * warp_id() + lane_id() % 4];
+#pragma unroll
+      for (int c = 0; c < SCANNED_HEADS; ++c) {
+        const auto two = [&](int lane) { return terms[4 * lane].of_head[c] + terms[4 * lane + 4].of_head[c]; };
+        convolved(args, first + row).channels[channel_of(VALUE, head + c) + first_column + own_column()] = (two(0) + two(2)) + (two(4) + two(6));
+      }
+    }
+  }
+
+  // While it works on STAGED_ROWS of the rows [begin, end), the next are on their way.
+  __device__ void run(Scanned& columns, int begin, int end) const {
+    const int source = staged_source();
+    __syncthreads();
+    ask_for(begin, end, 0, source);
+#pragma unroll 1
+    for (int first = begin, stage = 0; first < end; first += STAGED_ROWS, stage ^= 1) {
+      ptx::wait_copies(), __syncthreads();
+      ask_for(first + STAGED_ROWS, end, stage ^ 1, source);
+      const int count = min(STAGED_ROWS, end - first);
+      take(columns, scratch().stages[stage], count), store_outputs(first, count);
+    }
+  }
+};
+
+// A block to SCANNED_COLUMNS of SCANNED_HEADS of a chunk. With Qwen's 16 keys, a single prompt makes 128 blocks.
+extern "C" __global__ void __launch_bounds__(SCANNING_THREADS, 1) scan(const __grid_constant__ Arguments args) {
   ptx::follow_previous();
-  constexpr int PARTS = DELTA_SIZE / SCANNED_COLUMNS;
-  const Chunk chunk = args.chunks[blockIdx.x / (PARTS * DELTA_HEADS)];
-  const int head = blockIdx.x / PARTS % DELTA_HEADS, part = blockIdx.x % PARTS;
+  constexpr int PARTS = DELTA_SIZE / SCANNED_COLUMNS, TEAMS = DELTA_HEADS / SCANNED_HEADS;
+  const Chunk chunk = args.chunks[blockIdx.x / (PARTS * TEAMS)];
+  const int head = blockIdx.x / PARTS % TEAMS * SCANNED_HEADS, part = blockIdx.x % PARTS;
   if (chunk.count == 0) return;
-  Columns<2> columns(head_state(args.states, chunk.state, head), part * SCANNED_COLUMNS + threadIdx.x / 8 * 2, chunk.position);
+  const Scan scan = {args, head, part * SCANNED_COLUMNS};
+  const int column = scan.first_column + scan.own_column();
+  Scanned columns(head_state(args.states, chunk.state, head), column, chunk.position);
 #pragma unroll 1
   for (int done = 0; done < chunk.count;) {
     const bool saves = done < chunk.saved_rows;
-    const int end = saves ? chunk.saved_rows : chunk.count;
-    scan_rows(args, columns, head, chunk.row + done, chunk.row + end);
-    HeadState& target = head_state(args.states, saves ? chunk.snapshot : chunk.state, head);
-    columns.store(target);
-    if (part == 0 && warp_id() <= VALUE)
+    const int end = saves ? chunk.saved_rows : chunk.count, state = saves ? chunk.snapshot : chunk.state;
+    scan.run(columns, chunk.row + done, chunk.row + end);
+    columns.store(head_state(args.states, state, head), column);
+    if (part < SCANNED_HEADS && warp_id() <= VALUE) {
+      HeadState& target = head_state(args.states, state, head + part);
 #pragma unroll
-      for (int back = TAPS; back > 0; --back) past_of(target, warp_id(), chunk.position + end - back) = projection_in(args, chunk, end - back, warp_id(), head);
-    if (part == 0 && threadIdx.x == 0) target.taken = chunk.position + end;
+      for (int back = TAPS; back > 0; --back) past_of(target, warp_id(), chunk.position + end - back) = projection_in(args, chunk, end - back, warp_id(), head + part);
+      if (threadIdx.x == 0) target.taken = chunk.position + end;
+    }
     done = end;
   }
 }

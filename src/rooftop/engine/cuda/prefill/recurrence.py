@@ -9,19 +9,31 @@ from ....runtime.compiler import Source
 from ....runtime.graph import Call
 from ....runtime.integers import ceil_div
 from ....runtime.structs import read_struct
+from ...models import DeltaNet
 from ..config import DELTA_SIZE, WARPS, Shape, source
 from ..sampler.structs import CONSTANTS
 from .steps import PassPlan
 
-CONVOLVED_ROWS, STAGED_ROWS, SCANNED_COLUMNS = 8, 16, 32
-SCAN_SHARED_BYTES = 2 * STAGED_ROWS * 4 * (2 * DELTA_SIZE + SCANNED_COLUMNS + 4)
+CONVOLVED_ROWS, STAGED_ROWS, SCANNED_COLUMNS = 8, 16, 16
+SCANNING_THREADS = 8 * SCANNED_COLUMNS
 DECODER_SHARED_BYTES = 4 * (3 * DELTA_SIZE + 4)
 
 SOURCE = source("prefill/recurrence.cu")
 Chunk, Arguments = (read_struct(SOURCE.path, name) for name in ("Chunk", "Arguments"))
 
 
+def scanned_heads(mixer: DeltaNet) -> int:
+    return max(count for count in range(1, 5) if mixer.heads // mixer.key_heads % count == 0)
+
+
+def scan_shared_bytes(mixer: DeltaNet) -> int:
+    staged = 4 * (2 * DELTA_SIZE + scanned_heads(mixer) * (SCANNED_COLUMNS + 4))
+    return STAGED_ROWS * (2 * staged + 16 * (SCANNING_THREADS + 4))
+
+
 def recurrence_source(shape: Shape) -> Source:
+    mixer = shape.model.recurrence
+    assert mixer
     return SOURCE.where(
         **shape.recurrence_constants(),
         **CONSTANTS,
@@ -30,7 +42,8 @@ def recurrence_source(shape: Shape) -> Source:
         CONVOLVED_ROWS=CONVOLVED_ROWS,
         STAGED_ROWS=STAGED_ROWS,
         SCANNED_COLUMNS=SCANNED_COLUMNS,
-        SCAN_SHARED_BYTES=SCAN_SHARED_BYTES,
+        SCANNED_HEADS=scanned_heads(mixer),
+        SCAN_SHARED_BYTES=scan_shared_bytes(mixer),
     )
 
 
@@ -60,6 +73,6 @@ class Recurrence:
         if chunks:
             warps = ceil_div(rows, CONVOLVED_ROWS) * self._mixer.channels // DELTA_SIZE
             yield call("convolve", ceil_div(warps, WARPS))
-            blocks = chunks * heads * DELTA_SIZE // SCANNED_COLUMNS
-            yield call("scan", blocks, 4 * SCANNED_COLUMNS, SCAN_SHARED_BYTES)
+            blocks = chunks * heads // scanned_heads(self._mixer) * DELTA_SIZE // SCANNED_COLUMNS
+            yield call("scan", blocks, SCANNING_THREADS, scan_shared_bytes(self._mixer))
             yield call("gate_outputs", ceil_div(rows * heads, WARPS))

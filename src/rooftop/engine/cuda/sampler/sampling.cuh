@@ -51,7 +51,7 @@ __device__ inline u32 find_threshold(const RowTotals& totals, const Sequence& se
   u64 target = sequence.top_k;
 #pragma unroll 1
   for (int round = 0; round < rounds; ++round) {
-    const int highest = DIGITS - 1 - lane_id() * PER_LANE;
+    const int highest = DIGITS - 1 - ptx::settled(lane_id()) * PER_LANE;
     u64 weights[PER_LANE], mine = 0;
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i) mine += weights[i] = __ldcg(&totals.histograms[stage == TOP_P][round][highest - i]);

@@ -3,12 +3,14 @@
 import numpy as np
 import numpy.typing as npt
 
+from ....runtime.integers import ceil_div
 from ...models import Attention
-from ...program import Buffer, Epilogue, Product, Program, Reader
+from ...program import Buffer, Epilogue, Product, Program, Reader, Section
 from ...weights.formats import BF16, Format, Formats
-from ..config import STRIP, TILE, Heads, round_up
+from ..config import STRIP, TILE, WARPS, Heads, round_up
 
 Places = npt.NDArray[np.int64]
+MOST_FOLDED = 4
 
 
 def held_format(phase: Reader, formats: Formats) -> Format:
@@ -40,6 +42,13 @@ def parts_a_column(phase: Product) -> int:
     return 2 if phase.epilogue is Epilogue.GATE else 1
 
 
+def fold_of(phase: Reader) -> int:
+    """Counts the tiles of a Markov head that are multiplied as one. learned.cuh says how."""
+    if phase.section is not Section.MARKOV or not isinstance(phase, Product):
+        return 1
+    return max(1, min(MOST_FOLDED, WARPS // ceil_div(phase.matrix.shape[1], STRIP)))
+
+
 def expert_rows(phase: Reader) -> int:
     """What feeds another product is padded to its strips, so that it writes their zeros itself."""
     rows = phase.matrix.shape[0] // experts_in(phase)
@@ -47,7 +56,7 @@ def expert_rows(phase: Reader) -> int:
         return rows // mixer.head_size * Heads.of(mixer).width
     if isinstance(phase, Product) and phase.writes is Buffer.GATED:
         return round_up(rows, parts_a_column(phase) * STRIP)
-    return round_up(rows, TILE)
+    return round_up(rows, fold_of(phase) * TILE)
 
 
 def written_columns(phase: Product) -> int:

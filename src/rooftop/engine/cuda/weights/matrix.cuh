@@ -3,6 +3,7 @@
 #include "weights/pairs.cuh"
 
 constexpr int SLAB = WARPS * STRIP;
+constexpr bool HAS_QUANTISED = CODES & ~(1 << BF16 | 1 << PACKED);
 
 struct Matrix {
   const char* data;
@@ -27,6 +28,8 @@ struct Matrix {
 
   // A packed matrix's last unit is followed by the address of its spills.
   __device__ const u32* spills() const { return *reinterpret_cast<const u32* const*>(data + u64(tiles) * strips * unit_bytes()); }
+
+  __device__ u64 slab_bytes() const { return u64(tiles) * (WARPS * unit_bytes()); }  // of any but the last
 
   __device__ const char* unit(int tile, u32 strip) const {
     const u32 slab = strip / WARPS;

@@ -126,7 +126,7 @@ class Coded {
 #pragma unroll
       for (int i = 0; i < WORDS; ++i) {
         if constexpr (F::CODE == PACKED) words[r][i] = __byte_perm(four_bytes(r, i / 2), high[r][i / 2], i % 2 ? 0x7362 : 0x5140);
-        if constexpr (F::CODE == E4M3) words[r][i] = scaled(ptx::unpack_e4m3(four_bytes(r, i / 2) >> i % 2 * 16), r, i);
+        if constexpr (F::CODE == E4M3) words[r][i] = scaled(ptx::unpack_e4m3(four_bytes(r, i / 2), i % 2), r, i);
         if constexpr (F::CODE == NF4) words[r][i] = scaled(levels(nibbles[r].words[i / 4], i % 4), r, i);
       }
   }

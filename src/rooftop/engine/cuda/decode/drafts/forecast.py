@@ -33,6 +33,7 @@ def drafting_constants(program: Program, shape: Shape) -> dict[str, Constant]:
         "BLOCK_VARIANTS": sum(1 << variant for variant in of_block),
         "MASK_TOKEN": block.mask_token if block else 0,
         "MARKOV_RANK": block.markov_rank if block else 0,
+        "MARKOV_FOLD": max(map(layout.fold_of, program.products())),
         "DRAFTER_LOGITS": max((p.logits for p in phases if isinstance(p, Guess)), default=0),
         "TAPS_WIDTH": layout.taps_width(program),
         "LEARNED": LEARNED,

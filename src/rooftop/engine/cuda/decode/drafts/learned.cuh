@@ -2,8 +2,11 @@
 // A lane stands for a sequence.
 //
 // A head takes one step for each guess. A block drafter takes one for a whole block, and then one of MARKOV for each guess if it has that.
+//
+// A Markov head's matrix is so narrow that most warps would have no strip. So MARKOV_FOLD neighbouring tiles pass for
+// one wide tile, and a sequence has as many rows. Each has its embedding against one of those tiles, and zeros elsewhere.
 #pragma once
-#include "decode/sync.cuh"
+#include "decode/handover.cuh"
 
 constexpr int DRAFTER_ROWS = BLOCK_ROWS ? BLOCK_ROWS : 1;  // of a sequence
 constexpr bool GUESSES_AT_ONCE = BLOCK_ROWS && !MARKOV_RANK;
@@ -26,7 +29,7 @@ __device__ inline bool plan_guesses(const Arguments& args, const Sequence& mine,
 
   // Blocks whose logits are there go first, since the next ones will overwrite them.
   const u32 wanting = chaining ? chaining : lacking;
-  const int each = chaining ? 1 : DRAFTER_ROWS, first = __popc(wanting & (1u << lane) - 1) * each;
+  const int each = chaining ? MARKOV_FOLD : DRAFTER_ROWS, first = __popc(wanting & (1u << lane) - 1) * each;
   const bool goes = wanting >> lane & 1 && first + each <= STEP_ROWS;
   Step& step = *args.step;
 #pragma unroll 1

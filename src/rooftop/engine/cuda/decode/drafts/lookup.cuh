@@ -2,7 +2,7 @@
 //
 // Every row leaves its token beside its KV. So the history is shared, cached and evicted with the pages, and the host has no part in it.
 #pragma once
-#include "decode/sync.cuh"
+#include "decode/handover.cuh"
 
 constexpr int NO_TOKEN = -1;
 constexpr int PIECE = 16;          // tokens that a thread searches at a time

@@ -1,7 +1,7 @@
 // A sequence's rows are its newest token and then its drafts. Each samples as in plain decoding, to the same bits.
 // A draft's row counts only if the draft is the token that the row before has sampled.
 #pragma once
-#include "decode/sync.cuh"
+#include "decode/handover.cuh"
 #include "sampler/append.cuh"
 
 __device__ inline SampledRow sampled_row(const Arguments& args, const Step& step, const Sequence& sequence, int row, int depth, int position) {

@@ -7,8 +7,8 @@
 // them yet: each item works those out again from the projections, and the last span's item stores its own.
 #pragma once
 #include "common/pages.cuh"
+#include "decode/handover.cuh"
 #include "decode/ring.cuh"
-#include "decode/sync.cuh"
 
 // Counted from the last block, since the products leave those with the least to load.
 __device__ inline int attention_rank() { return gridDim.x - 1 - blockIdx.x; }
@@ -97,6 +97,8 @@ struct Attention {
       if (exists && !is_borrowed) converter.fetch(args.products + source, head), of_value.fetch(args.products + source, is_query ? head : head + H::KV);
     }
 
+    __device__ bool saw_nan() const { return is_nan(converter.lane_squares() + of_value.lane_squares()); }
+
     __device__ void prepare(const Arguments& args, const Phase& phase) const {
       if (!exists) return;
       const auto near = [&](int i, int half) -> u32& { return *reinterpret_cast<u32*>(scratch().fresh + target + i * stride + half * H::VALUE_OFFSET); };
@@ -152,7 +154,7 @@ struct Attention {
 
   // For the pages from `done` on, of which this warp may have one. Its stretch is weighed against the top of all before.
   __device__ static void share_weights(const Entries& entries, int done, bool is_seen, bool hides_first, int ahead, float scale, float top, Tops& tops) {
-    const bool is_in_round = AT_ONCE == WARPS || warp_id() / AT_ONCE * AT_ONCE == done;
+    const bool is_in_round = AT_ONCE == WARPS || uniform(warp_id()) / AT_ONCE * AT_ONCE == done;
     float scores[PAGE / 2] = {}, (&of_pages)[WARPS] = scratch().tops[lane_id() / 4];
     if (is_in_round) {
       if (is_seen) score_page<H>(entries, scratch().queries, scores);
@@ -246,39 +248,42 @@ struct Attention {
     __syncwarp();
   }
 
-  __device__ static bool run(const Arguments& args, const Phase& phase, Slot& slot, Deadline deadline) {
+  __device__ static bool run(const Arguments& args, const Phase& phase, Slot& slot, Handover& handover) {
+    const int warp = uniform(warp_id());
     for (int number = attention_rank(); number < attention_items(H::NUMBER); number += gridDim.x) {
       const Item item(number);
       const int begin = item.first_page() - item.span * WARPS, end = begin + item.pages(), end_cached = begin + item.cached_pages();  // within the span
-      const int own = min(max(warp_id(), begin), end - 1) - begin;  // a warp whose page is not seen points at the nearest that is
+      const int own = min(max(warp, begin), end - 1) - begin;  // a warp whose page is not seen points at the nearest that is
       Entries entries;
       find_entries(entries, item.plan(), (item.first_page() + own) * PAGE, slot.after<WARPS * PAGE_SLOTS>(own * PAGE_SLOTS));
 
       const int vectors = Vector::count(item);
 #pragma unroll 1
       for (int done = 0; done < vectors; done += WARPS) {
-        Vector vector(phase, item, done + warp_id());
+        Vector vector(phase, item, done + warp);
         if (done == 0 && number > attention_rank()) compute_sync();  // the item before has done with the scratch
-        else if (done == 0 && !await_inputs()) return false;
+        else if (done == 0 && !handover.before_reading()) return false;
         vector.fetch(args);
-        if (AT_ONCE == WARPS && done == 0) await_pages(slot, (end_cached - begin) * PAGE_SLOTS, deadline);  // while that is under way
+        if (AT_ONCE == WARPS && done == 0) await_pages(slot, (end_cached - begin) * PAGE_SLOTS, handover.deadline);  // while that is under way
+        if (handover.must_read_again(vector.saw_nan())) vector.fetch(args);
         vector.prepare(args, phase);
       }
       Sums sums;
 #pragma unroll 1
       for (int done = AT_ONCE == WARPS ? 0 : begin / AT_ONCE * AT_ONCE; done < (AT_ONCE == WARPS ? 1 : end); done += AT_ONCE) {
         const int slots = max(0, min(end_cached, done + AT_ONCE) - max(begin, done)) * PAGE_SLOTS;
-        if (AT_ONCE < WARPS) await_pages(slot, slots, deadline);
+        if (AT_ONCE < WARPS) await_pages(slot, slots, handover.deadline);
         compute_sync();
         Tops tops;
         const bool hides_first = phase.has(SKIPS_FIRST) && item.span == 0 && warp_id() == 0;
-        share_weights(entries, done, own + begin == warp_id(), hides_first, item.plan().position - (item.span * WARPS + warp_id()) * PAGE, phase.scale, sums.softmax.top, tops);
+        share_weights(entries, done, own + begin == warp, hides_first, item.plan().position - (item.span * WARPS + warp_id()) * PAGE, phase.scale, sums.softmax.top, tops);
         mix_values(sums, tops, done, end);
 #pragma unroll
         for (int i = 0; i < AT_ONCE * PAGE_SLOTS; ++i)
           if (i < slots) (slot + i).release();
         slot = slot + slots;
       }
+      if (!handover.before_writing()) return false;
       finish(args, phase, item, sums);
     }
     return true;

@@ -5,7 +5,7 @@
 #pragma once
 #include "decode/phases/attention.cuh"
 
-constexpr int BUNDLE_COUNTER = 32;  // among the arrivals
+constexpr int BUNDLE_COUNTER = 16;  // among the arrivals
 
 __device__ inline int bundle_items(int variant) { return MOST_DRAFTS ? shared().first_bundle[variant][STEP_ROWS] : 0; }
 
@@ -16,10 +16,14 @@ struct Bundles {
 
   __device__ static Scratch& scratch() { return *reinterpret_cast<Scratch*>(&shared().attention); }
   __device__ static int bundles_of(int first_fresh, int position) { return ceil_div((position + 1 - first_fresh) * H::GROUP, BUNDLE); }
+  __device__ static int spans_between(int first_fresh, int position) { return position / SPAN + 1 - H::first_span(first_fresh); }
+
+  // A block's items are neighbours, so that most have the queries of the one before.
+  __device__ static int first_item_of(int rank) { return u32(rank * bundle_items(H::NUMBER)) / gridDim.x; }
 
   // By one warp, a lane to a row. A sequence's items go by its last. An item takes longer than a single row's, so they must save rounds.
   __device__ static void number_items(const Arguments& args, int section, bool is_last, int first_fresh, int position) {
-    const int items = HAS_BUNDLES<H> && is_last ? (position / SPAN + 1 - H::first_span(first_fresh)) * H::KV * bundles_of(first_fresh, position) : 0;
+    const int items = HAS_BUNDLES<H> && is_last ? spans_between(first_fresh, position) * H::KV * bundles_of(first_fresh, position) : 0;
     const int first = lanes_running_sum(items) - items, all = __shfl_sync(ALL_LANES, first, STEP_ROWS);
     const bool pays = repeats(args) && 2 * ceil_div(attention_items(H::NUMBER), gridDim.x) > 3 * ceil_div(all, gridDim.x) + 6;
     if (lane_id() <= STEP_ROWS) shared().first_bundle[H::NUMBER][lane_id()] = (section == MODEL ? pays : BLOCK_ROWS > 0) ? first : 0;
@@ -27,12 +31,14 @@ struct Bundles {
 
   struct Item {
     int last_row = 0, head, first_query, span;
+    bool has_new_queries;  // unlike the item before
 
     __device__ explicit Item(int number) {
       const int* const firsts = shared().first_bundle[H::NUMBER];
       while (firsts[last_row + 1] <= number) ++last_row;
-      const u32 within = number - firsts[last_row], bundles = bundles_of(last().first_fresh, last().position);
-      head = within % H::KV, first_query = within / H::KV % bundles * BUNDLE, span = within / H::KV / bundles + H::first_span(last().first_fresh);
+      const u32 within = number - firsts[last_row], spans = spans_between(last().first_fresh, last().position), bundle = within / spans;
+      head = bundle % H::KV, first_query = bundle / H::KV * BUNDLE, span = within - bundle * spans + H::first_span(last().first_fresh);
+      has_new_queries = within == bundle * spans;
     }
 
     __device__ const Row& last() const { return shared().step.row[last_row]; }
@@ -64,7 +70,7 @@ struct Bundles {
   __device__ static float* records_of(const Arguments& args, int row) { return args.span_parts + u64(shared().first_item[H::NUMBER][row]) * (Single::TEAM * H::PART_WIDTH); }
 
   __device__ static void load_pages(Loader& loader, const Phase& phase) {
-    for (int number = attention_rank(); number < bundle_items(H::NUMBER); number += gridDim.x) {
+    for (int number = first_item_of(attention_rank()), end = first_item_of(attention_rank() + 1); number < end; ++number) {
       const Item item(number);
       for (int page = item.first_page(); page < item.end_page(item.last().first_fresh); ++page)
         loader.load(phase.matrix.data + H::page_offset(H::page_in(item.last().pages, page), item.head), H::page_bytes(item.last().first_fresh - page * PAGE));
@@ -97,7 +103,7 @@ struct Bundles {
   // Each is made and stored as its own row's item would.
   __device__ static void prepare_fresh_keys(const Arguments& args, const Phase& phase, const Item& item) {
 #pragma unroll 1
-    for (int row = item.first_row() + warp_id(); row <= item.last_row; row += WARPS) {
+    for (int row = item.first_row() + uniform(warp_id()); row <= item.last_row; row += WARPS) {
       const typename Single::Item single(row, item.head * H::GROUP / Single::TEAM, item.span);
       if (single.plan().position / SPAN != item.span) continue;
       typename Single::Vector vector(phase, single, Single::Vector::count(single) - 1);
@@ -131,7 +137,7 @@ struct Bundles {
   // A launch's blocks only ever add to the counter, each once in a phase.
   __device__ static void await_all_blocks(const Arguments& args, Deadline deadline) {
     compute_sync();
-    if (u32* const counter = args.arrivals + BUNDLE_COUNTER; threadIdx.x == 0) {
+    if (u32* const counter = reinterpret_cast<u32*>(args.arrivals + BUNDLE_COUNTER); threadIdx.x == 0) {
       const u32 expected = (ptx::add_acquire_release(counter, 1) / gridDim.x + 1) * gridDim.x;
       deadline.wait([&] { return ptx::load_acquire(counter) >= expected; });
     }
@@ -150,21 +156,22 @@ struct Bundles {
     }
   }
 
-  __device__ static bool run(const Arguments& args, const Phase& phase, Slot& slot, Deadline deadline) {
+  __device__ static bool run(const Arguments& args, const Phase& phase, Slot& slot, Handover& handover) {
     static_assert(Single::PAGE_SLOTS == 1);
-    if (!await_inputs()) return false;
+    if (!handover.before_reading() || !handover.before_writing()) return false;
+    const int first = first_item_of(attention_rank()), end = first_item_of(attention_rank() + 1);
 #pragma unroll 1
-    for (int number = attention_rank(); number < bundle_items(H::NUMBER); number += gridDim.x) {
+    for (int number = first; number < end; ++number) {
       const Item item(number);
-      const bool has_queries = Query(item, 0).exists;
-      if (number > attention_rank()) compute_sync();  // the item before has done with the scratch
-      if (has_queries) prepare_queries(args, phase, item);
+      const bool has_queries = uniform(Query(item, 0).exists);
+      if (number > first) compute_sync();  // the item before has done with the scratch
+      if (has_queries && (number == first || item.has_new_queries)) prepare_queries(args, phase, item);
       prepare_fresh_keys(args, phase, item);
       compute_sync();
-      attend(args, phase, item, has_queries, slot, deadline);
+      attend(args, phase, item, has_queries, slot, handover.deadline);
     }
-    await_all_blocks(args, deadline);
-    fold(args, phase);
+    await_all_blocks(args, handover.deadline);
+    fold(args, phase), regroup();
     return true;
   }
 };

@@ -61,24 +61,34 @@ __device__ inline void place(const Arguments& args, const Phase& phase) {
 }
 
 __device__ inline void embed_guess(const Arguments& args, const Phase& phase) {
-  const int columns = phase.matrix.columns();
+  constexpr int COLUMNS = ceil_div(MARKOV_RANK, STRIP) * STRIP;
   for (int row = blockIdx.x; row < shared().step.rows; row += phase.workers)
-    for (int column = 2 * threadIdx.x; column < columns; column += 2 * COMPUTE_THREADS) {
-      const float2 pair = weight_pair(phase.matrix, shared().step.tokens[row], column, MARKOV_RANK);
-      *reinterpret_cast<u32*>(args.gated + row * columns + column) = ptx::pack_bf16(pair.x, pair.y);
+    for (int column = 2 * threadIdx.x; column < COLUMNS; column += 2 * COMPUTE_THREADS) {
+      const float2 pair = weight_pair(phase.matrix, shared().step.tokens[row - row % MARKOV_FOLD], column, MARKOV_RANK);
+#pragma unroll
+      for (int tile = 0; tile < MARKOV_FOLD; ++tile)
+        *reinterpret_cast<u32*>(args.gated + (row * MARKOV_FOLD + tile) * COLUMNS + column) = tile == row % MARKOV_FOLD ? ptx::pack_bf16(pair.x, pair.y) : 0;
     }
+}
+
+// From a sequence's rows of the folded product.
+__device__ inline float markov_term(const Arguments& args, int first_row, u32 logit) {
+  constexpr u32 FOLDED = MARKOV_FOLD * TILE, WIDTH = ceil_div(DRAFTER_LOGITS, FOLDED) * TILE;
+  return __ldcg(args.products + (first_row + logit % FOLDED / TILE) * WIDTH + logit / FOLDED * TILE + logit % TILE);
 }
 
 // With the temperature and the noise of the model's own draw, a drafter that has the model's logits is always right.
 __device__ inline void guess(const Arguments& args, const Phase& phase) {
   const Step& step = shared().step;
-  const auto row_of = [&](int i) { return SampledRow{step.row[i].logits, args.sequences[step.row[i].sequence], args.totals[i], step.row[i].position - FIRST_GUESS}; };
-  for_each_slice<DRAFTER_LOGITS>(step.rows, row_of, [&](const LogitSlice& slice) {
-    const float* const products = args.products + (&slice.totals - args.totals) * (ceil_div(DRAFTER_LOGITS, TILE) * TILE);
+  const auto row_of = [&](int i) {
+    const Row& row = step.row[i * MARKOV_FOLD];
+    return SampledRow{row.logits, args.sequences[row.sequence], args.totals[i * MARKOV_FOLD], row.position - FIRST_GUESS};
+  };
+  for_each_slice<DRAFTER_LOGITS>(step.rows / MARKOV_FOLD, row_of, [&](const LogitSlice& slice) {
     const float scale = slice.sequence.inverse_temperature;
     const u64 key = noise_key(slice);
     struct Logit { float value; int token; };
-    const auto load = [&](int i) { return Logit{__ldcg(slice.logits + i) + (phase.has(ADDS_PRODUCTS) ? __ldcg(products + i) : 0), phase.vector ? int(__ldg(phase.vector + i)) : i}; };
+    const auto load = [&](int i) { return Logit{__ldcg(slice.logits + i) + (MARKOV_RANK ? markov_term(args, &slice.totals - args.totals, i) : 0), phase.vector ? int(__ldg(phase.vector + i)) : i}; };
     u64 best = 0;
     slice.for_each(load, [&](int, Logit logit) { best = max(best, argmax_key(scale > 0 ? logit.value * scale + gumbel_noise(noise_bits(key, logit.token)) : logit.value, logit.token)); }, [] {});
     best = lanes_max(best);

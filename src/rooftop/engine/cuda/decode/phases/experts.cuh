@@ -4,6 +4,7 @@
 // they were one tall matrix, and the second goes through them in rising order. A row takes only what it chose.
 #pragma once
 #include "common/router.cuh"
+#include "decode/handover.cuh"
 #include "decode/ring.cuh"
 
 constexpr int EXPERT_COLUMNS = ceil_div(EXPERT_TILES * TILE / 2, SLAB) * SLAB;  // of an active expert in `gated`
@@ -30,29 +31,34 @@ __device__ inline bool await_routing(Loader& loader) {
   return loader.on_time;
 }
 
-__device__ inline void route(const Arguments& args, const Phase& phase, Deadline deadline) {
+__device__ inline void route(const Arguments& args, const Phase& phase, const Handover& handover) {
   const Phase& router = (&phase)[phase.sums_experts() ? -2 : -1];
   Routing& routing = shared().routing;
   const int rows = shared().step.rows;
-  for (int row = warp_id(); row < rows; row += WARPS) {
-    const Choice<EXPERT_WORDS> choice(args.products + row * ROUTER_WIDTH, EXPERTS, CHOSEN, SUMS_CHOSEN, SHARES_EXPERT);
+  const int warp = uniform(warp_id());
+#pragma unroll 1
+  for (int row = warp; row < rows; row += WARPS) {
+    const auto choose = [&] { return Choice<EXPERT_WORDS>(args.products + row * ROUTER_WIDTH, EXPERTS, CHOSEN, SUMS_CHOSEN, SHARES_EXPERT); };
+    auto choice = choose();
+    if (handover.must_read_again(choice.saw_nan)) choice = choose();
     choice.for_each([&](int k, int expert, float weight) { routing.weights[row][k] = router.has(HAS_FACTORS) ? weight * __ldg(router.gain + expert) : weight; });
 #pragma unroll
     for (int i = 0; i < EXPERT_WORDS; ++i)
       if (lane_id() == 0) routing.chosen[row][i] = choice.chosen[i];
   }
   if (rows > 1) compute_sync();
-  if (warp_id() == 0) {
+  if (warp == 0) {
     const u32 turn = routing.turn;
-    deadline.wait([&] { return ptx::mbarrier_try_wait(ptx::shared_address(&routing.wanted), turn); });
+    handover.deadline.wait([&] { return ptx::mbarrier_try_wait(ptx::shared_address(&routing.wanted), turn); });
     __syncwarp();
+    const int lane = ptx::settled(lane_id());
     int count = 0;
 #pragma unroll
     for (int i = 0; i < EXPERT_WORDS; ++i) {
       u32 active = 0;
 #pragma unroll 1
       for (int row = 0; row < rows; ++row) active |= routing.chosen[row][i];
-      if (active >> lane_id() & 1) routing.active[count + __popc(active & ((1u << lane_id()) - 1))] = 32 * i + lane_id();
+      if (active >> lane & 1) routing.active[count + __popc(active & ((1u << lane) - 1))] = 32 * i + lane;
       count += __popc(active);
     }
     if (lane_id() == 0) routing.count = count, routing.turn = turn ^ 1;
@@ -61,8 +67,9 @@ __device__ inline void route(const Arguments& args, const Phase& phase, Deadline
   compute_sync();
 }
 
-// From a column of the first product, which has only the active experts.
-__device__ inline int among_all_experts(u32 column) { return shared().routing.active[column / (EXPERT_TILES * TILE)] * (EXPERT_TILES * TILE) + column % (EXPERT_TILES * TILE); }
+// From a tile or a column of the first product, which has EACH for every active expert.
+template <u32 EACH>
+__device__ inline u32 among_all_experts(u32 place) { return shared().routing.active[place / EACH] * EACH + place % EACH; }
 
 // Adds active expert `number`'s product to a row's sum, if the row chose it. `taken` counts those that it did.
 __device__ inline void take_if_chosen(int row, int number, float2 y, float2& sum, int& taken) {

@@ -7,7 +7,8 @@
 #include "decode/phases/experts.cuh"
 #include "decode/phases/multiply.cuh"
 #include "decode/phases/residual.cuh"
-#include "decode/sync.cuh"
+
+__device__ inline int product_rank(const Phase& phase) { return phase.has(FROM_LAST) ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
 
 // The tiles that the workers share, and the experts whose products add up in each.
 __device__ inline int tiles_of(const Phase& phase) {
@@ -17,23 +18,26 @@ __device__ inline int tiles_of(const Phase& phase) {
 
 __device__ inline int terms_of(const Phase& phase) { return phase.sums_experts() ? shared().routing.count : 1; }
 
-// A slot holds one tile of a slab, or two quantised ones.
+// A slot holds one tile of a slab, or two quantised ones. One thread runs this, and has 300 ns or less for each.
 __device__ inline void load_matrix(const Arguments& args, Loader& loader, const Phase& phase) {
   if (!loader.on_time || (routes(args, phase) && !await_routing(loader))) return;
   const Matrix& matrix = phase.matrix;
   const int tiles = tiles_of(phase), terms = terms_of(phase), workers = phase.workers;
-  const bool in_pairs = matrix.is_quantised();
-  for (int first = blockIdx.x; first < tiles; first += WARPS * workers)
-    for (int term = 0; term < terms; ++term)
-      for (int slab = 0; slab * WARPS < matrix.strips; ++slab) {
-        const auto source = [&](u32 tile) {
-          const ExpertNumber* const active = shared().routing.active;
-          if (phase.is_sparse()) tile = phase.sums_experts() ? active[term] * tiles + tile : active[tile / EXPERT_TILES] * EXPERT_TILES + tile % EXPERT_TILES;
-          return matrix.unit(tile, slab * WARPS);
-        };
-        for (int tile = first; tile < min(tiles, first + WARPS * workers); tile += workers << in_pairs)
-          loader.load(source(tile), matrix.slab_strips(slab) * matrix.unit_bytes(), in_pairs && tile + workers < tiles ? source(tile + workers) : nullptr);
+  const int stride = ptx::settled(workers << matrix.is_quantised()), unit_bytes = ptx::settled(matrix.unit_bytes());
+  const bool stacks_experts = phase.is_sparse() && !phase.sums_experts();
+  const ExpertNumber* const active = shared().routing.active;
+  for (int first = product_rank(phase); first < tiles; first += WARPS * workers)
+    for (int term = 0; term < terms; ++term) {
+      const int end = min(tiles, first + WARPS * workers), skipped = phase.sums_experts() ? active[term] * tiles : 0;
+      const char* slab = matrix.data;
+      for (int strips = matrix.strips; strips > 0; strips -= WARPS, slab += matrix.slab_bytes()) {
+        const u32 bytes = min(strips, WARPS) * unit_bytes;
+        const auto source = [&](u32 tile) { return slab + u64(stacks_experts ? among_all_experts<EXPERT_TILES>(tile) : skipped + tile) * bytes; };
+#pragma unroll 1
+        for (int tile = first; tile < end; tile += stride)
+          loader.load(source(tile), bytes, HAS_QUANTISED && stride > workers && tile + workers < end ? source(tile + workers) : nullptr);
       }
+    }
 }
 
 __device__ inline u64 store_logit(int row, int token, float logit) {
@@ -73,25 +77,28 @@ __device__ inline u64 store_outputs(const Arguments& args, const Phase& phase, i
 
 // HALVES is 1 for up to eight rows, which need half the arithmetic, and else 2.
 template <int HALVES>
-__device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& slot, Deadline deadline) {
+__device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& slot, Handover& handover) {
   LinearScratch& scratch = shared().linear;
-  const int workers = phase.workers, rows = shared().step.rows;
+  const int workers = phase.workers, rows = shared().step.rows, warp = uniform(warp_id());
   const bool adds_to_residual = phase.epilogue == ADD;
-  const bool routes_first = routes(args, phase) && phase.sums_experts(), routes_later = routes(args, phase) && !phase.sums_experts();
-  if (routes_first) route(args, phase, deadline);
+  const bool routes_later = phase.is_sparse() && !phase.sums_experts();
   const int terms = terms_of(phase);
   Input<HALVES> input(phase.rows, phase.sums_experts() ? terms * EXPERT_COLUMNS : phase.matrix.columns(), rows);
-  const auto own_tiles = [&] { return ceil_div(tiles_of(phase) - int(blockIdx.x), workers); };
+  const auto own_tiles = [&] { return ceil_div(tiles_of(phase) - product_rank(phase), workers); };
   int tiles_left = ptx::settled(routes_later ? 0 : own_tiles());
-  int column = ptx::settled((blockIdx.x + warp_id() * workers) * TILE + lane_id() % 4 * 2);
-  if (!await_inputs()) return false;
+  int column = ptx::settled((product_rank(phase) + own_tile() * workers) * TILE + lane_id() % 4 * 2);
+  if (!handover.before_reading()) return false;
 
   input.fill(0);
-  if (routes_later) route(args, phase, deadline), tiles_left = own_tiles();
-  if (!adds_to_residual && warp_id() < rows) {
-    float sum_squares[HALVES];
+  if (routes_later) route(args, phase, handover), tiles_left = own_tiles();
+  if (!adds_to_residual && warp < rows) {
+    float sum_squares[HALVES] = {};
+    const auto read = [&] {
 #pragma unroll
-    for (int half = 0; half < HALVES; ++half) sum_squares[half] = load_sum_squares(args, half * 8 + warp_id());
+      for (int half = 0; half < HALVES && !phase.has(UNNORMED); ++half) sum_squares[half] = load_sum_squares(args, phase, min(half * 8 + warp, rows - 1));
+    };
+    read();
+    if (handover.must_read_again(is_nan(sum_squares[0] + sum_squares[HALVES - 1]))) read();
 #pragma unroll
     for (int half = 0; half < HALVES; ++half) {
       const float scale = phase.has(UNNORMED) ? phase.scale : rms_scale(sum_squares[half], HIDDEN, epsilon_of(args, phase));
@@ -102,11 +109,12 @@ __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& s
   u64 best[HALVES] = {};
   for (; tiles_left > 0; tiles_left -= WARPS, column += WARPS * workers * TILE) {
     const int tiles = min(tiles_left, WARPS);
-    const bool has_tile = warp_id() < tiles;
+    const bool has_tile = warp >= WARPS - tiles;
+    const bool alternates = HALVES == 1 && phase.sums_experts() && tiles <= SUMMED_TILES / 2;  // which saves a barrier for each expert
 
     // Asked for now, needed after the product.
     float2 bias = {}, gain = {}, y[HALVES] = {};
-    if (has_tile && phase.vector && !(EXPERT_BIASES && phase.sums_experts())) bias = load_pair(phase.vector, EXPERT_BIASES && phase.is_sparse() ? among_all_experts(column) : column);
+    if (has_tile && phase.vector && !(EXPERT_BIASES && phase.sums_experts())) bias = load_pair(phase.vector, EXPERT_BIASES && phase.is_sparse() ? among_all_experts<EXPERT_TILES * TILE>(column) : column);
     if (has_tile && adds_to_residual) {
       gain = load_pair(phase.gain, column);
 #pragma unroll
@@ -120,29 +128,34 @@ __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& s
       float sums[PAIRS][HALVES][4] = {};
       if (EXPERT_BIASES && phase.sums_experts() && has_tile) bias = load_pair(phase.vector, shared().routing.active[term] * tiles_of(phase) * TILE + column);
       phase.matrix.with_format([&](auto format) {
-        multiply<decltype(format)>(phase.matrix, tiles_left, input, term * EXPERT_COLUMNS, slot, deadline, sums);
+        multiply<decltype(format)>(phase.matrix, tiles_left, input, term * EXPERT_COLUMNS, slot, handover, sums);
       });
 #pragma unroll
       for (int half = 0; half < HALVES; ++half) {
-        const float2 total = add_segments(sums, half, tiles, rows - half * 8, adds_to_residual && !phase.sums_experts() ? added(y[half], bias) : float2{});
+        const float2 total = add_segments(sums, half, tiles, rows - half * 8, alternates ? term % 2 * SUMMED_TILES / 2 : 0,
+                                          adds_to_residual && !phase.sums_experts() ? added(y[half], bias) : float2{});
         if (!phase.sums_experts()) y[half] = total;
-        else if (const int row = half * 8 + lane_id() / 4; row < rows) take_if_chosen(row, term, unpack_bf16(Epilogue<TERM>::apply(total, 1, bias, {}, {})), y[half], taken[half]);
-        if (half + 1 < HALVES || term + 1 < terms || tiles_left > WARPS) compute_sync();  // before the sums are overwritten
+        else if (const int row = half * 8 + lane_id() / 4; has_tile && row < rows) take_if_chosen(row, term, unpack_bf16(Epilogue<TERM>::apply(total, 1, bias, {}, {})), y[half], taken[half]);
+        if (half + 1 < HALVES || (term + 1 < terms && !alternates) || tiles_left > WARPS) compute_sync();  // before the sums are overwritten
       }
     }
 
+    if (!handover.before_writing()) return false;
 #pragma unroll
     for (int half = 0; half < HALVES; ++half) {
       const int row = half * 8 + lane_id() / 4;
       const bool live = has_tile && row < rows;
       if (SHARES_ASIDE && phase.sums_experts() && live)
         y[half] = with_shared_expert(y[half], args.products + row * ROUTER_WIDTH + EXPERTS, args.aside + row * tiles_of(phase) * TILE + column);
-      if (adds_to_residual) store_residual(args, live, row, column, y[half], gain);
+      if (adds_to_residual) store_residual(args, phase, live, row, column, y[half], gain);
       else if (live) best[half] = max(best[half], store_outputs(args, phase, row, column, y[half], scratch.scale[row], bias));
     }
   }
 
-  if (routes_later) ptx::wait_copies();  // the active experts may have left this block no tile
+  if (routes_later) {  // the active experts may have left this block no tile
+    ptx::wait_copies();
+    return handover.before_writing();
+  }
   if (phase.op == HEAD) {
 #pragma unroll
     for (int half = 0; half < HALVES; ++half) {
