@@ -91,6 +91,7 @@ struct Scratch {
   int first_bundle[VARIANTS][STEP_ROWS + 1];  // likewise; all zero unless rows are to share their reading of the KV
   Routing routing;
   volatile bool is_late;
+  bool is_leaving;  // unlike that, it changes only between two phases
 };
 
 // The table must start at a multiple of its size, and shared memory starts at most 1 KB past one.

@@ -159,7 +159,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) engine(const __grid_con
     init_ring();
     if (EXPERTS) init_routing();
     ptx::mbarrier_init(ptx::shared_address(&shared().meeting), ACTIVE_THREADS);
-    shared().is_late = false, shared().slice_end = shared().step_start = 0, shared().step.section = MODEL;
+    shared().is_late = shared().is_leaving = false, shared().slice_end = shared().step_start = 0, shared().step.section = MODEL;
   }
   if (HAS_LEVEL_TABLE) LevelsInTable::fill(*reinterpret_cast<LevelTable*>(ptx::dynamic_shared() + (level_table() - ptx::shared_address(&shared()))), THREADS);
   ptx::barrier<START_BARRIER, THREADS>();

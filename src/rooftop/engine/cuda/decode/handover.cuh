@@ -29,7 +29,10 @@ __device__ inline void mark(u64* stamps, int phase, int which) {
 
 // The computing warps' side. False, for all of them alike, if the block is late.
 // Until it returns a warp must leave the scratch memory alone: others may still be in the phase before.
-__device__ inline bool await_inputs() { return !ptx::barrier_any<OPEN_BARRIER, HANDOVER_THREADS>(false); }
+__device__ inline bool await_inputs() {
+  ptx::barrier<OPEN_BARRIER, HANDOVER_THREADS>();  // synccheck refuses a vote among warps that come from different places
+  return !lanes_any(shared().is_leaving);
+}
 
 __device__ inline void publish_outputs() { ptx::barrier_arrive<CLOSE_BARRIER, HANDOVER_THREADS>(); }
 
@@ -108,7 +111,10 @@ struct Signaller {
   // Lets the computing warps run the phase, unless the block is late, and then tells the other blocks.
   __device__ bool run(int phase, bool on_time, int rank, int workers) const {
     if (on_time && phase + 2 < PHASES && starts_early(args, args.program[phase + 2])) blank_input(args, args.program[phase + 2], rank, workers);
-    if (ptx::barrier_any<OPEN_BARRIER, HANDOVER_THREADS>(!on_time)) return false;
+    const bool leaves = lanes_any(!on_time);
+    if (leaves) shared().is_leaving = true;
+    ptx::barrier<OPEN_BARRIER, HANDOVER_THREADS>();
+    if (leaves) return false;
     if (stamps && !starts_early(args, args.program[phase])) mark(stamps, phase, MARK_WORKING);
     ptx::barrier<CLOSE_BARRIER, HANDOVER_THREADS>();
     mark(stamps, phase, MARK_DONE);
