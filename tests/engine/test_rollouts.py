@@ -3,6 +3,7 @@
 import io
 import math
 import sys
+import time
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rooftop import Engine, Launch, Sampling
+from rooftop.engine.generation import COLLECTING_SECONDS
 from rooftop.engine.options import seed_of_sample
 from rooftop.engine.text.detokenizer import TextStream
 from rooftop.runtime import progress
@@ -65,6 +67,7 @@ def test_progress_shows_only_on_a_terminal(is_terminal, wanted, monkeypatch):
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.setattr(progress, "QUIET", progress.QUIET | {"delay": 0, "mininterval": 0})
     with Engine(Ledger(), None) as engine:
+        executor_of(engine).before_step = lambda: time.sleep(COLLECTING_SECONDS)
         engine.generate_batch([[5], [6]], HOT, n=3, progress=wanted)
     shown = screen.getvalue()
     assert ("6/6" in shown and "30 tokens" in shown) if is_terminal and wanted else not shown

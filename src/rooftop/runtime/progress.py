@@ -1,6 +1,7 @@
 """Progress bars on standard error, where that is a terminal and the work takes a while."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -23,12 +24,19 @@ def counting_answers(total: int, is_wanted: bool) -> Iterator[Callable[[int, int
 
     shape, tokens = BAR + "{n}/{total}, {elapsed}{postfix}", 0
     how = QUIET if is_wanted else {"disable": True}
-    with tqdm(total=total, desc="Generating", bar_format=shape, miniters=0, **how) as bar:
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def bar() -> Any:
+            """Making it holds the GIL for 0.1 ms, which a short call should not wait for."""
+            made = tqdm(total=total, desc="Generating", bar_format=shape, miniters=0, **how)
+            return stack.enter_context(made)
 
         def report(ended: int, new_tokens: int) -> None:
             nonlocal tokens
             tokens += new_tokens
-            bar.set_postfix_str(f"{tokens:,} tokens", refresh=False)
-            bar.update(ended - bar.n)
+            if ended < total or bar.cache_info().currsize:
+                bar().set_postfix_str(f"{tokens:,} tokens", refresh=False)
+                bar().update(ended - bar().n)
 
         yield report
