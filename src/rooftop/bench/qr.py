@@ -122,7 +122,7 @@ def _lstsq(
     baselines = {}
     if beside_pytorch:
         baselines["PyTorch"] = _time(lambda a: torch.linalg.lstsq(a, b), inputs, is_peer=True)[0]
-    elif group == "lstsq" and rank == n:
+    if rank == n:
         baselines["gels"] = _time(partial(linalg.lstsq, B=b, driver="gels"), inputs)[0]
     return Case(
         group=group,
