@@ -257,7 +257,7 @@ def test_auto_takes_the_head_only_if_the_checkpoint_has_a_whole_one(tmp_path, ca
     assert (
         bound_drafter(brief_model(), "auto") is bound_drafter(model_of("llama"), "auto") is Drafter
     )
-    assert "lookup alone" not in caplog.text
+    assert set(caplog.messages) == {"Converting float32 weights to bfloat16."}
 
 
 @needs_emulator

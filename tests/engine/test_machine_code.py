@@ -44,6 +44,7 @@ from ..marks import slow
 
 pytestmark = needs_compiler
 
+LOOKUP = Drafter()
 CARD_OF = {card.architecture: card for card in CARDS.values()}
 AT_THE_LIMITS = {
     "deepest": CASES["qwen3"] | {"num_hidden_layers": 111, "head_dim": 256},
@@ -102,9 +103,9 @@ def test_drafters_bring_no_spill_and_no_call(name, architecture):
     assert card.is_portable or not [opcode for opcode in used if opcode.startswith("CALL")]
 
 
-def step_and_attention(name, weight_format, architecture, spilled=0):
+def step_and_attention(name, weight_format, architecture, spilled=0, drafter=LOOKUP):
     """Returns the persistent kernel's opcodes. Compiling checks that shared memory suffices."""
-    model = replace(describe(MODELS[name], {}), drafter=Drafter())
+    model = replace(describe(MODELS[name], {}), drafter=drafter)
     program, card = compile_program(model), CARD_OF[architecture]
     shape = shape_of(program)
     for kind, kernel in (TilePlan, "attend"), (SpanPlan, "attend_spans"):
@@ -138,8 +139,9 @@ def step_and_attention(name, weight_format, architecture, spilled=0):
         *(slow(name, "bf16") for name in AT_THE_LIMITS),
     ],
 )
-def test_hoppers_kernel_uses_its_own_units_and_never_spills_or_calls(name, weight_format):
-    used = step_and_attention(name, weight_format, "sm_90a")
+@pytest.mark.parametrize("drafter", [LOOKUP, slow(None)], ids=["lookup", "none"])
+def test_hoppers_kernel_uses_its_own_units_and_never_spills_or_calls(name, weight_format, drafter):
+    used = step_and_attention(name, weight_format, "sm_90a", drafter=drafter)
     assert "UBLKCP.S.G" in used
     assert any(opcode.startswith("USETMAXREG") for opcode in used)
     assert not [opcode for opcode in used if opcode.startswith("CALL")]
