@@ -68,15 +68,11 @@ class Card:
         device = driver.call("cuDeviceGet", self.device.index)
         return int(driver.call("cuDeviceGetAttribute", which, device))
 
-    @property
+    @functools.cached_property  # the engine asks for each phase
     def memory_bandwidth(self) -> float:
         """This is the nominal one, in bytes a second."""
-        return (
-            self.attribute("MEMORY_CLOCK_RATE")
-            * 2e3
-            * self.attribute("GLOBAL_MEMORY_BUS_WIDTH")
-            / 8
-        )
+        transfers = 2e3 * self.attribute("MEMORY_CLOCK_RATE")
+        return transfers * self.attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
 
     @property
     def cuda_version(self) -> tuple[int, int]:

@@ -1,7 +1,6 @@
 """Progress bars on standard error, where that is a terminal and the work takes a while."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -22,21 +21,20 @@ def counting_answers(total: int, is_wanted: bool) -> Iterator[Callable[[int, int
     """Gives a function to call with the answers that have ended, and the tokens that are new."""
     from tqdm import tqdm
 
-    shape, tokens = BAR + "{n}/{total}, {elapsed}{postfix}", 0
+    shape, tokens, bar = BAR + "{n}/{total}, {elapsed}{postfix}", 0, None
     how = QUIET if is_wanted else {"disable": True}
-    with contextlib.ExitStack() as stack:
 
-        @functools.cache
-        def bar() -> Any:
-            """Making it holds the GIL for 0.1 ms, which a short call should not wait for."""
-            made = tqdm(total=total, desc="Generating", bar_format=shape, miniters=0, **how)
-            return stack.enter_context(made)
+    def report(ended: int, new_tokens: int) -> None:
+        nonlocal tokens, bar
+        tokens += new_tokens
+        if bar is None and ended < total:  # making it takes 0.1 ms, which a short call is spared
+            bar = tqdm(total=total, desc="Generating", bar_format=shape, miniters=0, **how)
+        if bar is not None:
+            bar.set_postfix_str(f"{tokens:,} tokens", refresh=False)
+            bar.update(ended - bar.n)
 
-        def report(ended: int, new_tokens: int) -> None:
-            nonlocal tokens
-            tokens += new_tokens
-            if ended < total or bar.cache_info().currsize:
-                bar().set_postfix_str(f"{tokens:,} tokens", refresh=False)
-                bar().update(ended - bar().n)
-
+    try:
         yield report
+    finally:
+        if bar is not None:
+            bar.close()
