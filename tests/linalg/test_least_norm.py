@@ -70,6 +70,27 @@ def test_work_beyond_shared_memory(m, n, solutions, where, device):
     assert assert_as_lapack(a, normal(3, m, solutions, device="cpu"), device) == ranks
 
 
+@pytest.mark.parametrize("where", KERNELS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(("n", "solutions"), [(1, 1), (64, 17), (132, 66), (199, 1)])
+def test_a_large_triangle_is_solved_and_its_squares_are_summed(
+    n, solutions, dtype, device, monkeypatch
+):
+    """What lies under the diagonal must not be read, and the scale must not matter."""
+    monkeypatch.setattr(plan, "substitute", lambda *_: None)
+    proven_rank, sums = least_norm.proven_rank, []
+    monkeypatch.setattr(
+        least_norm, "proven_rank", lambda r, *rest: sums.extend(rest[:2]) or proven_rank(r, *rest)
+    )
+    scales = torch.tensor([1, 1e-25, 1e25], dtype=dtype)[:, None, None]
+    a = scales * torch.stack([of_rank(n, n, n, seed=seed, dtype=dtype) for seed in range(3)])
+    b, tolerance = scales * normal(3, n, solutions, device="cpu"), 800 * torch.finfo(dtype).eps
+    assert assert_as_lapack(a, b, device, tolerance=tolerance) == [n] * 3
+    values = torch.linalg.svdvals(a.double()) / a[..., :1].double().norm(dim=1)
+    for found, power in zip(sums, (2, -2), strict=True):
+        assert_near(found.cpu(), (values**power).sum(-1), tolerance)
+
+
 @pytest.mark.parametrize("where", EVERYWHERE)
 def test_products_of_low_rank_and_zero_or_repeated_columns(device):
     a = normal(30, 8, 2, device="cpu") @ normal(30, 2, 3, device="cpu", seed=1)
@@ -142,7 +163,7 @@ def test_a_clear_full_rank_needs_no_pivoting(device, monkeypatch):
     monkeypatch.setattr(
         least_norm, "solve", lambda steps, *rest: solve(steps._replace(settle=lambda *_: 0), *rest)
     )
-    for m, n in (64, 64), (300, 128), (20, 50):
+    for m, n in (64, 64), (300, 128), (20, 50), (250, 260):
         k = min(m, n)
         a = torch.stack([of_rank(m, n, k), of_rank(m, n, k - 1)]).to(device)
         assert linalg.lstsq(a, a[..., :1]).rank.tolist() == [k, least_norm.IN_DOUBT]

@@ -77,7 +77,8 @@ def test_machine_code_of_the_small_kernels(itemsize, card):
     compiled(plan.direct(9999, 512, 8, 8, itemsize).source, 0, card)
     compiled(plan.copy(itemsize), kernels.TRANSPOSE_ENTRIES * itemsize, card)
     rest = 1, itemsize, card.shared_bytes
-    for block in plan.substitute(96, *rest), *(plan.settle(n, n, *rest) for n in (64, 512)):
+    solvers = plan.substitute(96, *rest), plan.invert(512, 1, itemsize, True)
+    for block in *solvers, *(plan.settle(n, n, *rest) for n in (64, 512)):
         compiled(block.source, block.shared, card)
 
 

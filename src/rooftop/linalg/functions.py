@@ -135,8 +135,9 @@ def lstsq(
             f"B of shape {tuple(B.shape)} does not fit A of shape {tuple(A.shape)}: "
             f"it needs {m} rows, and batch dimensions that broadcast"
         )
-    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    b = b.expand(*batch, *b.shape[-2:])
+    if (batch := a.shape[:-2]) != b.shape[:-2]:
+        batch = torch.broadcast_shapes(batch, b.shape[:-2])
+        b = b.expand(*batch, *b.shape[-2:])
     rank, residuals = A.new_empty(0, dtype=torch.int64), a.new_empty(0).abs()
     if driver != "gels":
         x, rank = derivatives.least_norm(a[(None,) * (b.ndim - a.ndim)], b, rcond)

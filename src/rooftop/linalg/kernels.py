@@ -84,6 +84,19 @@ def substitute(card: Card, r: Layout, c: Layout, rcond: float, block: plan.Block
 
 
 @remembered
+def invert(card: Card, r: Layout, c: Layout) -> Script:
+    """Writes the script for the tensors (r, c, x, squares). r has its rows 1 apart."""
+    (n, columns), triangle = c[0][-2:], View.of(0, r)
+    writer = _Writer(card, r, columns)
+    block = plan.invert(n, columns, writer.itemsize, triangle.is_aligned(n))
+    views = triangle, View.of(1, c), View.dense(2, n, columns)
+    squares = View.dense(3, plan.inverting_warps(n), 2)
+    solved = writer.scratch(block.scratch_entries, 1)
+    writer.by_matrix(block, "invert", (*views, squares, solved), (n, columns))
+    return writer.script()
+
+
+@remembered
 def settle(card: Card, a: Layout, b: Layout, x: Layout, rcond: float, only_upper: bool) -> Script:
     """Writes the script for the tensors (a, b, x, ranks)."""
     sizes = a[0][-2], a[0][-1], b[0][-1]
@@ -208,7 +221,7 @@ class _Writer:
     ) -> None:
         kernel = self._card.kernel(block.source, name)
         self._launches.append(
-            Launch(kernel, self.batch, block.threads, views, integers, block.shared)
+            Launch(kernel, self.batch * block.count, block.threads, views, integers, block.shared)
         )
 
     def _panels(self, m: int, n: int) -> dict[int, plan.Panel]:

@@ -16,6 +16,7 @@ Pair = tuple[Tensor, Tensor]
 
 IN_DOUBT = -1  # in place of a rank
 MARGIN = 2  # for the rounding of a bound on the condition number
+AMPLE_ROOM = 1e-3  # with less as rcond times n squared, a loose bound serves all usual matrices
 
 
 class Steps(NamedTuple):
@@ -53,13 +54,20 @@ def substitute(r: Tensor, c: Tensor, rcond: float) -> Pair:
 
     gelsy's estimates never exceed the condition number, so it would find full rank too.
     """
-    r, n = r.triu(), r.shape[-1]
-    largest = r.abs().amax((-2, -1), keepdim=True)
-    eye = largest * torch.eye(n, dtype=r.dtype, device=r.device)
+    r, n, unit = r.triu(), r.shape[-1], r[..., :1, :1]
+    eye = unit * torch.eye(n, dtype=r.dtype, device=r.device)
     solved = torch.linalg.solve_triangular(r, torch.cat([eye, c], -1), upper=True)
-    r = r / largest
-    bound = torch.linalg.matrix_norm(r.mH @ r).sqrt() * torch.linalg.matrix_norm(solved[..., :n])
-    return solved[..., n:], torch.where(MARGIN * rcond * bound <= 1, n, IN_DOUBT)
+    of_r, of_inverse = (torch.linalg.matrix_norm(x) ** 2 for x in (r / unit, solved[..., :n]))
+    return solved[..., n:], proven_rank(r, of_r, of_inverse, rcond)
+
+
+def proven_rank(r: Tensor, of_r: Tensor, of_inverse: Tensor, rcond: float) -> Tensor:
+    """Takes the squares of r's triangle and of its inverse, with its first entry as the unit."""
+    n = r.shape[-1]
+    if rcond * n * n > AMPLE_ROOM:
+        r = r.triu() / r[..., :1, :1]
+        of_r = torch.linalg.matrix_norm(r.mH @ r)  # nearer to the largest singular value's square
+    return torch.where(MARGIN * rcond * (of_r * of_inverse).sqrt() <= 1, n, IN_DOUBT)
 
 
 def settle(a: Tensor, b: Tensor, x: Tensor, rank: Tensor, rcond: float, only_upper: bool) -> None:

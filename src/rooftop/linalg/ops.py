@@ -145,15 +145,23 @@ def gelsy_on(card: Card, a: Tensor, b: Tensor, rcond: float | None) -> tuple[Ten
 
 
 def _substitute_on(card: Card, r: Tensor, c: Tensor, rcond: float) -> tuple[Tensor, Tensor]:
-    x, rank = _empty_gelsy(r, c, rcond)
     if not (block := plan.substitute(*c.shape[-2:], c.itemsize, card.shared_bytes)):
-        with full_precision(r):
-            solved, found = least_norm.substitute(r, c, rcond)
-        return x.copy_(solved), rank.copy_(found)
+        return _invert_on(card, r, c, rcond)
+    x, rank = _empty_gelsy(r, c, rcond)
     r, c = map(_flat, (r, c))
     script = kernels.substitute(card, layout_of(r), layout_of(c), least_norm.MARGIN * rcond, block)
     script.run(r, c, x, rank)
     return x, rank
+
+
+def _invert_on(card: Card, r: Tensor, c: Tensor, rcond: float) -> tuple[Tensor, Tensor]:
+    n, c = r.shape[-1], _flat(c)
+    if r.stride(-2) != 1 or not _flattens(r):
+        r = column_major(r, n, n).copy_(r)
+    x, squares = column_major(c, *c.shape[-2:]), column_major(c, plan.inverting_warps(n), 2)
+    kernels.invert(card, layout_of(r), layout_of(c)).run(r, c, x, squares)
+    with full_precision(r):
+        return x, least_norm.proven_rank(r, *squares.sum(-2).unbind(-1), rcond).contiguous()
 
 
 def _settle_on(

@@ -144,6 +144,8 @@ def direct(batch: int, rows: int, reflectors: int, columns: int, itemsize: int) 
     """Plans the direct kernel, or returns None if the work is large enough for tiles."""
     if rows > 512 or (rows > BLOCK and reflectors * columns > 1024):
         return None
+    if rows > 256 and reflectors > NARROW_BLOCK and batch * columns < 256:
+        return None  # so few warps would wait a microsecond for each reflector
     lanes = 8 if rows <= BLOCK else 32
     # Columns side by side share each load of a reflector, once there are threads to spare.
     side_by_side = (
@@ -214,12 +216,13 @@ def update(
 
 @dataclass(frozen=True)
 class Block:
-    """Describes a kernel that gives each matrix one block."""
+    """Describes a kernel that gives each matrix its own blocks."""
 
     source: Source
     threads: int
     shared: int
     scratch_entries: int = 0  # of each matrix
+    count: int = 1  # likewise
 
 
 def substitute_pitch(size: int, solutions: int, itemsize: int) -> int:
@@ -236,6 +239,19 @@ def substitute(size: int, solutions: int, itemsize: int, shared_limit: int) -> B
     shared = itemsize * (lines + 2 * warps)
     fits = warps <= 128 // itemsize and shared <= shared_limit
     return Block(_source("substitute", itemsize), 32 * warps, shared) if fits else None
+
+
+def invert(size: int, solutions: int, itemsize: int, aligned: bool) -> Block:
+    """Plans a block for each strip of the identity and of the solutions."""
+    tiles, strips, pack = ceil_div(size, BLOCK), ceil_div(solutions, BLOCK), 16 // itemsize
+    source = _source("invert", itemsize, VECTOR=pack if aligned else 1, TF32=False)
+    kept = tiles * (tiles - 1) // 2 + strips * (tiles - 1)
+    shared = 2 * BLOCK * (BLOCK + pack) * itemsize
+    return Block(source, 128, shared, kept * TILE_ENTRIES, tiles + strips)
+
+
+def inverting_warps(size: int) -> int:
+    return 4 * ceil_div(size, BLOCK)
 
 
 def settle(rows: int, columns: int, solutions: int, itemsize: int, shared_limit: int) -> Block:
