@@ -46,17 +46,24 @@ __device__ inline Shared& shared() { return *reinterpret_cast<Shared*>(ptx::dyna
 // A warp takes a key with its value, or two queries, of which the second may repeat the first.
 template <bool ADDS_TERMS>
 __device__ inline void place(const Arguments& args) {
-  ptx::await_previous();
   using Vector = HeadVector<H>;
   constexpr int QUERY_WARPS = ceil_div(H::QUERIES, 2);
   const u32 warps = QUERY_WARPS + (args.borrows ? 0 : H::KV), number = blockIdx.x * WARPS + warp_id();
   const int row = number / warps, part = number % warps;
-  if (row >= args.row_count) return;
   const bool is_query = part < QUERY_WARPS;
   const int head = is_query ? 2 * part : H::QUERIES + part - QUERY_WARPS, other = is_query ? min(head + 1, H::QUERIES - 1) : head + H::KV;
-  const PassRow plan = args.rows[row];
-  const float* const projections = args.products + u64(row) * H::projected(args.borrows);
+  const PassRow plan = row < args.row_count ? args.rows[row] : PassRow{nullptr, 0, NO_POSITION};
   Vector vectors[2];
+  int page = 0;
+  if (plan.position != NO_POSITION) {  // the kernel before writes none of these
+    page = H::page_in(plan.pages, plan.position / PAGE);
+    vectors[0].fetch_constants(args.rotary, args.gains, plan.position, head);
+    if (is_query) vectors[1].fetch_constants(args.rotary, args.gains, plan.position, other);
+  }
+  ptx::follow_previous();
+  if (plan.position == NO_POSITION) return;
+
+  const float* const projections = args.products + u64(row) * H::projected(args.borrows);
   if constexpr (ADDS_TERMS) {
     const auto finished = [&](int pair) {
       const float2 sums = sum_of_terms<WARPS>(reinterpret_cast<const float2*>(projections) + pair, args.term_count, args.row_count * H::projected(args.borrows) / 2);
@@ -66,16 +73,10 @@ __device__ inline void place(const Arguments& args) {
   } else {
     vectors[0].fetch(projections, head), vectors[1].fetch(projections, other);
   }
-  if (plan.position == NO_POSITION) return;
-
   Vector::Pairs first, second;
-  const int page = H::page_in(plan.pages, plan.position / PAGE);
-  vectors[0].fetch_constants(args.rotary, args.gains, plan.position, head);
-  if (is_query) vectors[1].fetch_constants(args.rotary, args.gains, plan.position, other);
   vectors[0].convert<false>(projections, head, args.epsilon, args.clip, first);
   if (is_query) vectors[1].convert<false>(projections, other, args.epsilon, args.clip, second);
   else vectors[1].convert<true>(projections, other, args.epsilon, args.clip, second);
-  ptx::invite_next();  // after the wait, on which spans.cu relies, and after the loads, which would queue behind its copies
   if (!is_query) return Vector::store_entry(args.cache + H::page_offset(page, part - QUERY_WARPS), plan.position, first, second);
   u32* const queries = args.queries + u64(row) * H::QUERIES * Vector::PAIRS + lane_id();
 #pragma unroll

@@ -163,7 +163,7 @@ extern "C" __global__ void __launch_bounds__(32, 1) attend_spans(const __grid_co
   const int count = __ldcg(args.span_count) * TEAMS;
   Item item(args, blockIdx.x, count), next(args, blockIdx.x + gridDim.x, count);
   Ring ring;
-  ring.ask_before(min(args.slots, min(item.pages(), item.ahead(0) / PAGE)), args, item, next);
+  ring.ask_before(min(args.slots / 2, min(item.pages(), item.ahead(0) / PAGE)), args, item, next);  // more would hold up the loads of the kernel before
   ptx::follow_previous();
   item.ask_for_queries(args);
   while (item.number < count) {
