@@ -3,7 +3,7 @@
 #include "decode/drafts/learned.cuh"
 
 constexpr u32 REMEMBERED_TRIES = 64;
-constexpr float REMEMBERED_ROWS = 32, REMEMBERED_STEPS = 8;
+constexpr float REMEMBERED_ROWS = 8, REMEMBERED_STEPS = 8;
 constexpr int STEPS_BETWEEN_PLAIN = 128;  // a step without drafts keeps the comparison fresh
 constexpr float LEAST_ROW_COST = 0.01f;
 constexpr float DOUBT = 0.998f;  // of a cost, each time that it keeps a draft out; else a wrong one would never be corrected
