@@ -204,8 +204,7 @@ def test_prefills_products_run_four_at_a_time_without_spills(format):
     program = compile_program(describe(MODELS["Llama-3.1-8B"], {}))
     for source in gemm_sources(program, format, H100).values():
         used = opcodes(code := compiled(source, "sm_90a"), "gemm")
-        constants = dict(source.constants)
-        sizes = range(constants["FEWEST_TOKENS"], constants["MOST_TOKENS"] + 1, 32)
+        sizes = dict(source.constants)["TOKENS"]
         assert {used.count(f"HGMMA.64x{tokens}x16.F32.BF16") for tokens in sizes} == {8}
         assert used.count("WARPGROUP.DEPBAR.LE") == 2 * len(sizes)
         assert any("MULTICAST" in opcode for opcode in used)

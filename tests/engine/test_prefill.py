@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rooftop import Launch, Sampling
+from rooftop.engine.cuda.config import PIECE_ROWS
 from rooftop.engine.cuda.prefill import gemm
 from rooftop.engine.options import PASS_ROWS
 from rooftop.engine.program import Epilogue
@@ -70,6 +71,23 @@ def test_passes_give_the_logits_and_kv_of_steps(where, case, length, weight_form
     assert errors.median() < 0.02  # the accuracy tests apply the real rule
 
 
+@pytest.mark.parametrize(
+    ("where", "width", "weight_format"),
+    [
+        *on_kernels([(512, "fp8")]),
+        *on_kernels([(300, "packed"), (520, "bf16")], SLOW_KERNELS),
+    ],
+)
+def test_experts_give_the_same_bits_whether_or_not_two_share_a_slab(where, width, weight_format):
+    """Steps of one, three and eleven rows have odd and even numbers of experts."""
+    sizes = {"moe_intermediate_size": width, "num_experts_per_tok": 3, "num_hidden_layers": 1}
+    ids, model = random_ids(34), random_model(MORE_CASES["qwen3-moe"] | sizes)
+    with engine_on(where, model, weight_format=weight_format) as engine:
+        expected = logits_and_cache(engine, ids)[0]
+        for chunk in 1, 3, 11:
+            assert torch.equal(logits_and_cache(engine, ids[:11], chunk=chunk)[0], expected[:11])
+
+
 @pytest.mark.parametrize("where", KERNELS)
 @pytest.mark.parametrize("weight_format", ["bf16", "packed"])
 def test_every_cut_of_a_product_gives_the_same_bits(where, weight_format, monkeypatch):
@@ -79,7 +97,7 @@ def test_every_cut_of_a_product_gives_the_same_bits(where, weight_format, monkey
     ids = random_ids(length)
     with engine_on(where, model_of(case), weight_format=weight_format) as engine:
         expected = logits_and_cache(engine, ids, chunk=16)
-        for wanted in cuts + [gemm.Cut(tokens) for tokens in gemm.TOKENS] * (where == "gpu"):
+        for wanted in cuts + [gemm.Cut(tokens) for tokens in PIECE_ROWS] * (where == "gpu"):
 
             def cut(self, product, format, rows, leaves_terms=False, wanted=wanted):
                 size = format, rows, product.expert_tiles, product.matrix.strips
@@ -133,7 +151,7 @@ def test_any_shared_memory_has_pieces_whose_rings_fit(format, is_portable):
     for size in range(101376, 232449, 4096):
         card = SimpleNamespace(shared_bytes=size, is_portable=is_portable)
         sizes = gemm.tokens_for(format, card)
-        assert sizes[0] == 32
+        assert 32 in sizes
         for tokens in sizes:
             start, *ends = gemm.shared_places(format, tokens, card)[1]["barriers"]
             assert start + 32 <= ends[0] <= ends[1] - 32 <= size - 32

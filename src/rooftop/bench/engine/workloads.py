@@ -16,7 +16,7 @@ CONTEXT = LONG_PROMPT + 2 * TIMED_TOKENS
 WARMING_TOKENS = 3
 ENOUGH_SECONDS = 2  # of two or more runs
 BATCHES = 1, 16, 64, 256
-BATCHES_BETWEEN = 8, 17, 32, 65, 128, 129, 192  # where a change of path or tile would show
+BATCHES_BETWEEN = 8, 17, 32, 33, 65, 128, 129, 192  # where a change of path or tile would show
 GREEDY = Sampling(ignore_eos=True)
 TOP_P = Sampling(ignore_eos=True, temperature=0.8, top_p=0.9, seed=0)
 

@@ -21,6 +21,7 @@ TILE = 8  # rows of a matrix that a block takes at a time
 STRIP = 128  # columns that a warp takes at a time
 STEP_ROWS = 16  # of a step of the persistent kernel
 SEQUENCE_ROWS = 16  # of those, for one sequence
+PIECE_ROWS = 16, 24, *range(32, 128, 16), *range(128, 257, 32)  # of a product in a pass
 MOST_SPLIT_OUTPUTS = 1 << 20  # of a pass's product whose segments go to different blocks
 TERM = len(Epilogue)  # the epilogue that keeps an expert's product, in a pass
 

@@ -20,14 +20,14 @@ from .config import SEQUENCE_ROWS, STEP_ROWS, shape_of
 from .decode.kernel import SLICE_SECONDS, PersistentKernel, kernel_source
 from .flight import POLL_SECONDS, Flight, Run
 from .mailbox import Mailbox
-from .memory import Memory
+from .memory import Memory, body_rows
 from .prefill.launches import pass_sources
-from .prefill.runner import Passes, body_rows
+from .prefill.runner import Passes
 from .sampler.masks import Masks
 from .turns import Turn
 
 DEFAULT_STEPS = 1024
-NARROW_CHOICES = 40  # of an expert by a row
+NARROW_CHOICES = {8: 72, STEP_ROWS: 40}  # of an expert by a row, in steps of up to so many rows
 
 
 class KernelExecutor:
@@ -235,4 +235,4 @@ def narrow_rows(program: Program) -> int:
     It multiplies every row by every expert that some row chose, and a pass only those that did.
     """
     chosen = max((phase.experts.chosen for phase in program.products() if phase.experts), default=1)
-    return max(1, min(STEP_ROWS, NARROW_CHOICES // chosen))
+    return max(min(rows, choices // chosen) for rows, choices in NARROW_CHOICES.items())

@@ -18,6 +18,7 @@ from ..program import Buffer, Product, Program, Section
 from ..weights.formats import Formats
 from .config import (
     MOST_SPLIT_OUTPUTS,
+    PIECE_ROWS,
     ROOT,
     STEP_ROWS,
     STRIP,
@@ -148,7 +149,7 @@ def step_bytes(program: Program, shape: Shape, capacity: Capacity) -> dict[str, 
         if not phase.experts:
             return layout.written_columns(phase)
         active = min(phase.experts.count, STEP_ROWS * phase.experts.chosen)
-        return active * round_up(layout.written_columns(phase), WARPS * STRIP)
+        return active * layout.expert_columns(phase)
 
     per_row = _common_bytes(program, shape) | {
         "twin_normed": 2 * shape.hidden_width,
@@ -189,9 +190,16 @@ def grouped_rows(phase: Product, rows: int) -> int:
     return rows * experts.chosen + 8 * experts.count
 
 
+def body_rows(rows: int) -> int:
+    """Rounds a pass's rows up to the products' pieces, so that few graphs serve all sizes."""
+    return next((n for n in PIECE_ROWS if n >= rows), round_up(rows, 64 if rows <= 512 else 128))
+
+
 def logit_rows(sequences: int) -> int:
-    """Rounds the rows of a pass's output layer up, so that few graphs serve all sizes."""
-    return round_up(sequences, 32) if sequences > 32 else 1 << (sequences - 1).bit_length()
+    """Does the same for its output layer."""
+    if sequences <= PIECE_ROWS[0]:
+        return 1 << (sequences - 1).bit_length()
+    return min(body_rows(sequences), round_up(sequences, 32))
 
 
 def pass_bytes(program: Program, shape: Shape, capacity: Capacity) -> dict[str, int]:

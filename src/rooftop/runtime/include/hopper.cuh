@@ -123,12 +123,18 @@ __device__ inline void warpgroup_mma(float (&d)[128], u64 a, u64 b, bool adds) {
 // d[64 x 2 * SUMS] (+)= a b in bf16. Each warp holds its 16 rows of a as `mma` takes them.
 template <bool B_ALONG_K = true, int SUMS>
 __device__ inline void warpgroup_mma(float (&d)[SUMS], uint4 a, u64 b, bool adds) {
-  static_assert(SUMS == 8 || (SUMS % 16 == 0 && SUMS <= 128));
+  static_assert(SUMS == 12 || (SUMS % (SUMS < 64 ? 8 : 16) == 0 && SUMS <= 128));
   if constexpr (SUMS == 8) WGMMA_FROM_REGISTERS(16, "%0,%1,%2,%3,%4,%5,%6,%7", "{%8,%9,%10,%11}, %12", "%13", "%14", FOUR(0), FOUR(4));
+  if constexpr (SUMS == 12) WGMMA_FROM_REGISTERS(24, TEN() "%10,%11", "{%12,%13,%14,%15}, %16", "%17", "%18", FOUR(0), FOUR(4), FOUR(8));
   if constexpr (SUMS == 16) WGMMA_FROM_REGISTERS(32, TEN() "%10,%11,%12,%13,%14,%15", "{%16,%17,%18,%19}, %20", "%21", "%22", SIXTEEN(0));
+  if constexpr (SUMS == 24) WGMMA_FROM_REGISTERS(48, TEN() TEN(1) "%20,%21,%22,%23", "{%24,%25,%26,%27}, %28", "%29", "%30", SIXTEEN(0), FOUR(16), FOUR(20));
   if constexpr (SUMS == 32) WGMMA_FROM_REGISTERS(64, TEN() TEN(1) TEN(2) "%30,%31", "{%32,%33,%34,%35}, %36", "%37", "%38", THIRTY_TWO(0));
+  if constexpr (SUMS == 40)
+    WGMMA_FROM_REGISTERS(80, TEN() TEN(1) TEN(2) "%30,%31,%32,%33,%34,%35,%36,%37,%38,%39", "{%40,%41,%42,%43}, %44", "%45", "%46", THIRTY_TWO(0), FOUR(32), FOUR(36));
   if constexpr (SUMS == 48)
     WGMMA_FROM_REGISTERS(96, TEN() TEN(1) TEN(2) TEN(3) "%40,%41,%42,%43,%44,%45,%46,%47", "{%48,%49,%50,%51}, %52", "%53", "%54", THIRTY_TWO(0), SIXTEEN(32));
+  if constexpr (SUMS == 56)
+    WGMMA_FROM_REGISTERS(112, TEN() TEN(1) TEN(2) TEN(3) TEN(4) "%50,%51,%52,%53,%54,%55", "{%56,%57,%58,%59}, %60", "%61", "%62", THIRTY_TWO(0), SIXTEEN(32), FOUR(48), FOUR(52));
   if constexpr (SUMS == 64)
     WGMMA_FROM_REGISTERS(128, TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60,%61,%62,%63", "{%64,%65,%66,%67}, %68", "%69", "%70", THIRTY_TWO(0), THIRTY_TWO(32));
   if constexpr (SUMS == 80)

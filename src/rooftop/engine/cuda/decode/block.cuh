@@ -108,6 +108,7 @@ struct Shared : Scratch {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 __device__ inline Shared& shared() { return *reinterpret_cast<Shared*>(ptx::dynamic_shared()); }
+__device__ inline int rank_from_last() { return gridDim.x - 1 - blockIdx.x; }
 __device__ inline int step_section() { return MOST_GUESSES ? shared().step.section : MODEL; }
 __device__ inline u32 level_table() { return ptx::shared_address(shared().room_for_levels) + 0xffff & ~0xffff; }
 __device__ inline void compute_sync() { ptx::aligned_barrier<COMPUTE_BARRIER, COMPUTE_THREADS>(); }

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ...program import Attend, Buffer, Embed, Join, Phase, Place, Product, Recur
-from ..config import STRIP, TILE, WARPS, Heads, round_up
+from ..config import TILE, Heads, round_up
 from ..weights import layout
 from .structs import Flag
 
@@ -101,10 +101,7 @@ def _written_bytes(writer: Phase, reader: Phase) -> int:
         columns = layout.written_columns(writer)
         if writer.writes is Buffer.PRODUCTS:
             return 4 * columns
-        return 2 * (
-            round_up(columns, WARPS * STRIP)
-            if writer.writes is Buffer.GATED and writer.experts
-            else columns
-        )
+        is_of_experts = writer.writes is Buffer.GATED and writer.experts
+        return 2 * (layout.expert_columns(writer) if is_of_experts else columns)
     assert isinstance(reader, Product)
     return 2 * round_up(reader.matrix.shape[1], TILE)

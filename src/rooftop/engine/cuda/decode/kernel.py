@@ -162,6 +162,7 @@ def kernel_source(program: Program, formats: Formats, card: Card) -> Source:
         SHARES_EXPERT=bool(experts and experts.has_shared),
         SHARES_ASIDE=bool(experts and experts.has_shared_aside),
         EXPERT_TILES=layout.expert_rows(sparse) // TILE if sparse else 1,
+        EXPERT_COLUMNS=layout.expert_columns(sparse) if sparse else 0,
         TEAM_SIZES=tuple(heads.team for heads in shape.variants),
         PORTABLE=card.is_portable,
         THREADS=THREADS,

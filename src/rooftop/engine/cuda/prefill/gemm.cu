@@ -128,10 +128,11 @@ __device__ inline void multiply_half(u32 input, const Operand& weights, bool add
 // just before it queues its own, and unpacks them while those run.
 //
 // What the registers cannot hold of the total, beside a segment's sums, is parked in shared memory.
-template <int COUNT = FEWEST_TOKENS / 2>
+template <int SIZE = 0>
 __device__ __forceinline__ void multiply(const Arguments& args, const Piece& piece, Reader& reader, float (&total)[SUMS]) {
+  constexpr int COUNT = TOKENS[SIZE] / 2;
   if constexpr (COUNT < SUMS)
-    if (piece.rows.count() > 2 * COUNT) return multiply<COUNT + 16>(args, piece, reader, total);
+    if (piece.rows.count() > 2 * COUNT) return multiply<SIZE + 1>(args, piece, reader, total);
   constexpr int KEPT = 2 * COUNT <= SUM_REGISTERS ? COUNT : SUM_REGISTERS - COUNT;
   const auto parked = [&](int i) -> float4& { return reinterpret_cast<float4*>(ptx::dynamic_shared() + args.parked)[(i - KEPT) / 4 * CONSUMERS + threadIdx.x]; };
 #pragma unroll

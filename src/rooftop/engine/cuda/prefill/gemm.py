@@ -19,7 +19,6 @@ from ..config import MOST_SPLIT_OUTPUTS, ROOT, TILE, WARPS, epilogue_constants, 
 from ..weights.matrix import MatrixArgument, layout_constants, unit_bytes
 from .gemm_stages import (
     BLOCK_TILES,
-    TOKENS,
     parked_sums,
     rings_for,
     shared_places,
@@ -63,7 +62,7 @@ def gemm_sources(program: Program, format: Format, card: Card) -> dict[int, Sour
             FETCHING_WARPS=1,
             UNIT_STRIDE=unit_stride(format),
             RINGS=rings,
-            FEWEST_TOKENS=tokens[0],
+            TOKENS=tuple(tokens),
             MOST_TOKENS=tokens[-1],
             SUM_REGISTERS=tokens[-1] - parked_sums(format, tokens[-1]),
             PORTABLE=card.is_portable,
@@ -105,9 +104,9 @@ class Gemm:
                 yield relay
 
     def cut_of_groups(self, format: Format, mean_rows: float) -> Cut:
-        """Most experts should fit one piece, and smaller pieces allow more stages."""
+        """Even a popular expert should fit one piece, but smaller pieces allow more stages."""
         options = [n for n in tokens_for(format, self._card) if rings_for(n) == 1]
-        return Cut(next((n for n in options if n >= 3 * mean_rows), options[-1]))
+        return Cut(next((n for n in options if n >= 3 * mean_rows and n % 32 == 0), options[-1]))
 
     def call(self, product: Struct, format: Format, rows: int, cut: Cut) -> Call:
         pieces = self._pieces(rows, product.expert_tiles, cut)
@@ -158,7 +157,7 @@ class Gemm:
     def _nanoseconds(
         self, format: Format, rows: int, tiles: int, strips: int, leaves_terms: bool, cut: Cut
     ) -> float:
-        unit, covered = unit_bytes(format), round_up(rows, TOKENS[0])
+        unit, covered = unit_bytes(format), round_up(rows, 8)
         pieces = self._pieces(rows, tiles, cut)
         legs = self._leg(rows, tiles, strips, cut) / min(WARPS, strips)
         rounds = legs or ceil_div(pieces, self._clusters)

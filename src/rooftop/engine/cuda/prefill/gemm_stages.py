@@ -4,12 +4,12 @@ import itertools
 
 from ....runtime.card import Card
 from ...weights.formats import BF16, Format
-from ..config import STRIP, round_up
+from ..config import PIECE_ROWS, STRIP, round_up
 from ..weights.matrix import unit_bytes
 
 BLOCK_TILES = 16
 CONSUMERS = 256
-TOKENS = range(32, 257, 32)
+PORTABLE_PIECE_ROWS = 32, 64
 SUM_REGISTERS = 192  # of a lane, which has two sums for every two tokens
 MOST_STAGES = 8
 BARRIER_BYTES = 16  # of a stage
@@ -48,9 +48,8 @@ def shared_places(format: Format, tokens: int, card: Card) -> tuple[int, dict[st
 
 def tokens_for(format: Format, card: Card) -> list[int]:
     """Lists the sizes of piece that the registers allow, and that leave enough stages."""
-    stages = {tokens: shared_places(format, tokens, card)[0] for tokens in TOKENS}
-    sizes = [
-        tokens for tokens in (TOKENS[:2] if card.is_portable else TOKENS) if stages[tokens] >= 2
-    ]
-    fewest = 2 if card.is_portable else min(3, stages[TOKENS[0]])  # of whole strips
+    offered = PORTABLE_PIECE_ROWS if card.is_portable else PIECE_ROWS
+    stages = {tokens: shared_places(format, tokens, card)[0] for tokens in offered}
+    sizes = [tokens for tokens in offered if stages[tokens] >= 2]
+    fewest = 2 if card.is_portable else min(3, stages[32])  # of whole strips
     return [tokens for tokens in sizes if stages[tokens] >= fewest or rings_for(tokens) == 2]

@@ -21,7 +21,7 @@ from ...program import Program, Stage
 from ...reference.sampling import process_for_scoring, score
 from ..config import round_up, shape_of
 from ..mailbox import Mailbox
-from ..memory import Memory, logit_rows, pass_rows
+from ..memory import Memory, body_rows, logit_rows, pass_rows
 from ..staging import Staging
 from .attention import Decoders, PassRow, QueryTile, TilePlan
 from .launches import Launches, Size
@@ -30,11 +30,6 @@ from .steps import PassPlan
 
 KEPT_GRAPHS = 128
 SPARE_TILES = 16  # for the prompts that end inside a tile
-
-
-def body_rows(rows: int) -> int:
-    """Rounds up to the products' tiles, which therefore costs little."""
-    return round_up(rows, 32 if rows <= 256 else 64 if rows <= 512 else 128)
 
 
 def _listed_chunks(count: int) -> int:

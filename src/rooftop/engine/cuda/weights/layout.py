@@ -64,6 +64,12 @@ def written_columns(phase: Product) -> int:
     return expert_rows(phase) // parts_a_column(phase)
 
 
+def expert_columns(phase: Product) -> int:
+    """Rounds those up to the slabs of the experts' second product, where two may share one."""
+    columns, slab = written_columns(phase), WARPS * STRIP
+    return slab // 2 if 2 * columns <= slab and not phase.biases else round_up(columns, slab)
+
+
 def padded_size(phase: Reader) -> tuple[int, int]:
     mixer = _read_heads(phase)
     columns = Heads.of(mixer).attended_width if mixer else phase.matrix.shape[1]

@@ -11,7 +11,7 @@
 #include "decode/ring.cuh"
 
 // Counted from the last block, since the products leave those with the least to load.
-__device__ inline int attention_rank() { return gridDim.x - 1 - blockIdx.x; }
+__device__ inline int attention_rank() { return rank_from_last(); }
 __device__ inline int attention_items(int variant) { return shared().first_item[variant][STEP_ROWS]; }
 
 template <class H>

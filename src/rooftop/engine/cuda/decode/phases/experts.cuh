@@ -7,7 +7,9 @@
 #include "decode/handover.cuh"
 #include "decode/ring.cuh"
 
-constexpr int EXPERT_COLUMNS = ceil_div(EXPERT_TILES * TILE / 2, SLAB) * SLAB;  // of an active expert in `gated`
+// An expert of half a slab would leave half of the warps idle in the second product, so those take the next one.
+constexpr bool PAIRS_EXPERTS = EXPERT_COLUMNS == SLAB / 2;
+static_assert(!(PAIRS_EXPERTS && EXPERT_BIASES));
 constexpr int ROUTER_WIDTH = ceil_div(EXPERTS + SHARES_ASIDE, TILE) * TILE;
 
 // The second product uses the choices of the first, unless that was another launch.

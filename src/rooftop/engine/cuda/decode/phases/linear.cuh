@@ -8,7 +8,7 @@
 #include "decode/phases/multiply.cuh"
 #include "decode/phases/residual.cuh"
 
-__device__ inline int product_rank(const Phase& phase) { return phase.has(FROM_LAST) ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
+__device__ inline int product_rank(const Phase& phase) { return phase.has(FROM_LAST) ? rank_from_last() : blockIdx.x; }
 
 // The tiles that the workers share, and the experts whose products add up in each.
 __device__ inline int tiles_of(const Phase& phase) {
@@ -124,19 +124,30 @@ __device__ inline bool linear(const Arguments& args, const Phase& phase, Slot& s
 
     int taken[HALVES] = {};
 #pragma unroll 1
-    for (int term = 0; term < terms; ++term) {
+    for (int term = 0; term < terms; term += 1 + PAIRS_EXPERTS) {
+      const bool has_two = PAIRS_EXPERTS && term + 1 < terms;
       float sums[PAIRS][HALVES][4] = {};
       if (EXPERT_BIASES && phase.sums_experts() && has_tile) bias = load_pair(phase.vector, shared().routing.active[term] * tiles_of(phase) * TILE + column);
       phase.matrix.with_format([&](auto format) {
-        multiply<decltype(format)>(phase.matrix, tiles_left, input, term * EXPERT_COLUMNS, slot, handover, sums);
+        using F = decltype(format);
+        if (has_two && warp >= WARPS / 2) skip_tiles<F>(tiles, slot, handover.deadline);
+        multiply<F>(phase.matrix, tiles_left, has_two ? warp_id() % (WARPS / 2) : warp_id(), input, term * EXPERT_COLUMNS, slot, handover, sums);
+        if (has_two && warp < WARPS / 2) skip_tiles<F>(tiles, slot, handover.deadline);
       });
 #pragma unroll
       for (int half = 0; half < HALVES; ++half) {
-        const float2 total = add_segments(sums, half, tiles, rows - half * 8, alternates ? term % 2 * SUMMED_TILES / 2 : 0,
-                                          adds_to_residual && !phase.sums_experts() ? added(y[half], bias) : float2{});
+        float2 of_first = {};
+        const float2 total = add_segments(sums, half, tiles, rows - half * 8, alternates ? (term >> PAIRS_EXPERTS) % 2 * SUMMED_TILES / 2 : 0,
+                                          adds_to_residual && !phase.sums_experts() ? added(y[half], bias) : float2{},
+                                          [&](float2& so_far) { if (has_two) of_first = so_far, so_far = {}; });
+        const int row = half * 8 + lane_id() / 4;
+        const auto take = [&](int number, float2 sum) { take_if_chosen(row, number, unpack_bf16(Epilogue<TERM>::apply(sum, 1, bias, {}, {})), y[half], taken[half]); };
         if (!phase.sums_experts()) y[half] = total;
-        else if (const int row = half * 8 + lane_id() / 4; has_tile && row < rows) take_if_chosen(row, term, unpack_bf16(Epilogue<TERM>::apply(total, 1, bias, {}, {})), y[half], taken[half]);
-        if (half + 1 < HALVES || (term + 1 < terms && !alternates) || tiles_left > WARPS) compute_sync();  // before the sums are overwritten
+        else if (has_tile && row < rows) {
+          if (has_two) take(term, of_first);
+          take(term + has_two, total);
+        }
+        if (half + 1 < HALVES || (term + 1 + has_two < terms && !alternates) || tiles_left > WARPS) compute_sync();  // before the sums are overwritten
       }
     }
 

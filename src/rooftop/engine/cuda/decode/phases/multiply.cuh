@@ -106,13 +106,20 @@ struct TilePair {
   }
 };
 
+// For a warp that has no strip of them.
+template <class F>
+__device__ inline void skip_tiles(int tiles, Slot& slot, Deadline deadline) {
+#pragma unroll 1
+  for (int tile = 0; tile < tiles; tile += 2) TilePair<F>(slot, tile + 1 < tiles, deadline).release();
+}
+
 // This warp's strip of a pair of tiles is the 16-row operand, and eight input rows make the other.
 using Operand = uint4[STRIP / 16];
 
 // `meanwhile` runs once the slots have been read. Without HAS_LOWER, half of the operand is zero.
 template <bool HAS_LOWER, class F, class Meanwhile>
-__device__ inline void take_weights(const Matrix& matrix, TilePair<F> tiles, Operand& operand, Meanwhile meanwhile) {
-  const u32 unit = warp_id() * F::UNIT_BYTES;
+__device__ inline void take_weights(const Matrix& matrix, TilePair<F> tiles, int segment, Operand& operand, Meanwhile meanwhile) {
+  const u32 unit = segment * F::UNIT_BYTES;
   if constexpr (F::CODE == BF16) {
     const u32 row = (lane_id() & 8 ? tiles.second : tiles.first).data() + unit + lane_id() / 16 * 128 + place_of_row(lane_id() % 8) * 16;
 #pragma unroll
@@ -142,12 +149,12 @@ __device__ inline void multiply_pair(const Operand& weights, const uint4 (&x)[HA
     }
 }
 
-// This warp's segment of the next batch of tiles. With two warps to a scheduler, only the unpacking can hide the latency of
+// A warp's segment of the next batch of tiles. With two warps to a scheduler, only the unpacking can hide the latency of
 // the products' chain, so no branch may come between the two. Unpacking bounds a quantised format, so its odd tile goes alone.
 template <class F, int HALVES>
-__device__ inline void multiply(const Matrix& matrix, int tiles_left, Input<HALVES>& input, int first_column, Slot& slot, const Handover& handover,
-                                float (&sums)[PAIRS][HALVES][4]) {
-  const int columns = matrix.columns(), own_column = uniform(warp_id()) * STRIP, tiles = min(tiles_left, WARPS);
+__device__ inline void multiply(const Matrix& matrix, int tiles_left, int segment, Input<HALVES>& input, int first_column, Slot& slot,
+                                const Handover& handover, float (&sums)[PAIRS][HALVES][4]) {
+  const int columns = matrix.columns(), own_column = uniform(segment) * STRIP, tiles = min(tiles_left, WARPS);
   const int paired = F::IS_QUANTISED ? tiles & ~1 : tiles;
   float odd_sums[HALVES][4] = {};
   for (int column = 0; column < columns; column += SLAB) {
@@ -155,19 +162,17 @@ __device__ inline void multiply(const Matrix& matrix, int tiles_left, Input<HALV
     const auto take_input = [&](bool has_strip) { input.take(first_column + column, has_strip, tiles_left <= WARPS, handover, x); };
     Operand weights;
     if (column + own_column >= columns) {
-#pragma unroll 1
-      for (int tile = 0; tile < tiles; tile += 2) TilePair<F>(slot, tile + 1 < tiles, handover.deadline).release();
-      take_input(false);
+      skip_tiles<F>(tiles, slot, handover.deadline), take_input(false);
       continue;
     }
 #pragma unroll
     for (int pair = 0; pair < PAIRS; ++pair) {
       if ((pair > 0 || F::IS_QUANTISED) && 2 * pair >= paired) break;
-      take_weights<true>(matrix, TilePair<F>(slot, 2 * pair + 1 < tiles, handover.deadline), weights, [&] { if (pair == 0) take_input(true); });
+      take_weights<true>(matrix, TilePair<F>(slot, 2 * pair + 1 < tiles, handover.deadline), segment, weights, [&] { if (pair == 0) take_input(true); });
       multiply_pair(weights, x, sums[pair]);
     }
     if (paired < tiles) {
-      take_weights<false>(matrix, TilePair<F>(slot, false, handover.deadline), weights, [&] { if (paired == 0) take_input(true); });
+      take_weights<false>(matrix, TilePair<F>(slot, false, handover.deadline), segment, weights, [&] { if (paired == 0) take_input(true); });
       multiply_pair(weights, x, odd_sums);
     }
   }
@@ -184,9 +189,9 @@ __device__ inline void multiply(const Matrix& matrix, int tiles_left, Input<HALV
 __device__ inline int own_tile() { return WARPS - 1 - warp_id(); }
 
 // Adds the segments of eight rows to `total`, for the warp's own tile: lane l has row l / 4 and two columns.
-// They pass through the scratch from `place` on.
-template <int HALVES>
-__device__ inline float2 add_segments(const float (&sums)[PAIRS][HALVES][4], int half, int tiles, int rows, int place, float2 total) {
+// They pass through the scratch from `place` on. `halfway` sees the total of the first half, and may change it.
+template <int HALVES, class Halfway>
+__device__ inline float2 add_segments(const float (&sums)[PAIRS][HALVES][4], int half, int tiles, int rows, int place, float2 total, Halfway halfway) {
   auto& all = shared().linear.sums;
 #pragma unroll
   for (int first = 0; first < WARPS; first += SUMMED_TILES) {
@@ -204,6 +209,7 @@ __device__ inline float2 add_segments(const float (&sums)[PAIRS][HALVES][4], int
 #pragma unroll
       for (int segment = 0; segment < WARPS; ++segment) {
         const float2 part = reinterpret_cast<const float2*>(all[segment][place + own_tile() - first])[lane_id()];
+        if (segment == WARPS / 2) halfway(total);
         total.x += part.x, total.y += part.y;
       }
   }
