@@ -122,6 +122,15 @@ def linalg():
         assert (q @ r - a).abs().max() < 1e-2
 
 
+def lstsq():
+    """Small and large triangles, of full rank and not, on aligned and odd sizes."""
+    shapes = (9, 5, 1), (260, 260, 1), (251, 245, 66), (245, 251, 2)
+    for (m, n, solutions), dtype in itertools.product(shapes, (torch.float32, torch.float64)):
+        a = torch.randn(2, m, n, device="cuda", dtype=dtype) + 50 * torch.eye(m, n, device="cuda")
+        a[1, 2:] = 0
+        assert rooftop.linalg.lstsq(a, a[..., :solutions]).rank.tolist() == [min(m, n), 2]
+
+
 def attnres():
     """One group of sources and several, in blocks and clusters, on aligned and odd rows."""
     for tokens, hidden, blocks in (2, 7168, 8), (140, 7168, 8), (3, 2501, 20), (5, 72, 0):
@@ -152,7 +161,7 @@ if __name__ == "__main__":
         "cuts": cuts,
         "drafts": drafts,
     }
-    passes |= {"linalg": linalg, "attnres": attnres, "moe": moe}
+    passes |= {"linalg": linalg, "lstsq": lstsq, "attnres": attnres, "moe": moe}
     for name in sys.argv[1:] or passes:
         passes[name]()
         print(name, "ran", flush=True)

@@ -72,7 +72,7 @@ def test_work_beyond_shared_memory(m, n, solutions, where, device):
 
 @pytest.mark.parametrize("where", KERNELS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize(("n", "solutions"), [(1, 1), (64, 17), (132, 66), (199, 1)])
+@pytest.mark.parametrize(("n", "solutions"), [(1, 1), (64, 17), (132, 66), (259, 65)])
 def test_a_large_triangle_is_solved_and_its_squares_are_summed(
     n, solutions, dtype, device, monkeypatch
 ):
@@ -108,7 +108,7 @@ def test_rcond_cuts_a_smooth_spectrum_where_lapack_does(shape, device):
 
 
 @pytest.mark.parametrize("where", EVERYWHERE)
-@pytest.mark.parametrize("scale", [1e-30, 1e-20, 1e20, 1e30])
+@pytest.mark.parametrize("scale", [3e-38, 1e-30, 1e-20, 1e20, 1e30])
 def test_any_scale(scale, device):
     a = torch.stack([of_rank(12, 9, rank) for rank in (9, 4)]) * scale
     for each in a, a.mT:

@@ -161,7 +161,8 @@ def _invert_on(card: Card, r: Tensor, c: Tensor, rcond: float) -> tuple[Tensor, 
     x, squares = column_major(c, *c.shape[-2:]), column_major(c, plan.inverting_warps(n), 2)
     kernels.invert(card, layout_of(r), layout_of(c)).run(r, c, x, squares)
     with full_precision(r):
-        return x, least_norm.proven_rank(r, *squares.sum(-2).unbind(-1), rcond).contiguous()
+        of_r, of_inverse = squares.sum(-2).unbind(-1)
+        return x, least_norm.proven_rank(r, of_r, of_inverse, rcond).contiguous()
 
 
 def _settle_on(

@@ -245,7 +245,7 @@ def invert(size: int, solutions: int, itemsize: int, aligned: bool) -> Block:
     """Plans a block for each strip of the identity and of the solutions."""
     tiles, strips, pack = ceil_div(size, BLOCK), ceil_div(solutions, BLOCK), 16 // itemsize
     source = _source("invert", itemsize, VECTOR=pack if aligned else 1, TF32=False)
-    kept = tiles * (tiles - 1) // 2 + strips * (tiles - 1)
+    kept = max(tiles - 2, 0) * (tiles - 1 + 2 * strips) // 2
     shared = 2 * BLOCK * (BLOCK + pack) * itemsize
     return Block(source, 128, shared, kept * TILE_ENTRIES, tiles + strips)
 

@@ -10,7 +10,7 @@
 struct Arguments {
   Matrices r, c, x;
   Matrices squares;  // R's and the inverse's, of each warp that has columns of the identity
-  Vectors solved;    // each strip's tiles but the top one
+  Vectors solved;    // each strip's tiles but the top two
   int size, solutions;
 };
 
@@ -20,23 +20,51 @@ using Tile = Reals<4>[8];
 __device__ inline int row_of(int t, int e) { return 8 * t + lane_id() % 4 * 2 + e % 2; }
 __device__ inline int column_of(int e) { return 16 * warp_id() + lane_id() / 4 + e / 2 * 8; }
 
-// Every quad of lanes takes its two columns from the last row up. The diagonal holds reciprocals.
+// Calls visit(t, e, its place) for those of a lane's entries that the matrix has.
+template <class Visit>
+__device__ inline void for_each_entry(const Matrices& of, int matrix, int top, int left, int rows, int columns, Visit visit) {
+  const int row = ptx::settled(top + row_of(0, 0)), column = ptx::settled(left + column_of(0));  // anew, so that no register keeps an address
+  Real* const first = of.at(matrix, row, column);
+#pragma unroll
+  for (int at = 0; at < 32; ++at)
+    if (const int down = at / 4 * 8 + at % 2, across = at % 4 / 2 * 8; row + down < rows && column + across < columns)
+      visit(at / 4, at % 4, first + down * of.row_stride + across * of.column_stride);
+}
+
+__device__ inline void set_diagonal(Tile& x, int columns, Real value) {
+#pragma unroll
+  for (int e = 0; e < 4; ++e) {
+    const int column = ptx::settled(column_of(e));
+#pragma unroll
+    for (int t = 0; t < 8; ++t) x[t].at[e] = row_of(t, e) == column && column < columns ? value : 0;
+  }
+}
+
+// Every quad of lanes takes its two columns up from the last row, eight rows at a time. The diagonal holds reciprocals.
+// The registers rotate, so that those in hand are always the last.
 __device__ inline void solve_diagonal(Stage<64>& r, Tile& x) {
+#pragma unroll 1
+  for (int top = 56; top >= 0; top -= 8) {
+    Real solved[8][2];
+    const auto eliminate = [&](int j, int t, int e) { return fma(-reals_at<2>(&r.at[top + j][top + row_of(t - 7, 0)]).at[e % 2], solved[j][e / 2], x[t].at[e]); };
 #pragma unroll
-  for (int j = 63; j >= 0; --j) {
-    Real solved[2];
+    for (int j = 7; j >= 0; --j) {
 #pragma unroll
-    for (int c = 0; c < 2; ++c) solved[c] = __shfl_sync(ALL_LANES, x[j / 8].at[2 * c + j % 2], lane_id() / 4 * 4 + j % 8 / 2) * r.at[j][j];
+      for (int c = 0; c < 2; ++c) solved[j][c] = __shfl_sync(ALL_LANES, x[7].at[2 * c + j % 2], lane_id() / 4 * 4 + j / 2) * r.at[top + j][top + j];
 #pragma unroll
-    for (int t = 7; t >= 0; --t) {
-      if (t > j / 8) continue;
-      const Reals<2> above = reals_at<2>(&r.at[j][row_of(t, 0)]);
-#pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        Real& entry = x[t].at[e];
-        entry = t < j / 8 || row_of(t, e) < j ? fma(-above.at[e % 2], solved[e / 2], entry) : row_of(t, e) == j ? solved[e / 2] : entry;
-      }
+      for (int e = 0; e < 4; ++e) x[7].at[e] = row_of(0, e) < j ? eliminate(j, 7, e) : x[7].at[e];
     }
+    Reals<4> done;
+#pragma unroll
+    for (int e = 0; e < 4; ++e) done.at[e] = x[7].at[e] * r.at[top + row_of(0, e)][top + row_of(0, e)];
+#pragma unroll
+    for (int t = 6; t >= 0; --t) {
+      if (8 * (7 - t) <= top)
+#pragma unroll
+        for (int at = 31; at >= 0; --at) x[t].at[at % 4] = eliminate(at / 4, t, at % 4);
+      x[t + 1] = x[t];
+    }
+    x[0] = done;
   }
 }
 
@@ -58,11 +86,11 @@ extern "C" __global__ void __launch_bounds__(128, 2) invert(const __grid_constan
   const bool is_identity = strip < tiles;
   const int left = 64 * (is_identity ? strip : strip - tiles), columns = (is_identity ? n : args.solutions) - left;
   const bool has_columns = 16 * uniform(warp_id()) < columns;
-  const Real unit = *args.r.at(matrix, 0, 0), scale = 1 / unit;
+  const Real unit = *args.r.at(matrix, 0, 0);
 
-  const i64 tiles_before = i64(last) * (last - 1) / 2 + i64(strip - last) * last;
+  const i64 tiles_before = i64(last - 1) * (last - 2) / 2 + i64(strip - last) * (last - 1);
   Real* const own = args.solved.at(matrix, 0, 0) + tiles_before * (64 * 64) + 4 * threadIdx.x;
-  const auto kept = [&](int tile, int t) -> Reals<4>& { return reals_at<4>(own + i64(tile - 1) * (64 * 64) + t * (4 * 128)); };
+  const auto kept = [&](int tile, int t) -> Reals<4>& { return reals_at<4>(own + i64(tile - 2) * (64 * 64) + t * (4 * 128)); };
 
   // A row of R's tiles is taken from left to right, but its diagonal last. Each call starts the next tile's copy.
   int turn = 0;
@@ -73,7 +101,7 @@ extern "C" __global__ void __launch_bounds__(128, 2) invert(const __grid_constan
     ptx::wait_copies(), __syncthreads();
     turn ^= 1;
     if (j > 0) fetch(j == i ? i - 1 : i, j == i || j == last ? i : j + 1);
-    if (is_identity && j == last) of_r += squares_of(stage, 64 * (j - i), scale);
+    if (is_identity && j == last) of_r += squares_of(stage, 64 * (j - i), 1 / unit);
     return stage;
   };
   fetch(last, last);
@@ -103,17 +131,10 @@ extern "C" __global__ void __launch_bounds__(128, 2) invert(const __grid_constan
       for (Product& product : products) product.bank();
     }
 
-    const auto for_each_entry = [&](auto visit) {
 #pragma unroll
-      for (int at = 0; at < 32; ++at) {
-        const int row = 64 * i + row_of(at / 4, at % 4), column = column_of(at % 4);
-        visit(at / 4, at % 4, row, left + column, row < n && column < columns);
-      }
-    };
-    for_each_entry([&](int t, int e, int row, int column, bool exists) {
-      const Real given = !exists ? 0 : !is_identity ? *args.c.at(matrix, row, column) : row == column ? unit : 0;
-      x[t].at[e] = given - products[t].entry<true>(e);
-    });
+    for (int at = 0; at < 32; ++at) x[at / 4].at[at % 4] = -products[at / 4].entry<true>(at % 4);
+    if (!is_identity) for_each_entry(args.c, matrix, 64 * i, left, n, args.solutions, [&](int t, int e, const Real* given) { x[t].at[e] += *given; });
+    else if (i == last) set_diagonal(x, columns, unit);
     Stage<64>& r = take(i, i);
     __syncthreads();
     if (const int j = threadIdx.x; j < min(64, n - 64 * i)) r.at[j][j] = 1 / r.at[j][j];
@@ -122,9 +143,10 @@ extern "C" __global__ void __launch_bounds__(128, 2) invert(const __grid_constan
     solve_diagonal(r, x);
 #pragma unroll
     for (int t = 0; t < 8; ++t)
-      if (i > 0) kept(i, t) = x[t];
-    if (is_identity) for_each_entry([&](int t, int e, int, int, bool) { of_inverse = fma(x[t].at[e], x[t].at[e], of_inverse); });
-    else for_each_entry([&](int t, int e, int row, int column, bool exists) { if (exists) *args.x.at(matrix, row, column) = x[t].at[e]; });
+      if (i > 1) kept(i, t) = x[t];
+#pragma unroll
+    for (int at = 0; at < 32; ++at) of_inverse = fma(x[at / 4].at[at % 4], x[at / 4].at[at % 4], of_inverse);
+    if (!is_identity) for_each_entry(args.x, matrix, 64 * i, left, n, args.solutions, [&](int t, int e, Real* solution) { *solution = x[t].at[e]; });
   }
 
   of_r = lanes_sum(of_r), of_inverse = lanes_sum(of_inverse);

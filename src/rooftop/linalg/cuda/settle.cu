@@ -2,7 +2,7 @@
 //
 // A QR with column pivoting goes on while the triangle's estimated condition is within 1 / rcond. Reflectors from
 // the right then fold the other columns into the triangle, which makes the solution the one of least norm.
-// Squares are summed in double, where those of floats neither overflow nor underflow. Doubles are scaled first.
+// Squares are summed in double, where those of floats neither overflow nor underflow.
 #include "reflector.cuh"
 
 constexpr int GROUPS = THREADS / LANES;  // each takes one vector at a time
@@ -108,7 +108,7 @@ __device__ inline double extend(double estimate, Real* u, Vector column, int j, 
   return (is_least && j > 0 ? estimate * fabs(gamma) : larger) * rsqrt(larger);
 }
 
-// Scales both sides alike, so that the matrix's largest entry is near 1.
+// Scales both sides alike, so that the matrix's largest entry is near 1. Floats need only be raised.
 __device__ inline void normalise(const Work& work, int solutions) {
   by_groups(0, work.columns, [&](int j, bool exists) {
     Real largest = 0;
@@ -119,7 +119,7 @@ __device__ inline void normalise(const Work& work, int solutions) {
   __syncthreads();
   double largest = 0;
   for (int j = lane_id(); j < work.columns; j += 32) largest = max(largest, work.squares[j]);
-  const Real scale = power_of_two(max(-exponent_of(lanes_max(largest)), -1022));
+  const Real scale = power_of_two(max(-exponent_of(lanes_max(largest)), DOUBLE ? -1022 : 0));
   for (i64 e = threadIdx.x; e < i64(work.rows) * (work.columns + solutions); e += THREADS) work.column(e / work.rows)[e % work.rows] *= scale;
   __syncthreads();
 }
@@ -220,7 +220,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) settle(const __grid_con
     for (int i = threadIdx.x % LANES; i < (exists ? rows : 0); i += LANES) work.column(j)[i] = args.only_upper && i > j ? 0 : __ldg(&source[i]);
   });
   __syncthreads();
-  if constexpr (DOUBLE) normalise(work, solutions);
+  normalise(work, solutions);
   by_groups(0, columns, [&](int j, bool exists) {
     const double squares = squares_of(work.column(j), rows, exists);
     if (exists && threadIdx.x % LANES == 0) work.squares[j] = squares, work.order[j] = j;

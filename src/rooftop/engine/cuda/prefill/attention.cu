@@ -55,7 +55,7 @@ __device__ inline void place(const Arguments& args) {
   const PassRow plan = row < args.row_count ? args.rows[row] : PassRow{nullptr, 0, NO_POSITION};
   Vector vectors[2];
   int page = 0;
-  if (plan.position != NO_POSITION) {  // the kernel before writes none of these
+  if (plan.position != NO_POSITION) {  // a product writes none of these, and invites only after its own wait
     page = H::page_in(plan.pages, plan.position / PAGE);
     vectors[0].fetch_constants(args.rotary, args.gains, plan.position, head);
     if (is_query) vectors[1].fetch_constants(args.rotary, args.gains, plan.position, other);

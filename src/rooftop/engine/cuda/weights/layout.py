@@ -65,7 +65,10 @@ def written_columns(phase: Product) -> int:
 
 
 def expert_columns(phase: Product) -> int:
-    """Rounds those up to the slabs of the experts' second product, where two may share one."""
+    """Rounds those up to the slabs of the experts' second product, where two may share one.
+
+    A lane holds the biases of only one.
+    """
     columns, slab = written_columns(phase), WARPS * STRIP
     return slab // 2 if 2 * columns <= slab and not phase.biases else round_up(columns, slab)
 
