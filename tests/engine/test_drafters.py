@@ -189,6 +189,7 @@ def test_a_head_that_gives_nan_is_no_error_and_soon_costs_nothing(where, saved):
     prompt, sampling = random_ids(5), replace(BASE, temperature=3, max_tokens=20)
     with drafting_engine(where, saved, "head") as engine:
         expected = engine.generate(prompt, sampling)
+    with drafting_engine(where, saved, "head") as engine:  # which has yet to learn what drafts cost
         engine.update_weights({"mtp.norm.weight": torch.full((72,), torch.nan)})
         answers = [engine.generate(prompt, sampling) for _ in range(4)]
     assert answers == [expected] * 4
