@@ -170,8 +170,14 @@ __device__ inline void weigh(const Arguments& args) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(256, 3 - DOUBLE) weigh_forward(const __grid_constant__ Arguments args) { weigh<true>(args); }
-extern "C" __global__ void __launch_bounds__(256, 3 - DOUBLE) weigh_backward(const __grid_constant__ Arguments args) { weigh<false>(args); }
+#if __CUDA_ARCH__ >= 900
+constexpr int WEIGHING_BLOCKS = 3 - DOUBLE;
+#else
+constexpr int WEIGHING_BLOCKS = 2;  // with three to a multiprocessor it would spill
+#endif
+
+extern "C" __global__ void __launch_bounds__(256, WEIGHING_BLOCKS) weigh_forward(const __grid_constant__ Arguments args) { weigh<true>(args); }
+extern "C" __global__ void __launch_bounds__(256, WEIGHING_BLOCKS) weigh_backward(const __grid_constant__ Arguments args) { weigh<false>(args); }
 
 // A block takes one range of rows of one strip, SUBTRACT_ROWS at a time, and each warp keeps 16 columns of W.
 extern "C" __global__ void __launch_bounds__(128, 3) subtract(const __grid_constant__ Arguments args) {
