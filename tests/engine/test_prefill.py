@@ -151,7 +151,7 @@ def test_any_shared_memory_has_pieces_whose_rings_fit(format, is_portable):
     for size in range(101376, 232449, 4096):
         card = SimpleNamespace(shared_bytes=size, is_portable=is_portable)
         sizes = gemm.tokens_for(format, card)
-        assert 32 in sizes
+        assert sizes[: sizes.index(32)] == ([] if is_portable else [16, 24])
         for tokens in sizes:
             start, *ends = gemm.shared_places(format, tokens, card)[1]["barriers"]
             assert start + 32 <= ends[0] <= ends[1] - 32 <= size - 32
